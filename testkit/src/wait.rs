@@ -1,0 +1,37 @@
+//! Waiting for something that takes real time.
+
+use std::time::{Duration, Instant};
+
+const POLL_EVERY: Duration = Duration::from_millis(2);
+
+/// Polls `holds` until it is true.
+///
+/// # Panics
+///
+/// If it is still false after `deadline`. The message names `what`.
+#[track_caller]
+pub fn eventually(what: &str, deadline: Duration, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        check_deadline(what, start, deadline);
+        std::thread::sleep(POLL_EVERY);
+    }
+}
+
+/// Like [`eventually`], but lets the other tasks of the tokio runtime run meanwhile. The deadline is in real time.
+pub async fn eventually_async(
+    what: &str,
+    deadline: Duration,
+    mut holds: impl AsyncFnMut() -> bool,
+) {
+    let start = Instant::now();
+    while !holds().await {
+        check_deadline(what, start, deadline);
+        tokio::time::sleep(POLL_EVERY).await;
+    }
+}
+
+#[track_caller]
+fn check_deadline(what: &str, start: Instant, deadline: Duration) {
+    assert!(start.elapsed() < deadline, "still waiting after {deadline:?}: {what}");
+}
