@@ -1,7 +1,7 @@
 //! Real Redis servers, a proxy that breaks the way to them, and small helpers for tests.
 //!
-//! Everything here runs on plain threads and processes, so it works under any runtime or none, and a paused tokio
-//! clock does not affect it. A set-up that fails panics.
+//! Everything here runs on plain threads and processes, so it works under any runtime or none, and
+//! a paused tokio clock does not affect it. A set-up that fails panics.
 //!
 //! ```
 //! use limiter_testkit::{Fault, FaultProxy, RedisServer, redis};
@@ -30,7 +30,8 @@ pub use redis;
 pub use server::RedisServer;
 pub use wait::{eventually, eventually_async};
 
-/// Settings under which a property test tries the same `cases` inputs on every run and writes no file.
+/// Settings under which a property test tries the same `cases` inputs on every run and writes no
+/// file.
 pub fn proptest_config(cases: u32) -> Config {
     Config {
         cases,

@@ -6,8 +6,8 @@ use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 
-/// One process-wide subscriber feeds them all. With a subscriber per test, `tracing`'s process-wide cache of enabled
-/// call sites would lose events when tests run in parallel.
+/// One process-wide subscriber feeds them all. With a subscriber per test, `tracing`'s process-wide
+/// cache of enabled call sites would lose events when tests run in parallel.
 static CAPTURES: Mutex<Vec<Weak<Capture>>> = Mutex::new(Vec::new());
 
 #[derive(Debug)]
@@ -16,18 +16,20 @@ struct Capture {
     text: Mutex<String>,
 }
 
-/// Collects `tracing` events of every level until it is dropped, one line each: level, target, message, fields.
+/// Collects `tracing` events of every level until it is dropped, one line each: level, target,
+/// message, fields.
 #[derive(Clone, Debug)]
 pub struct Logs(Arc<Capture>);
 
 impl Logs {
-    /// Captures the calling thread's events, which include those of a current-thread runtime's tasks.
+    /// Captures the calling thread's events, which include those of a current-thread runtime's
+    /// tasks.
     pub fn this_thread() -> Self {
         Self::capture(Some(thread::current().id()))
     }
 
-    /// Captures the events of the whole process. Those of tests that run in parallel are among them, so assert on
-    /// something that only this test logs, such as the name of its limit.
+    /// Captures the events of the whole process. Those of tests that run in parallel are among
+    /// them, so assert on something that only this test logs, such as the name of its limit.
     pub fn all_threads() -> Self {
         Self::capture(None)
     }

@@ -3,8 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::ops::Range;
 
-/// Below the range that systems hand out for port 0 and for outgoing connections, so neither takes the port of a
-/// stopped server. That also holds for a cluster's bus port, which is 10,000 higher.
+/// Below the range that systems hand out for port 0 and for outgoing connections, so neither takes
+/// the port of a stopped server. That also holds for a cluster's bus port, which is 10,000 higher.
 const PORTS: Range<u16> = 10_000..20_000;
 
 /// How many ports to try before concluding that the port is not the problem.
@@ -12,7 +12,8 @@ pub(crate) const ATTEMPTS: usize = 20;
 
 /// A claim on a TCP port, honoured by every test process: it holds the UDP port of the same number.
 ///
-/// An unrelated program may still be listening there, so whoever binds it must be ready to claim another.
+/// An unrelated program may still be listening there, so whoever binds it must be ready to claim
+/// another.
 #[derive(Debug)]
 pub(crate) struct Port {
     addr: SocketAddr,

@@ -20,7 +20,8 @@ pub enum Fault {
     None,
     /// Keeps connections open and discards what either side sends.
     Silent,
-    /// Leaves requests unread, so that the client's writes block in the end. They arrive when the fault is lifted.
+    /// Leaves requests unread, so that the client's writes block in the end. They arrive when the
+    /// fault is lifted.
     StopReading,
     /// Forwards requests at once and each reply this much later.
     Delay(Duration),
@@ -28,7 +29,8 @@ pub enum Fault {
     Refuse,
     /// Cuts the open connections, and each new one as soon as it is accepted and counted.
     HangUp,
-    /// Forwards a request and cuts the connection when its reply arrives: the command ran, the client cannot know.
+    /// Forwards a request and cuts the connection when its reply arrives: the command ran, the
+    /// client cannot know.
     CutBeforeReply,
     /// Forwards nothing and answers each Redis command with these bytes.
     Answer(Vec<u8>),
@@ -80,7 +82,8 @@ impl FaultProxy {
         if listen {
             acceptor.get_or_insert_with(|| accept_on(self.listen_again(), self.shared.clone()));
         } else if let Some(thread) = acceptor.take() {
-            // Only a connection wakes a blocked `accept`. If this one fails, another has already done it.
+            // Only a connection wakes a blocked `accept`. If this one fails, another has already
+            // done it.
             let _ = TcpStream::connect(self.addr());
             thread.join().expect("the acceptor does not panic");
         }
@@ -109,7 +112,8 @@ impl FaultProxy {
 
     fn listen_again(&self) -> TcpListener {
         let mut listener = None;
-        // A process that another test is just starting shares the old listener until it executes its program.
+        // A process that another test is just starting shares the old listener until it executes
+        // its program.
         eventually("the proxy's port is free again", Duration::from_secs(30), || {
             listener = TcpListener::bind(self.addr()).ok();
             listener.is_some()
@@ -206,7 +210,8 @@ impl Link {
         client.set_nodelay(true)?;
         server.set_nodelay(true)?;
         let link = Arc::new(Self { client, server });
-        // Replies are read and written by different threads, so that the delays of pipelined ones do not add up.
+        // Replies are read and written by different threads, so that the delays of pipelined ones
+        // do not add up.
         let (queue, replies) = mpsc::channel();
         link.spawn(shared, |link, shared| {
             let _ = link.forward_requests(shared);

@@ -1,7 +1,7 @@
 //! Just enough of Redis's protocol to tell where one command ends.
 
-/// Removes the complete commands from the front of `received` and returns how many there were. Bytes that are not a
-/// command count as one.
+/// Removes the complete commands from the front of `received` and returns how many there were.
+/// Bytes that are not a command count as one.
 pub(crate) fn take_commands(received: &mut Vec<u8>) -> usize {
     let mut count = 0;
     while let Some(rest) = skip_command(received) {
@@ -11,7 +11,8 @@ pub(crate) fn take_commands(received: &mut Vec<u8>) -> usize {
     count
 }
 
-/// What follows the first command, which is an array of bulk strings; `None` while it is incomplete.
+/// What follows the first command, which is an array of bulk strings; `None` while it is
+/// incomplete.
 fn skip_command(bytes: &[u8]) -> Option<&[u8]> {
     if *bytes.first()? != b'*' {
         return Some(&[]);

@@ -17,13 +17,14 @@ use crate::port::{ATTEMPTS, Port};
 /// Generous, because the machine may be loaded; only a broken test waits this long.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// What a server and a sentinel log once they listen. Unlike a reply from the port, this proves that the listener is
-/// our process, and it needs no password.
+/// What a server and a sentinel log once they listen. Unlike a reply from the port, this proves
+/// that the listener is our process, and it needs no password.
 const READY_LINES: [&str; 2] = ["Ready to accept connections", "Sentinel ID is"];
 
 /// A real server on a loopback port of its own, without persistence. Dropping it kills the process.
 ///
-/// The binary is the one named by `LIMITER_TEST_SERVER`, else `redis-server` or `valkey-server` from `PATH`.
+/// The binary is the one named by `LIMITER_TEST_SERVER`, else `redis-server` or `valkey-server`
+/// from `PATH`.
 #[derive(Debug)]
 pub struct RedisServer {
     process: Mutex<Option<Process>>,
@@ -83,11 +84,12 @@ impl RedisServer {
         });
     }
 
-    /// Suspends the process. The kernel still accepts connections and buffers commands, which run after
-    /// [`thaw`](Self::thaw).
+    /// Suspends the process. The kernel still accepts connections and buffers commands, which run
+    /// after [`thaw`](Self::thaw).
     pub fn freeze(&self) {
         let pid = self.signal(Signal::STOP);
-        // A signal arrives some time after it is sent, and no command may be answered once this returns.
+        // A signal arrives some time after it is sent, and no command may be answered once this
+        // returns.
         let stopped = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
         rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), stopped))
             .expect("the server is our child");

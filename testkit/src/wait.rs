@@ -18,7 +18,8 @@ pub fn eventually(what: &str, deadline: Duration, mut holds: impl FnMut() -> boo
     }
 }
 
-/// Like [`eventually`], but lets the other tasks of the tokio runtime run meanwhile. The deadline is in real time.
+/// Like [`eventually`], but lets the other tasks of the tokio runtime run meanwhile. The deadline
+/// is in real time.
 pub async fn eventually_async(
     what: &str,
     deadline: Duration,
