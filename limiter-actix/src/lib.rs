@@ -1,1 +1,21 @@
-//! .
+//! Rate limits, circuit breakers and fallbacks as actix-web middleware.
+//!
+//! ```no_run
+//! use actix_web::{App, HttpServer, web};
+//! use limiter_actix::{Gate, GateMiddleware};
+//!
+//! # #[actix_web::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! // Outside the closure, which runs once per worker.
+//! let gate = Gate::per_ip("100/min")?;
+//! let app = move || App::new().wrap(GateMiddleware::new(&gate)).route("/", web::get().to(async || "hello"));
+//! HttpServer::new(app).bind("127.0.0.1:3000")?.run().await?;
+//! # Ok(()) }
+//! ```
+
+mod middleware;
+mod request;
+
+pub use limiter_core::*;
+
+pub use self::middleware::{GateMiddleware, GateService};
+pub use self::request::extension;

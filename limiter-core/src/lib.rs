@@ -1,1 +1,57 @@
-//! .
+//! Keeps web services up when traffic spikes or a backend slows down.
+//!
+//! This crate holds all of the logic and knows no web framework. To put a [`Gate`] in front of
+//! handlers, depend on `limiter-tower` or `limiter-actix`, which re-export everything here. Without
+//! HTTP, use a [`Limiter`] or a [`Backend`].
+//!
+//! ```
+//! use std::time::Duration;
+//! use limiter_core::{Limiter, Quota};
+//!
+//! // 60 at once, then one a second: a greedy client gets 119 in the first minute.
+//! let limiter = Limiter::new(Quota::token_bucket(60, Duration::from_secs(60))?);
+//! assert!(limiter.check("ann").is_allowed());
+//! # Ok::<(), limiter_core::ConfigError>(())
+//! ```
+//!
+//! The cargo feature `redis` adds limits that a fleet shares.
+
+// Each of these imports only from those before it.
+mod values;
+
+mod decisions;
+
+mod stores;
+
+mod tools;
+
+mod gate;
+
+pub use decisions::breaker::{BreakerConfig, BreakerState, Outcome};
+pub use decisions::decision::Decision;
+pub use gate::Gate;
+pub use gate::builder::GateBuilder;
+pub use gate::config::{ClientConfig, Config, KeyPart, Limit, QuotaHeaders, Route};
+pub use gate::reply::Reply;
+pub use gate::request::{Identity, Peer, RequestView};
+#[cfg(feature = "redis")]
+pub use stores::redis::{OnOutage, Redis, StoreConfig};
+pub use tools::backend::{Backend, BackendConfig, CallError};
+pub use tools::limiter::{Limiter, LimiterBuilder};
+#[cfg(feature = "redis")]
+pub use tools::redis_limiter::RedisLimiter;
+pub use values::error::ConfigError;
+pub use values::key::{Key, KeyWriter};
+pub use values::quota::Quota;
+pub use values::rate::parse_duration;
+pub use values::refusal::{Reason, Refusal};
+pub use values::store_error::{StoreError, StoreErrorKind};
+pub use values::time::{Clock, ManualClock};
+
+/// For those who connect the gate to another web framework.
+pub mod adapter {
+    pub use crate::gate::adapter::{Adapter, Asker, Field};
+    pub use crate::gate::passage::Passage;
+    pub use crate::gate::{serve, start_worker};
+    pub use crate::tools::backend::Upload;
+}

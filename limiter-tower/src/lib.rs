@@ -1,1 +1,27 @@
-//! .
+//! Rate limits, circuit breakers and fallbacks as a tower layer, for axum and any other HTTP service.
+//!
+//! ```no_run
+//! use std::net::SocketAddr;
+//! use axum::{Router, routing::get};
+//! use limiter_tower::{Gate, GateLayer};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let gate = Gate::per_ip("100/min")?;
+//! let app = Router::new().route("/", get(|| async { "hello" })).layer(GateLayer::new(&gate));
+//! let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;
+//! axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! The client's address comes from axum's `ConnectInfo`. Under another server, put the peer's
+//! `SocketAddr` or a [`Peer`] in each request's extensions.
+
+mod body;
+mod request;
+mod service;
+
+pub use limiter_core::*;
+
+pub use self::body::GateBody;
+pub use self::request::extension;
+pub use self::service::{GateLayer, GateService, ResponseFuture};

@@ -1,0 +1,233 @@
+//! Charges a request's limits: all of them, or none.
+
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::headers::Report;
+use super::hints::Hints;
+use super::identity::Caller;
+use super::limit::{Level, LimitRule};
+use super::reply::{Reply, problem_body};
+use super::request::RequestView;
+use super::routes::Matches;
+use super::rules::{Guards, Plan, Rules};
+use crate::decisions::bucket::Demand;
+use crate::decisions::decision::Decision;
+use crate::stores::memory::{Place, Request, reserve_all};
+use crate::tools::meter::{Charge, Pending};
+use crate::values::refusal::{Reason, Refusal};
+use crate::values::time::Moment;
+
+/// What the limits have said about a request.
+pub(super) struct Verdict {
+    pub(super) refusal: Option<Refusal>,
+    pub(super) guards: Guards,
+    pub(super) report: Option<Report>,
+}
+
+pub(super) type Wait = Pin<Box<dyn Future<Output = Verdict> + Send>>;
+
+pub(super) enum Admission {
+    Now(Verdict),
+    /// After Redis or a leaky bucket's delay. Dropping it gives the charges back.
+    Later(Wait),
+}
+
+/// Picks the limit that a response describes: the refusal with the longest wait or, with none, the
+/// bucket with the least left.
+#[derive(Default)]
+struct Tightest<'a>(Option<(&'a LimitRule, &'a Level, Decision)>);
+
+impl<'a> Tightest<'a> {
+    #[inline]
+    fn offer(&mut self, limit: &'a LimitRule, level: &'a Level, decision: Decision) {
+        let rank = |decision: &Decision| {
+            let never = decision.reason() == Some(Reason::CostTooHigh);
+            let left = std::cmp::Reverse(decision.remaining());
+            (never, decision.retry_after(), left, decision.reset_after())
+        };
+        if self.0.as_ref().is_none_or(|(.., known)| rank(&decision) > rank(known)) {
+            self.0 = Some((limit, level, decision));
+        }
+    }
+
+    #[inline]
+    fn verdict(&self, rules: &Rules, guards: Guards) -> Verdict {
+        let mut verdict = Verdict { refusal: None, guards, report: None };
+        if let Some((limit, level, decision)) = &self.0 {
+            let name = &limit.meter.name;
+            verdict.refusal = decision.refusal().map(|refusal| refusal.by(name));
+            if rules.families.any() {
+                verdict.report = Some(Report::new(rules.families, name, &level.policy, decision));
+            }
+        }
+        verdict
+    }
+}
+
+impl Rules {
+    #[inline]
+    pub(super) fn admit(self: &Arc<Self>, request: &impl RequestView, hints: &Hints) -> Admission {
+        let now = self.context.clock.now();
+        let (mut matches, mut merged) = (Matches::default(), Plan::default());
+        self.routes.find(request, &mut matches);
+        let plan = Plan::of(&matches, &mut merged);
+        let caller = Caller::new(request, &self.clients, &matches);
+        let admission = self.charge(&caller, plan, now).unwrap_or_else(|refusal| {
+            if refusal.reason() == Reason::NoClientAddress {
+                hints.no_address();
+            }
+            Admission::Now(Verdict { refusal: Some(refusal), guards: plan.guards, report: None })
+        });
+        let refused = matches!(admission, Admission::Now(Verdict { refusal: Some(_), .. }));
+        if hints.should_search_headers(refused) && self.clients.trusts_nobody() {
+            hints.search_headers(request, self.clients.header(), refused);
+        }
+        admission
+    }
+
+    #[inline]
+    fn charge(
+        self: &Arc<Self>,
+        caller: &Caller<'_, '_, impl RequestView>,
+        plan: &Plan,
+        now: Moment,
+    ) -> Result<Admission, Refusal> {
+        let guards = plan.guards;
+        if let (Some(backend), None) = (self.backend(guards), guards.fallback) {
+            backend.check(now)?;
+        }
+
+        // Memory goes first: what it refuses never reaches Redis.
+        let mut local = SmallVec::<[Request<'_>; 4]>::new();
+        let mut local_limits = SmallVec::<[usize; 4]>::new();
+        let mut held = Held::default();
+        for cost in &plan.costs {
+            let limit = &self.limits[cost.limit];
+            let blame = |reason| Refusal::new(reason).by(&limit.meter.name);
+            if !limit.except.is_empty() && limit.except.contains(caller.address().map_err(blame)?) {
+                continue;
+            }
+            let tier = &limit.level.tier;
+            let demand = Demand::new(&tier.quota, cost.tokens);
+            #[cfg(feature = "redis")]
+            if limit.meter.is_shared() {
+                held.push(cost.limit, self.remote_charge(caller, limit, demand).map_err(blame)?);
+                continue;
+            }
+            let mut key = self.digester.writer();
+            caller.write_key(&limit.key, &mut key).map_err(blame)?;
+            let place = Place { table: &limit.meter.table, tier, digest: key.finish() };
+            local.push(Request::new(place, demand));
+            local_limits.push(cost.limit);
+        }
+        let taken = reserve_all(&mut local, now);
+
+        let (mut tightest, mut delayed) = (Tightest::default(), false);
+        for (request, limit) in local.iter().zip(&local_limits) {
+            let limit = &self.limits[*limit];
+            let backlog = request.found.backlog;
+            let decision =
+                Decision::new(&request.place.tier.quota, request.demand.as_ref(), backlog);
+            delayed |= decision.delay().is_some();
+            tightest.offer(limit, &limit.level, decision);
+            if let Some(hint) = &limit.identity_hint {
+                hint.saw(&limit.meter.name, caller.identity().is_some(), !decision.is_allowed());
+            }
+        }
+        if !taken || (!delayed && held.limits.is_empty()) {
+            return Ok(Admission::Now(tightest.verdict(self, guards)));
+        }
+        for (request, limit) in local.iter().zip(local_limits) {
+            let Request { place, demand, found } = *request;
+            let meter = self.limits[limit].meter.clone();
+            held.push(limit, Charge::new(meter, *place.tier, place.digest, demand).taken_at(found));
+        }
+        Ok(Admission::Later(Box::pin(self.clone().wait(held, guards))))
+    }
+
+    #[cfg(feature = "redis")]
+    fn remote_charge(
+        &self,
+        caller: &Caller<'_, '_, impl RequestView>,
+        limit: &LimitRule,
+        demand: Option<Demand>,
+    ) -> Result<Charge, Reason> {
+        let mut key = crate::stores::redis::EncodedKey::default();
+        caller.write_key(&limit.key, &mut key)?;
+        if let Some(hint) = &limit.identity_hint {
+            hint.saw(&limit.meter.name, caller.identity().is_some(), false);
+        }
+        let digest = self.digester.digest(key.as_bytes());
+        let remote =
+            crate::tools::meter::Remote { key, on_outage: limit.on_outage, backdate: true };
+        Ok(Charge::new(limit.meter.clone(), limit.level.tier, digest, demand).remote(remote))
+    }
+
+    async fn wait(self: Arc<Self>, #[allow(unused_mut)] mut held: Held, guards: Guards) -> Verdict {
+        #[cfg(feature = "redis")]
+        if crate::tools::meter::charge_remote(&mut held.charges.0).await.is_err() {
+            if guards.fallback.is_some() {
+                // A degraded answer is throttled like any other, as far as that is possible.
+                held.charges.keep();
+            }
+            let refusal = Refusal::new(Reason::StoreUnavailable).retry_in(Refusal::SOON);
+            return Verdict { refusal: Some(refusal), guards, report: None };
+        }
+        let mut tightest = Tightest::default();
+        for (charge, limit) in held.charges.0.iter().zip(&held.limits) {
+            let limit = &self.limits[*limit];
+            if let Some(decision) = charge.decision() {
+                tightest.offer(limit, &limit.level, decision);
+            }
+        }
+        let verdict = tightest.verdict(&self, guards);
+        if verdict.refusal.is_none() {
+            if let Some(delay) = held.charges.delay() {
+                self.context.clock.timer(self.context.clock.now() + delay).await;
+            }
+            held.charges.keep();
+        }
+        verdict
+    }
+
+    /// The route's degraded answer if it has one for this refusal, else the refusal's own reply.
+    pub(super) fn reply(&self, refusal: &Refusal, guards: Guards) -> Reply {
+        let reason = refusal.reason();
+        if let Some(fallback) = self.fallback(guards).filter(|_| reason.is_degradable()) {
+            return fallback.clone().degraded(reason);
+        }
+        let limit = refusal.name().filter(|_| reason == Reason::RateLimited);
+        let limit = limit.and_then(|name| self.limit(name));
+        let body = limit.map_or_else(|| problem_body(refusal), |limit| limit.problem.clone());
+        let reply = Reply::problem(refusal, body);
+        match &self.context.hooks.reply {
+            Some(hook) => Reply { retry_after: reply.retry_after, ..hook(refusal, reply) },
+            None => reply,
+        }
+    }
+
+    pub(super) fn limit(&self, name: &str) -> Option<&LimitRule> {
+        let lower = |name| str::bytes(name).map(|byte| byte.to_ascii_lowercase());
+        let at = self.limits.binary_search_by(|limit| lower(&limit.meter.name).cmp(lower(name)));
+        self.limits.get(at.ok()?)
+    }
+}
+
+/// The charges of a request that has to wait.
+#[derive(Default)]
+struct Held {
+    charges: Pending,
+    /// For each charge, an index into [`Rules::limits`].
+    limits: SmallVec<[usize; 2]>,
+}
+
+impl Held {
+    fn push(&mut self, limit: usize, charge: Charge) {
+        self.limits.push(limit);
+        self.charges.0.push(charge);
+    }
+}

@@ -1,0 +1,137 @@
+//! Builds a gate from a configuration, a clock and hooks.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use super::Gate;
+use super::config::{ClientConfig, Config, Limit, QuotaHeaders, Route};
+use super::identity::KeyFn;
+use super::reply::Reply;
+use super::request::RequestView;
+use super::rules::{Context, Rules};
+#[cfg(feature = "redis")]
+use crate::stores::redis::{Redis, StoreConfig};
+use crate::tools::backend::BackendConfig;
+use crate::values::error::ConfigError;
+use crate::values::refusal::Refusal;
+use crate::values::time::Clock;
+
+type ReplyFn = Box<dyn Fn(&Refusal, Reply) -> Reply + Send + Sync>;
+
+/// The user's closures.
+#[derive(Default)]
+pub(super) struct Hooks {
+    /// By name, in lower case.
+    pub(super) keys: BTreeMap<String, KeyFn>,
+    pub(super) reply: Option<ReplyFn>,
+}
+
+/// Builds a [`Gate`]: from settings in code, or from a file's [`Config`] with hooks added.
+///
+/// ```
+/// use limiter_core::{Gate, KeyPart, Limit, Route};
+///
+/// let gate = Gate::builder()
+///     .limit("per_ip", Limit::token_bucket("100/s").burst(200))
+///     .limit("tenant", Limit::token_bucket("1000/min").key([KeyPart::Custom("tenant".into())]))
+///     .key_fn("tenant", |request| Some(request.header("host")?.split('.').next()?.to_lowercase()))
+///     .route("*", Route::new().limit("per_ip").limit("tenant"))
+///     .route("/healthz", Route::new().exempt())
+///     .build()?;
+/// # Ok::<(), limiter_core::ConfigError>(())
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct GateBuilder {
+    config: Config,
+    hooks: Hooks,
+    clock: Option<Clock>,
+}
+
+impl GateBuilder {
+    /// Replaces all settings so far, such as with [`Config::from_file`].
+    pub fn config(self, config: Config) -> Self {
+        Self { config, ..self }
+    }
+
+    /// See [`Config::store`].
+    #[cfg(feature = "redis")]
+    pub fn store(self, store: StoreConfig) -> Self {
+        Self { config: self.config.store(store), ..self }
+    }
+
+    /// See [`Config::client`].
+    pub fn client(self, client: ClientConfig) -> Self {
+        Self { config: self.config.client(client), ..self }
+    }
+
+    /// See [`Config::headers`].
+    pub fn headers(self, headers: impl IntoIterator<Item = QuotaHeaders>) -> Self {
+        Self { config: self.config.headers(headers), ..self }
+    }
+
+    /// See [`Config::limit`].
+    pub fn limit(self, name: impl Into<String>, limit: Limit) -> Self {
+        Self { config: self.config.limit(name, limit), ..self }
+    }
+
+    /// See [`Config::backend`].
+    pub fn backend(self, name: impl Into<String>, backend: BackendConfig) -> Self {
+        Self { config: self.config.backend(name, backend), ..self }
+    }
+
+    /// See [`Config::route`].
+    pub fn route(self, pattern: impl Into<String>, route: Route) -> Self {
+        Self { config: self.config.route(pattern, route), ..self }
+    }
+
+    /// Default [`Clock::system`].
+    pub fn clock(self, clock: Clock) -> Self {
+        Self { clock: Some(clock), ..self }
+    }
+
+    /// Supplies the key part `custom:NAME`. For `None`, the client's address is used.
+    pub fn key_fn(
+        mut self,
+        name: &str,
+        key: impl Fn(&dyn RequestView) -> Option<String> + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.keys.insert(name.to_lowercase(), Arc::new(key));
+        self
+    }
+
+    /// Replaces the reply to a refusal. The hook gets the usual one, to change or discard.
+    /// `Retry-After` and the quota headers are still added.
+    pub fn reply_fn(
+        mut self,
+        reply: impl Fn(&Refusal, Reply) -> Reply + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.reply = Some(Box::new(reply));
+        self
+    }
+
+    /// Checks the configuration and builds the gate. It does not wait for Redis.
+    ///
+    /// # Errors
+    ///
+    /// For the first mistake found, with its place and its fix.
+    pub fn build(self) -> Result<Gate, ConfigError> {
+        let Self { config, hooks, clock } = self;
+        #[cfg(feature = "redis")]
+        let redis = config.store.clone().map(Redis::new).transpose();
+        let context = Context {
+            #[cfg(feature = "redis")]
+            redis: redis.map_err(|error| config.locate(error.within("store")))?,
+            clock: clock.unwrap_or_default(),
+            hooks: Arc::new(hooks),
+        };
+        Rules::new(&config, context).map(Gate::new).map_err(|error| config.locate(error))
+    }
+}
+
+impl fmt::Debug for GateBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GateBuilder").field("config", &self.config).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,190 @@
+//! The TOML form of the configuration.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use super::limit::Size;
+use super::reader::{Document, Item, Result, Table};
+use super::{ClientConfig, Config, Limit, QuotaHeaders, Route};
+use crate::decisions::breaker::BreakerConfig;
+use crate::gate::reply::Reply;
+use crate::tools::backend::BackendConfig;
+use crate::values::error::{ConfigError, require};
+
+const MOST_BYTES: usize = 4 << 20;
+
+impl Config {
+    /// Reads a TOML file.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read, is over 4 MiB, or has an unknown key or a value of the wrong kind.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = File::open(path).and_then(|f| io::read_to_string(f.take(MOST_BYTES as u64 + 1)));
+        let text = text.map_err(|error| ConfigError::new("", format_args!("cannot read: {error}")));
+        let config = text.and_then(|text| Self::from_toml(&text));
+        let mut config = config.map_err(|error| error.in_file(Some(path)))?;
+        config.origin.file = Some(path.to_owned());
+        Ok(config)
+    }
+
+    /// Reads the text of a TOML file.
+    ///
+    /// # Errors
+    ///
+    /// If it is over 4 MiB, or has an unknown key or a value of the wrong kind.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        require(text.len() <= MOST_BYTES, "", "the file must be at most 4 MiB")?;
+        let document = Document::parse(text)?;
+        let mut config = config(&document.root())?;
+        config.origin.lines = document.into_lines();
+        Ok(config)
+    }
+}
+
+fn config(item: &Item<'_>) -> Result<Config> {
+    let table = item.table(&["store", "client", "responses", "limits", "backends", "routes"])?;
+    let mut config = Config::new();
+    #[cfg(feature = "redis")]
+    table.set("store", &mut config.store, shared::store)?;
+    #[cfg(not(feature = "redis"))]
+    table.get("store", needs_redis)?;
+    table.set("client", &mut config.client, client)?;
+    table.get("responses", |item| responses(item, &mut config))?;
+    table.set("limits", &mut config.limits, |item| item.named(limit))?;
+    table.set("backends", &mut config.backends, |item| item.named(backend))?;
+    table.set("routes", &mut config.routes, |item| item.named(route))?;
+    Ok(config)
+}
+
+#[cfg(not(feature = "redis"))]
+fn needs_redis(item: &Item<'_>) -> Result<()> {
+    Err(item.error(r#"needs the cargo feature "redis"; add it to the dependency"#))
+}
+
+fn client(item: &Item<'_>) -> Result<ClientConfig> {
+    let table = item.table(&["trusted_proxies", "header", "ipv6_prefix"])?;
+    let mut client = ClientConfig::new();
+    table.set("trusted_proxies", &mut client.trusted_proxies, Item::texts)?;
+    table.set("header", &mut client.header, Item::text)?;
+    table.set("ipv6_prefix", &mut client.ipv6_prefix, Item::count)?;
+    Ok(client)
+}
+
+fn responses(item: &Item<'_>, config: &mut Config) -> Result<()> {
+    const FAMILIES: [(&str, QuotaHeaders); 2] =
+        [("x-ratelimit", QuotaHeaders::XRateLimit), ("ietf-draft-12", QuotaHeaders::IetfDraft12)];
+    let table = item.table(&["headers"])?;
+    table.set("headers", &mut config.headers, |item| item.list(|item| item.choice(&FAMILIES)))
+}
+
+fn limit(item: &Item<'_>) -> Result<Limit> {
+    let table = item.table(&[
+        "algorithm",
+        "rate",
+        "burst",
+        "queue",
+        "max_wait",
+        "key",
+        "max_keys",
+        "store",
+        "except",
+        "on_outage",
+    ])?;
+    let mut limit = Limit { size: size(&table)?, ..Limit::token_bucket("") };
+    let leaky = [("token_bucket", false), ("leaky_bucket", true)];
+    table.set("algorithm", &mut limit.leaky, |item| item.choice(&leaky))?;
+    let key_part = |item: &Item<'_>| item.text()?.parse().map_err(|error| item.place(error));
+    table.set("key", &mut limit.key, |item| item.list(key_part))?;
+    table.set("max_keys", &mut limit.max_keys, Item::count)?;
+    table.set("store", &mut limit.in_memory, |item| item.choice(&[("memory", true)]))?;
+    table.set("except", &mut limit.except, Item::texts)?;
+    #[cfg(feature = "redis")]
+    table.set("on_outage", &mut limit.on_outage, shared::on_outage)?;
+    #[cfg(not(feature = "redis"))]
+    table.get("on_outage", needs_redis)?;
+    Ok(limit)
+}
+
+fn size(table: &Table<'_>) -> Result<Size> {
+    Ok(Size {
+        rate: table.require("rate", Item::scalar)?,
+        burst: table.get("burst", Item::count)?,
+        queue: table.get("queue", Item::count)?,
+        max_wait: table.get("max_wait", Item::duration)?,
+    })
+}
+
+fn backend(item: &Item<'_>) -> Result<BackendConfig> {
+    let table = item.table(&["timeout", "breaker"])?;
+    let mut backend = BackendConfig::new();
+    table.set("timeout", &mut backend.timeout, Item::duration)?;
+    table.set("breaker", &mut backend.breaker, breaker)?;
+    Ok(backend)
+}
+
+fn breaker(item: &Item<'_>) -> Result<Option<BreakerConfig>> {
+    let mut breaker = BreakerConfig::new();
+    if !item.is_table() {
+        return Ok(item.flag()?.then_some(breaker));
+    }
+    let table =
+        item.table(&["failure_ratio", "min_calls", "window", "open_for", "probes", "slow_call"])?;
+    table.set("failure_ratio", &mut breaker.failure_ratio, Item::ratio)?;
+    table.set("min_calls", &mut breaker.min_calls, Item::count)?;
+    table.set("window", &mut breaker.window, Item::duration)?;
+    table.set("open_for", &mut breaker.open_for, Item::duration)?;
+    table.set("probes", &mut breaker.probes, Item::count)?;
+    table.set("slow_call", &mut breaker.slow_call, Item::duration)?;
+    Ok(Some(breaker))
+}
+
+fn route(item: &Item<'_>) -> Result<Route> {
+    let table = item.table(&["limits", "backend", "fallback", "exempt"])?;
+    let mut route = Route::new();
+    table.set("limits", &mut route.limits, |item| item.list(charge))?;
+    table.set("backend", &mut route.backend, Item::text)?;
+    table.set("fallback", &mut route.fallback, fallback)?;
+    table.set("exempt", &mut route.exempt, Item::flag)?;
+    Ok(route)
+}
+
+fn charge(item: &Item<'_>) -> Result<(String, u64)> {
+    if !item.is_table() {
+        return Ok((item.text()?, 1));
+    }
+    let table = item.table(&["name", "cost"])?;
+    Ok((table.require("name", Item::text)?, table.get("cost", Item::count)?.unwrap_or(1)))
+}
+
+fn fallback(item: &Item<'_>) -> Result<Reply> {
+    let table = item.table(&["status", "content_type", "body"])?;
+    let status = table.get("status", Item::count)?.map_or(200, |n| n.try_into().unwrap_or(0));
+    let content_type = table.get("content_type", Item::text)?;
+    let body = table.get("body", Item::verbatim)?.unwrap_or_default().to_owned();
+    let content_type = content_type.unwrap_or_else(|| "text/plain; charset=utf-8".to_owned());
+    Ok(Reply::new(status).with_body(content_type, body))
+}
+
+#[cfg(feature = "redis")]
+mod shared {
+    use super::{Item, Result};
+    use crate::stores::redis::{Location, OnOutage, StoreConfig, Url};
+
+    pub(super) fn store(item: &Item<'_>) -> Result<StoreConfig> {
+        let table = item.table(&["url", "prefix", "replicas", "timeout", "on_outage"])?;
+        let location = Location::Url(Url(table.require("url", Item::text)?));
+        let mut store = StoreConfig::at(location, table.require("prefix", Item::text)?);
+        table.set("replicas", &mut store.replicas, Item::count)?;
+        table.set("timeout", &mut store.timeout, Item::duration)?;
+        table.set("on_outage", &mut store.on_outage, on_outage)?;
+        Ok(store)
+    }
+
+    pub(super) fn on_outage(item: &Item<'_>) -> Result<OnOutage> {
+        use OnOutage::{Allow, Local, Refuse};
+        item.choice(&[("local", Local), ("allow", Allow), ("refuse", Refuse)])
+    }
+}

@@ -1,0 +1,162 @@
+//! The configuration, as the file and the builder both fill it. Nothing here is checked: that is
+//! done once, when a gate is built.
+
+mod file;
+mod limit;
+mod reader;
+mod route;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+pub use self::limit::{KeyPart, Limit};
+pub use self::route::Route;
+#[cfg(feature = "redis")]
+use crate::stores::redis::StoreConfig;
+use crate::tools::backend::BackendConfig;
+use crate::values::error::ConfigError;
+
+/// Everything that the configuration file can say.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Config {
+    #[cfg(feature = "redis")]
+    pub(super) store: Option<StoreConfig>,
+    pub(super) client: ClientConfig,
+    pub(super) headers: Vec<QuotaHeaders>,
+    pub(super) limits: Vec<(String, Limit)>,
+    pub(super) backends: Vec<(String, BackendConfig)>,
+    pub(super) routes: Vec<(String, Route)>,
+    origin: Origin,
+}
+
+/// Where the settings were read from.
+#[derive(Debug, Default, Clone)]
+struct Origin {
+    file: Option<PathBuf>,
+    lines: HashMap<String, usize>,
+}
+
+impl Config {
+    /// No limits and no routes.
+    pub fn new() -> Self {
+        Self {
+            #[cfg(feature = "redis")]
+            store: None,
+            client: ClientConfig::new(),
+            headers: vec![QuotaHeaders::XRateLimit],
+            limits: Vec::new(),
+            backends: Vec::new(),
+            routes: Vec::new(),
+            origin: Origin::default(),
+        }
+    }
+
+    /// Counts in Redis instead of in memory.
+    #[cfg(feature = "redis")]
+    pub fn store(self, store: StoreConfig) -> Self {
+        Self { store: Some(store), ..self }
+    }
+
+    /// Sets how the client is identified.
+    pub fn client(self, client: ClientConfig) -> Self {
+        Self { client, ..self }
+    }
+
+    /// Sets the quota headers to send; `[]` for none. Default [`QuotaHeaders::XRateLimit`].
+    pub fn headers(self, headers: impl IntoIterator<Item = QuotaHeaders>) -> Self {
+        Self { headers: headers.into_iter().collect(), ..self }
+    }
+
+    /// Defines a limit for routes to name.
+    pub fn limit(mut self, name: impl Into<String>, limit: Limit) -> Self {
+        self.limits.push((name.into(), limit));
+        self
+    }
+
+    /// Defines a backend for routes to name.
+    pub fn backend(mut self, name: impl Into<String>, backend: BackendConfig) -> Self {
+        self.backends.push((name.into(), backend));
+        self
+    }
+
+    /// Adds a rule for a pattern such as `"*"`, `"POST /login"` or `"/files/{*rest}"`.
+    pub fn route(mut self, pattern: impl Into<String>, route: Route) -> Self {
+        self.routes.push((pattern.into(), route));
+        self
+    }
+
+    /// Adds the file, and the line of the field or else of the nearest table around it.
+    pub(super) fn locate(&self, error: ConfigError) -> ConfigError {
+        let field = error.field();
+        let mut tables = field.rmatch_indices('.').map(|(dot, _)| &field[..dot]);
+        let line = |field: &str| self.origin.lines.get(field).copied();
+        let line = line(field).or_else(|| tables.find_map(line));
+        error.on_line(line).in_file(self.origin.file.as_deref())
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// The path of `name` inside `table`, quoted as the file would need it.
+pub(super) fn field(table: &str, name: &str) -> String {
+    let bare = name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_' || b == b'-');
+    let dot = if table.is_empty() { "" } else { "." };
+    if bare && !name.is_empty() {
+        format!("{table}{dot}{name}")
+    } else {
+        format!("{table}{dot}{name:?}")
+    }
+}
+
+/// A family of response headers that tell a client its quota.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QuotaHeaders {
+    /// `X-RateLimit-Limit`, `-Remaining` and `-Reset`.
+    XRateLimit,
+    /// `RateLimit` and `RateLimit-Policy`, as in draft-ietf-httpapi-ratelimit-headers-12.
+    IetfDraft12,
+}
+
+/// How the client is identified: the `[client]` table.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct ClientConfig {
+    pub(super) trusted_proxies: Vec<String>,
+    pub(super) header: Option<String>,
+    pub(super) ipv6_prefix: u64,
+}
+
+impl ClientConfig {
+    /// The client is the socket's peer, and no header is believed.
+    pub fn new() -> Self {
+        Self { trusted_proxies: Vec::new(), header: None, ipv6_prefix: 64 }
+    }
+
+    /// The peers whose forwarding header is believed: networks, single addresses, or `"unix"`.
+    pub fn trusted_proxies(self, proxies: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { trusted_proxies: proxies.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// The header that those proxies set: `x-forwarded-for` (the default), `forwarded`, or one that
+    /// holds a single address, such as `cf-connecting-ip`.
+    pub fn header(self, name: impl Into<String>) -> Self {
+        Self { header: Some(name.into()), ..self }
+    }
+
+    /// The leading bits of an IPv6 address that make one client. Default 64.
+    pub fn ipv6_prefix(self, bits: u8) -> Self {
+        Self { ipv6_prefix: bits.into(), ..self }
+    }
+}
+
+impl Default for ClientConfig {
+    fn default() -> Self {
+        Self::new()
+    }
+}

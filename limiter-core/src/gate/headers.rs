@@ -1,0 +1,145 @@
+//! The headers that tell a client its quota.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::adapter::{Adapter, Field};
+use super::config::QuotaHeaders;
+use crate::decisions::decision::Decision;
+use crate::values::quota::gcd;
+use crate::values::rate::Rate;
+use crate::values::time::{nanos, seconds_up};
+
+/// Which families of headers are sent.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Families {
+    x_ratelimit: bool,
+    ietf: bool,
+}
+
+impl Families {
+    pub(super) fn new(list: &[QuotaHeaders]) -> Self {
+        let x_ratelimit = list.contains(&QuotaHeaders::XRateLimit);
+        Self { x_ratelimit, ietf: list.contains(&QuotaHeaders::IetfDraft12) }
+    }
+
+    #[inline]
+    pub(super) fn any(self) -> bool {
+        self.x_ratelimit || self.ietf
+    }
+}
+
+/// The `RateLimit-Policy` of a limit. Its window is whole seconds, so 1/2.5s is 2 in 5.
+pub(super) fn policy(name: &str, rate: Rate) -> Bytes {
+    const SECOND: u64 = 1_000_000_000;
+    const LARGEST_INTEGER: u64 = 999_999_999_999_999;
+    let common = gcd(nanos(rate.period), SECOND);
+    let quota = rate.count.saturating_mul(SECOND / common).min(LARGEST_INTEGER);
+    let window = (nanos(rate.period) / common).min(LARGEST_INTEGER);
+    format!("\"{name}\";q={quota};w={window}").into()
+}
+
+/// The state of a request's tightest limit.
+#[derive(Debug)]
+pub(super) struct Report {
+    x_ratelimit: bool,
+    limit: u64,
+    remaining: u64,
+    /// Seconds until full.
+    reset: u64,
+    /// `RateLimit` and `RateLimit-Policy`.
+    ietf: Option<Box<[Bytes; 2]>>,
+}
+
+impl Report {
+    #[inline]
+    pub(super) fn new(families: Families, name: &str, policy: &Bytes, decision: &Decision) -> Self {
+        let remaining = decision.remaining();
+        let ietf = families.ietf.then(|| {
+            let window = decision.retry_after().unwrap_or_else(|| decision.next_token_after());
+            let window = seconds_up(window.max(Duration::from_nanos(1)));
+            Box::new([format!("\"{name}\";a={remaining};w={window}").into(), policy.clone()])
+        });
+        let (limit, reset) = (decision.limit(), seconds_up(decision.reset_after()));
+        Self { x_ratelimit: families.x_ratelimit, limit, remaining, reset, ietf }
+    }
+
+    /// Writes the headers, unless a gate further in has written tighter ones.
+    #[inline]
+    pub(super) fn write<A: Adapter>(self, output: &mut A::Output) {
+        if self.x_ratelimit && self.is_tighter_than::<A>(output, Field::Remaining) {
+            A::set_header(output, Field::Limit, number(self.limit));
+            A::set_header(output, Field::Remaining, number(self.remaining));
+            A::set_header(output, Field::Reset, number(self.reset));
+        }
+        // The draft warns that a client may take them for the quota of a redirect's target.
+        if self.ietf.is_some()
+            && !matches!(A::status(output), Some(300..400))
+            && self.is_tighter_than::<A>(output, Field::RateLimit)
+            && let Some([state, policy]) = self.ietf.map(|pair| *pair)
+        {
+            A::set_header(output, Field::RateLimit, state);
+            A::set_header(output, Field::RateLimitPolicy, policy);
+        }
+    }
+
+    /// A limit that refused is the tightest, whatever it has left.
+    #[inline]
+    fn is_tighter_than<A: Adapter>(&self, output: &A::Output, field: Field) -> bool {
+        let Some(theirs) = A::header(output, field.name()) else { return true };
+        let read = |text: &str| text.split(';').next()?.trim().parse::<u64>().ok();
+        let theirs = str::from_utf8(theirs).ok().and_then(|text| read(text.rsplit(";a=").next()?));
+        let refills_later = || {
+            let reset = A::header(output, Field::Reset.name()).and_then(|v| str::from_utf8(v).ok());
+            reset.and_then(read).is_some_and(|reset| self.reset > reset)
+        };
+        theirs.is_none_or(|theirs| {
+            A::status(output) != Some(429)
+                && (self.remaining < theirs || (self.remaining == theirs && refills_later()))
+        })
+    }
+}
+
+/// Decimal text. Below 10,000 it is a slice of a table, which saves an allocation per header.
+#[inline]
+pub(super) fn number(value: u64) -> Bytes {
+    static DIGITS: [[u8; 4]; 10_000] = {
+        let mut table = [[0; 4]; 10_000];
+        let mut n = 0;
+        while n < table.len() {
+            let digits = [n / 1_000, n / 100 % 10, n / 10 % 10, n % 10];
+            let mut place = 0;
+            while place < 4 {
+                table[n][place] = b'0' + digits[place] as u8;
+                place += 1;
+            }
+            n += 1;
+        }
+        table
+    };
+    match usize::try_from(value).ok().and_then(|index| DIGITS.get(index)) {
+        Some(digits) => Bytes::from_static(&digits[3 - value.max(1).ilog10() as usize..]),
+        None => Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_are_decimal_on_both_sides_of_the_table() {
+        for value in (0..10_010).chain([u64::MAX]) {
+            assert_eq!(number(value), value.to_string());
+        }
+    }
+
+    #[test]
+    fn a_policy_has_a_window_of_whole_seconds() {
+        let of = |rate: &str| policy("api", rate.parse().unwrap());
+        assert_eq!(of("20/min"), r#""api";q=20;w=60"#);
+        assert_eq!(of("1/2.5s"), r#""api";q=2;w=5"#);
+        assert_eq!(of("10/100ms"), r#""api";q=100;w=1"#);
+    }
+}

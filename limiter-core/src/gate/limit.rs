@@ -1,0 +1,131 @@
+//! One named limit, ready for requests.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::config::{KeyPart, Limit};
+use super::hints::IdentityHint;
+use super::identity::{Networks, Source};
+use super::reply::problem_body;
+use super::request::is_token;
+use super::rules::{Context, Rule};
+use crate::stores::memory::{Table, Tier, require_max_keys};
+#[cfg(feature = "redis")]
+use crate::stores::redis::OnOutage;
+use crate::tools::meter::Meter;
+use crate::values::error::{ConfigError, require};
+use crate::values::rate::Rate;
+use crate::values::refusal::{Reason, Refusal};
+
+const MOST_KEY_PARTS: usize = 16;
+
+pub(super) struct LimitRule {
+    pub(super) meter: Arc<Meter>,
+    pub(super) level: Level,
+    pub(super) key: Vec<Source>,
+    pub(super) except: Networks,
+    /// The body of its 429, made once because a flood is when speed matters.
+    pub(super) problem: Bytes,
+    /// Set if the key has the user in it.
+    pub(super) identity_hint: Option<IdentityHint>,
+    #[cfg(feature = "redis")]
+    pub(super) on_outage: OnOutage,
+}
+
+/// A quota, and how it is told to clients.
+pub(super) struct Level {
+    pub(super) tier: Tier,
+    rate: Rate,
+    pub(super) policy: Bytes,
+}
+
+impl LimitRule {
+    pub(super) fn new(name: &str, limit: &Limit, context: &Context) -> Result<Self, ConfigError> {
+        let (rate, quota) = limit.size.quota(limit.leaky)?;
+        require_max_keys(limit.max_keys)?;
+        let parts = (1..=MOST_KEY_PARTS).contains(&limit.key.len());
+        require(parts, "key", r#"must have 1 to 16 parts; "global" is one bucket for everyone"#)?;
+        let key = limit.key.iter().map(|part| source(part, context)).collect::<Result<_, _>>()?;
+        let except = Networks::parse("except", &limit.except)?;
+
+        #[cfg(feature = "redis")]
+        let redis = context.redis.as_ref().filter(|_| !limit.in_memory);
+        let (table, tier) = Table::new(quota, limit.max_keys);
+        let meter = Arc::new(Meter {
+            name: name.into(),
+            table,
+            clock: context.clock.clone(),
+            #[cfg(feature = "redis")]
+            shared: redis.map(|redis| crate::tools::meter::Shared::new(redis, name)),
+        });
+        Ok(Self {
+            level: Level { tier, rate, policy: super::headers::policy(name, rate) },
+            key,
+            except,
+            problem: problem_body(&Refusal::new(Reason::RateLimited).by(&meter.name)),
+            identity_hint: limit.key.contains(&KeyPart::User).then(IdentityHint::default),
+            #[cfg(feature = "redis")]
+            on_outage: limit.on_outage.or(redis.map(|r| r.config().on_outage)).unwrap_or_default(),
+            meter,
+        })
+    }
+
+    pub(super) fn check_cost(&self, cost: u64) -> Result<(), ConfigError> {
+        let (name, burst) = (&self.meter.name, self.level.tier.quota.burst());
+        require(cost > 0, "limits", format_args!("the cost for `{name}` must be at least 1"))?;
+        let fix = "lower the cost or make the bucket larger";
+        let never =
+            format_args!("a cost of {cost} never fits the burst of `{name}`, {burst}; {fix}");
+        require(cost <= burst, "limits", never)
+    }
+
+    /// A parameter that no pattern has would silently count by address.
+    pub(super) fn check_params(&self, rules: &[Rule]) -> Result<(), ConfigError> {
+        self.key.iter().try_for_each(|source| match &source.part {
+            KeyPart::Param(name) => {
+                let known = rules.iter().any(|rule| rule.pattern.position_of(name).is_some());
+                require(known, "key", format_args!("no route's pattern has `{{{name}}}`; add it"))
+            }
+            _ => Ok(()),
+        })
+    }
+}
+
+fn source(part: &KeyPart, context: &Context) -> Result<Source, ConfigError> {
+    let mut source = Source { part: part.clone(), closure: None };
+    match &mut source.part {
+        KeyPart::Header(name) => {
+            require(is_token(name), "key", format_args!("{name:?} is not the name of a header"))?;
+            name.make_ascii_lowercase();
+        }
+        KeyPart::Custom(name) => {
+            let known = &context.hooks.keys;
+            let unknown =
+                || ConfigError::unknown("key", "key_fn", name, known.keys().map(|n| &**n));
+            source.closure = Some(known.get(&name.to_lowercase()).ok_or_else(unknown)?.clone());
+        }
+        _ => {}
+    }
+    Ok(source)
+}
+
+impl fmt::Display for LimitRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key: Vec<_> = self.key.iter().map(|source| source.part.to_string()).collect();
+        let store = if self.meter.is_shared() { "Redis" } else { "memory" };
+        write!(f, "{}: {}, by {}, in {store}", self.meter.name, self.level, key.join(" + "))
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let quota = &self.tier.quota;
+        if quota.leaky {
+            write!(f, "{} evenly, queue {}", self.rate, quota.burst() - 1)
+        } else {
+            write!(f, "{}, burst {}", self.rate, quota.burst())
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The gate in front of a service's handlers.
+
+pub(crate) mod adapter;
+mod admission;
+pub(crate) mod builder;
+pub(crate) mod config;
+mod headers;
+mod hints;
+mod identity;
+mod limit;
+pub(crate) mod passage;
+pub(crate) mod reply;
+pub(crate) mod request;
+mod routes;
+mod rules;
+
+use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::Path;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use arc_swap::ArcSwap;
+
+use self::adapter::Adapter;
+use self::builder::GateBuilder;
+use self::config::{Config, Limit, Route};
+use self::hints::Hints;
+use self::passage::Passage;
+use self::rules::Rules;
+use crate::tools::backend::Backend;
+use crate::values::error::ConfigError;
+use crate::values::store_error::StoreError;
+
+/// Throttles, breaks the circuit and degrades, per route.
+///
+/// Build one for the whole service, and hand it to `GateLayer` or `GateMiddleware`. Clones are cheap
+/// and share all state. Its `Display` lists what applies to each route.
+#[derive(Clone)]
+pub struct Gate(Arc<Inner>);
+
+struct Inner {
+    rules: ArcSwap<Rules>,
+    hints: Hints,
+    built_on: ThreadId,
+}
+
+impl Gate {
+    /// One token bucket per client address, on every route, such as `"100/min"`.
+    ///
+    /// # Errors
+    ///
+    /// If `rate` is not a count and a period.
+    pub fn per_ip(rate: &str) -> Result<Self, ConfigError> {
+        let route = Route::new().limit("per_ip");
+        Self::builder().limit("per_ip", Limit::token_bucket(rate)).route("*", route).build()
+    }
+
+    /// A gate configured by a TOML file.
+    ///
+    /// # Errors
+    ///
+    /// For the first mistake found, with its line, its field and its fix.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        Self::builder().config(Config::from_file(path)?).build()
+    }
+
+    /// A gate configured by the text of a TOML file.
+    ///
+    /// # Errors
+    ///
+    /// For the first mistake found, with its line, its field and its fix.
+    pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
+        Self::builder().config(Config::from_toml(text)?).build()
+    }
+
+    /// Starts a gate configured in code.
+    pub fn builder() -> GateBuilder {
+        GateBuilder::default()
+    }
+
+    fn new(rules: Rules) -> Self {
+        let rules = ArcSwap::from_pointee(rules);
+        Self(Arc::new(Inner { rules, hints: Hints::default(), built_on: thread::current().id() }))
+    }
+
+    /// Tries the store now. A gate that counts in memory is always ready.
+    ///
+    /// # Errors
+    ///
+    /// Why Redis cannot be used.
+    pub async fn ready(&self) -> Result<(), StoreError> {
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &self.0.rules.load_full().context.redis {
+            redis.ready().await?;
+        }
+        Ok(())
+    }
+
+    /// The backend `name`, to guard other calls with the breaker that its routes use.
+    pub fn backend(&self, name: &str) -> Option<Backend> {
+        let rules = self.0.rules.load();
+        rules.backends.iter().find(|backend| backend.name().eq_ignore_ascii_case(name)).cloned()
+    }
+}
+
+/// Runs `request` through `gate` to `service`, which must be ready.
+#[inline]
+pub fn serve<A: Adapter>(gate: &Gate, service: &mut A::Service, request: A::Request) -> Passage<A> {
+    let rules = gate.0.rules.load();
+    let admission = rules.admit(&A::view(&request), &gate.0.hints);
+    Passage::start(&rules, admission, service, request)
+}
+
+/// For frameworks that build their app once per worker: called on the worker's thread, it warns if
+/// the workers are each building a gate of their own.
+pub fn start_worker(gate: &Gate) {
+    if gate.0.built_on == thread::current().id() {
+        hints::built_in_worker(
+            BuildHasherDefault::<DefaultHasher>::new().hash_one(gate.to_string()),
+        );
+    }
+}
+
+impl fmt::Display for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.rules.load().fmt(f)
+    }
+}
+
+impl fmt::Debug for Gate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gate").finish_non_exhaustive()
+    }
+}

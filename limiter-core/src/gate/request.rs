@@ -1,0 +1,79 @@
+//! What the gate sees of a request.
+
+use std::any::Any;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+/// The other end of a request's socket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Peer {
+    /// A TCP peer.
+    Ip(IpAddr),
+    /// A Unix socket, which has no address.
+    Unix,
+}
+
+/// Who is asking, as the app's own authentication found.
+///
+/// Put it in the request's extensions before the gate runs. Limits keyed by `user` use it.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Identity {
+    user: Arc<str>,
+}
+
+impl Identity {
+    /// `user` is any text that is unique to the user, such as an id.
+    pub fn new(user: impl Into<Arc<str>>) -> Self {
+        Self { user: user.into() }
+    }
+
+    /// The user.
+    pub fn user(&self) -> &str {
+        &self.user
+    }
+}
+
+/// Leaves out the user, who may be an API key.
+impl std::fmt::Debug for Identity {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Identity").finish_non_exhaustive()
+    }
+}
+
+/// A request, in no framework's terms. Adapters implement it, and hooks receive it.
+pub trait RequestView {
+    /// The method, such as `GET`.
+    fn method(&self) -> &str;
+
+    /// The whole path as the client sent it, also inside a nested router.
+    fn path(&self) -> &str;
+
+    /// The query, still encoded, without its `?`.
+    fn query(&self) -> Option<&str>;
+
+    /// `None` if the server did not pass it on.
+    fn peer(&self) -> Option<Peer>;
+
+    /// Calls `visit` with each line of the header `name`, first to last.
+    fn header_lines<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8]));
+
+    /// The identity in the request's extensions.
+    fn identity(&self) -> Option<Identity>;
+
+    /// Calls `visit` with the framework's own map of extensions. Each adapter's `extension`
+    /// function is the easy way to read it.
+    fn extensions(&self, visit: &mut dyn FnMut(&dyn Any));
+
+    /// The first line of the header `name`, if it is UTF-8.
+    fn header(&self, name: &str) -> Option<&str> {
+        let mut first = None;
+        self.header_lines(name, &mut |line| first = first.or(Some(line)));
+        str::from_utf8(first?).ok()
+    }
+}
+
+/// Whether `name` can be the name of a header.
+pub(super) fn is_token(name: &str) -> bool {
+    let allowed = |b: u8| b.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&b);
+    (1..=256).contains(&name.len()) && name.bytes().all(allowed)
+}

@@ -1,0 +1,117 @@
+//! One connection, driven by whoever holds it.
+//!
+//! The `redis` crate's managed connections re-send, queue without bound and wait outside their own
+//! timeouts, so only its protocol layer is used.
+
+use std::fmt;
+use std::future::Future;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use redis::aio::MultiplexedConnection;
+use redis::{AsyncConnectionConfig, Cmd, ConnectionAddr, RedisConnectionInfo, RedisResult, Value};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::error::{StoreError, StoreErrorKind};
+
+/// The most calls that one connection has unanswered.
+pub(super) const MOST_CALLS: usize = 256;
+
+/// A server and how to log in to it.
+#[derive(Clone)]
+pub(super) struct Endpoint {
+    pub(super) address: ConnectionAddr,
+    pub(super) login: RedisConnectionInfo,
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.address)
+    }
+}
+
+trait Socket: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
+
+impl Endpoint {
+    pub(super) async fn dial(&self, patience: Duration) -> Result<Connection, StoreError> {
+        let connect = async {
+            let socket = self.open().await.map_err(|error| self.unreachable(error))?;
+            let config = AsyncConnectionConfig::new()
+                .set_response_timeout(None)
+                .set_pipeline_buffer_size(2 * MOST_CALLS);
+            let login = self.login.clone().set_skip_set_lib_name();
+            let (sender, driver) = MultiplexedConnection::new_with_config(&login, socket, config)
+                .await
+                .map_err(|error| StoreError::from_redis(&error))?;
+            Ok(Connection { sender, driver: Some(driver.boxed()) })
+        };
+        tokio::time::timeout(patience, connect).await.unwrap_or_else(|_| Err(self.timed_out()))
+    }
+
+    async fn open(&self) -> std::io::Result<Box<dyn Socket>> {
+        match &self.address {
+            ConnectionAddr::Tcp(host, port) => {
+                let socket = tokio::net::TcpStream::connect((host.as_str(), *port)).await?;
+                socket.set_nodelay(true)?;
+                Ok(Box::new(socket))
+            }
+            #[cfg(unix)]
+            ConnectionAddr::Unix(path) => {
+                Ok(Box::new(tokio::net::UnixStream::connect(path).await?))
+            }
+            _ => Err(std::io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    fn unreachable(&self, cause: impl fmt::Display) -> StoreError {
+        StoreError::new(StoreErrorKind::Unreachable, format_args!("{}: {cause}", self.address))
+    }
+
+    pub(super) fn timed_out(&self) -> StoreError {
+        StoreError::new(StoreErrorKind::Timeout, &self.address)
+    }
+
+    pub(super) fn disconnected(&self) -> StoreError {
+        StoreError::new(StoreErrorKind::Disconnected, &self.address)
+    }
+}
+
+pub(super) struct Connection {
+    sender: MultiplexedConnection,
+    /// Does the I/O; `None` once the socket is closed.
+    driver: Option<BoxFuture<'static, ()>>,
+}
+
+impl Connection {
+    /// The reply to `command`, which needs [`Self::poll_closed`] to be polled meanwhile.
+    pub(super) fn send(&self, command: Cmd) -> impl Future<Output = RedisResult<Value>> + use<> {
+        let mut sender = self.sender.clone();
+        async move { sender.send_packed_command(&command).await?.extract_error() }
+    }
+
+    pub(super) fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(driver) = &mut self.driver {
+            std::task::ready!(driver.poll_unpin(cx));
+            self.driver = None;
+        }
+        Poll::Ready(())
+    }
+
+    pub(super) fn is_closed(&mut self) -> bool {
+        self.poll_closed(&mut Context::from_waker(std::task::Waker::noop())).is_ready()
+    }
+
+    /// Sends `command` and drives the connection until its reply.
+    pub(super) async fn query(&mut self, command: Cmd) -> RedisResult<Value> {
+        let mut reply = std::pin::pin!(self.send(command));
+        std::future::poll_fn(|cx| {
+            // A closed connection fails the reply.
+            let _ = self.poll_closed(cx);
+            reply.as_mut().poll(cx)
+        })
+        .await
+    }
+}

@@ -1,0 +1,111 @@
+//! One server: its lanes, and the probe that tells when it is well again.
+
+use std::future::Future;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use redis::{Cmd, Value};
+use tokio::runtime::{self, Handle};
+use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::{Mutex, mpsc, oneshot};
+
+use super::batch::{Readings, Steps};
+use super::connection::{Connection, Endpoint};
+use super::error::StoreError;
+use super::health::Health;
+use super::lane::{Job, Lane, MOST_WAITING, queue_full};
+
+/// How long dials and probes may take. No request waits for them beyond its own `timeout`, so they
+/// can afford to outlast a slow server instead of storming it with new connections.
+pub(super) fn patience(timeout: Duration) -> Duration {
+    timeout.max(Duration::from_secs(1))
+}
+
+pub(super) struct Node {
+    pub(super) health: Arc<Health>,
+    timeout: Duration,
+    lanes: DashMap<runtime::Id, mpsc::Sender<Job>, ahash::RandomState>,
+    /// The background runtime's connection.
+    control: Mutex<Option<Connection>>,
+}
+
+impl Node {
+    pub(super) fn new(endpoint: Endpoint, timeout: Duration) -> Self {
+        let health = Arc::new(Health::new(endpoint));
+        Self { health, timeout, lanes: DashMap::default(), control: Mutex::default() }
+    }
+
+    /// Queues `steps` at once on the lane of `runtime`.
+    pub(super) fn submit(
+        &self,
+        runtime: &Handle,
+        steps: Steps,
+    ) -> impl Future<Output = Result<Readings, StoreError>> + use<> {
+        let queued = self.health.check().and_then(|()| {
+            let (reply, answer) = oneshot::channel();
+            self.enqueue(runtime, Job { steps, reply }).map(|()| answer)
+        });
+        async move {
+            let stopped =
+                |_| StoreError::new(super::StoreErrorKind::Disconnected, "runtime stopped");
+            queued?.await.map_err(stopped)?
+        }
+    }
+
+    fn enqueue(&self, runtime: &Handle, job: Job) -> Result<(), StoreError> {
+        let lane = self.lanes.get(&runtime.id()).unwrap_or_else(|| {
+            self.lanes.retain(|_, lane| !lane.is_closed());
+            let start = || {
+                let (lane, inbox) = mpsc::channel(MOST_WAITING);
+                runtime.spawn(Lane::run(self.health.clone(), self.timeout, inbox));
+                lane
+            };
+            self.lanes.entry(runtime.id()).or_insert_with(start).downgrade()
+        });
+        let sent = lane.try_send(job);
+        drop(lane);
+        sent.map_err(|error| match error {
+            TrySendError::Full(_) => queue_full(),
+            TrySendError::Closed(_) => {
+                self.lanes.remove_if(&runtime.id(), |_, lane| lane.is_closed());
+                self.health.endpoint.disconnected()
+            }
+        })
+    }
+
+    /// Runs `command` on the control connection, and says how long its reply took. Only for the
+    /// background runtime.
+    pub(super) async fn control(&self, command: Cmd) -> Result<(Value, Duration), StoreError> {
+        let endpoint = &self.health.endpoint;
+        let mut control = self.control.lock().await;
+        // Taken out, so that any error or cancellation drops it: a name may by now resolve to
+        // another server.
+        let open = control.take_if(|connection| !connection.is_closed());
+        let mut connection = match open {
+            Some(connection) => connection,
+            None => endpoint.dial(patience(self.timeout)).await?,
+        };
+        let sent = Instant::now();
+        let reply = tokio::time::timeout(patience(self.timeout), connection.query(command)).await;
+        let reply = reply.map_err(|_| endpoint.timed_out())?;
+        let value = reply.map_err(|error| StoreError::from_redis(&error))?;
+        *control = Some(connection);
+        Ok((value, sent.elapsed()))
+    }
+
+    /// Runs the real script with a real write, since replicas and full servers answer anything less.
+    pub(super) async fn probe(&self, batch: &super::batch::Batch) -> Result<(), StoreError> {
+        let began = Instant::now();
+        let reply = self.control(batch.command(Some(super::batch::SOURCE))).await;
+        let verdict = reply.and_then(|(value, took)| match batch.readings(&value) {
+            Ok(_) if took > self.timeout => Err(self.health.endpoint.timed_out()),
+            readings => readings.map(drop),
+        });
+        match &verdict {
+            Ok(()) => self.health.proved_well(),
+            Err(error) => self.health.failed(error, began),
+        }
+        verdict
+    }
+}

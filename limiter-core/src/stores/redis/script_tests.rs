@@ -1,0 +1,1 @@
+//! The script against the Rust arithmetic.

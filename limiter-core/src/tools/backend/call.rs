@@ -1,0 +1,129 @@
+//! One call to a backend, from its permit to its verdict.
+
+use std::borrow::Borrow;
+use std::future::Future;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use super::{Backend, Upload};
+use crate::decisions::breaker::{Generation, Outcome};
+use crate::values::refusal::{Reason, Refusal};
+use crate::values::time::{Moment, Timer};
+
+/// Reports to the breaker exactly once, at the latest when dropped.
+pub(crate) struct Call<B: Borrow<Backend>> {
+    backend: B,
+    /// Taken when the call is judged.
+    permit: Option<Generation>,
+    started: Moment,
+    /// Set while the user's code runs, so that finding it set on drop means a panic.
+    running: bool,
+    upload: Option<Upload>,
+}
+
+impl<B: Borrow<Backend>> Call<B> {
+    #[inline]
+    pub(crate) fn start(backend: B, started: Moment) -> Result<Self, Refusal> {
+        let shared = backend.borrow();
+        let permit = shared.0.circuit.as_ref().map(|circuit| circuit.admit(started)).transpose();
+        let permit = permit.map_err(|wait| shared.refusal(Reason::BreakerOpen).retry_in(wait))?;
+        Ok(Self { backend, permit, started, running: false, upload: None })
+    }
+
+    pub(crate) fn backend(&self) -> &Backend {
+        self.backend.borrow()
+    }
+
+    pub(crate) fn watch_upload(&mut self) -> Upload {
+        self.upload.insert(Upload::new(self.backend().0.clock.clone())).clone()
+    }
+
+    #[inline]
+    pub(crate) fn run<R>(&mut self, code: impl FnOnce() -> R) -> R {
+        self.running = true;
+        let result = code();
+        self.running = false;
+        result
+    }
+
+    /// Drives `future` until it ends or times out. `timer` starts empty, and stays so for a future
+    /// that is ready at once.
+    #[inline]
+    pub(crate) fn poll<F: Future>(
+        &mut self,
+        future: Pin<&mut F>,
+        timer: Pin<&mut Option<Timer>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<F::Output, Refusal>> {
+        match self.run(|| future.poll(cx)) {
+            Poll::Ready(output) => Poll::Ready(Ok(output)),
+            Poll::Pending => self.poll_deadlines(timer, cx).map(Err),
+        }
+    }
+
+    /// A hung call is judged at `slow_call` without waiting for it to end, which it may never do.
+    fn poll_deadlines(
+        &mut self,
+        mut timer: Pin<&mut Option<Timer>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Refusal> {
+        loop {
+            let timeout = self.backend().0.timeout;
+            let slow_call = self.permit.map(|_| self.backend().0.slow_call);
+            let Some(limit) = timeout.into_iter().chain(slow_call).min() else {
+                return Poll::Pending;
+            };
+            match timer.as_mut().as_pin_mut() {
+                None => timer.set(Some(self.backend().0.clock.timer(self.started + limit))),
+                Some(running) => {
+                    ready!(running.poll(cx));
+                    timer.set(None);
+                    let now = self.backend().0.clock.now();
+                    self.report(self.overran(limit, now), now);
+                    if timeout == Some(limit) {
+                        return Poll::Ready(self.backend().refusal(Reason::Timeout));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Judges a call that has ended with `outcome`.
+    #[inline]
+    pub(crate) fn finish(&mut self, outcome: Outcome) {
+        if self.permit.is_none() {
+            return;
+        }
+        let (now, slow_call) = (self.backend().0.clock.now(), self.backend().0.slow_call);
+        let outcome = match outcome {
+            _ if self.upload.as_ref().is_some_and(Upload::is_broken) => Outcome::Ignore,
+            Outcome::Failure => Outcome::Failure,
+            _ if now >= self.started + slow_call => self.overran(slow_call, now),
+            outcome => outcome,
+        };
+        self.report(outcome, now);
+    }
+
+    /// Passing `limit` is the backend's failure unless the client used over a tenth of it.
+    fn overran(&self, limit: Duration, now: Moment) -> Outcome {
+        match &self.upload {
+            Some(upload) if upload.waited(now) > limit / 10 => Outcome::Ignore,
+            _ => Outcome::Failure,
+        }
+    }
+
+    #[inline]
+    fn report(&mut self, outcome: Outcome, now: Moment) {
+        if let (Some(permit), Some(circuit)) = (self.permit.take(), &self.backend().0.circuit) {
+            circuit.record(permit, outcome, now);
+        }
+    }
+}
+
+impl<B: Borrow<Backend>> Drop for Call<B> {
+    #[inline]
+    fn drop(&mut self) {
+        self.finish(if self.running { Outcome::Failure } else { Outcome::Ignore });
+    }
+}

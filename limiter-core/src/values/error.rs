@@ -1,0 +1,100 @@
+//! The error for a mistake in a file or a builder.
+
+use std::fmt::{self, Display};
+use std::path::{Path, PathBuf};
+
+/// A mistake in the configuration: where it is and how to fix it.
+///
+/// `Debug` prints the same text as `Display`, so `?` in `main` gives a readable message.
+#[derive(Clone, PartialEq, Eq)]
+pub struct ConfigError {
+    file: Option<PathBuf>,
+    line: Option<usize>,
+    field: String,
+    message: String,
+}
+
+impl ConfigError {
+    pub(crate) fn new(field: impl Display, message: impl Display) -> Self {
+        Self { file: None, line: None, field: field.to_string(), message: message.to_string() }
+    }
+
+    /// An error for a `word` that is none of `known`, naming the nearest one.
+    pub(crate) fn unknown<'a>(
+        field: impl Display,
+        kind: &str,
+        word: &str,
+        known: impl IntoIterator<Item = &'a str>,
+    ) -> Self {
+        const MOST_LISTED: usize = 16;
+        let known: Vec<_> = known.into_iter().collect();
+        let short = word.chars().take(64).collect::<String>().to_lowercase();
+        let distance = |name: &str| strsim::damerau_levenshtein(&short, &name.to_lowercase());
+        let nearest = known.iter().min_by_key(|name| distance(name));
+        let hint = match nearest {
+            None => "none is defined".to_owned(),
+            Some(name) if distance(name) <= name.len().div_ceil(3) => {
+                format!("did you mean `{name}`?")
+            }
+            Some(_) => format!("use one of {}", known[..known.len().min(MOST_LISTED)].join(", ")),
+        };
+        Self::new(field, format_args!("unknown {kind} `{}`; {hint}", word.escape_debug()))
+    }
+
+    /// Puts the field inside `table`.
+    pub(crate) fn within(mut self, table: impl Display) -> Self {
+        self.field = match self.field.as_str() {
+            "" => table.to_string(),
+            field => format!("{table}.{field}"),
+        };
+        self
+    }
+
+    pub(crate) fn on_line(mut self, line: Option<usize>) -> Self {
+        self.line = self.line.or(line);
+        self
+    }
+
+    pub(crate) fn in_file(mut self, file: Option<&Path>) -> Self {
+        self.file = file.map(Path::to_owned);
+        self
+    }
+
+    /// The setting at fault, such as `limits.api.rate`. Empty if the whole input is.
+    pub fn field(&self) -> &str {
+        &self.field
+    }
+
+    /// The line of the file, from 1.
+    pub fn line(&self) -> Option<usize> {
+        self.line
+    }
+}
+
+impl Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(file) = &self.file {
+            write!(f, "{}: ", file.display())?;
+        }
+        if let Some(line) = self.line {
+            write!(f, "line {line}: ")?;
+        }
+        if !self.field.is_empty() {
+            write!(f, "{}: ", self.field)?;
+        }
+        f.write_str(&self.message)
+    }
+}
+
+impl fmt::Debug for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for ConfigError {}
+
+/// Fails with `message` for `field` unless `holds`.
+pub(crate) fn require(holds: bool, field: &str, message: impl Display) -> Result<(), ConfigError> {
+    if holds { Ok(()) } else { Err(ConfigError::new(field, message)) }
+}

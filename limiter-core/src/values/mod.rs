@@ -1,0 +1,9 @@
+//! Plain values that every other module speaks in.
+
+pub(crate) mod error;
+pub(crate) mod key;
+pub(crate) mod quota;
+pub(crate) mod rate;
+pub(crate) mod refusal;
+pub(crate) mod store_error;
+pub(crate) mod time;

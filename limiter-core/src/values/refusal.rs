@@ -1,0 +1,114 @@
+//! Why something was not served.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The cause of a [`Refusal`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// Over a limit: 429.
+    RateLimited,
+    /// The cost is more than the bucket holds when full, so waiting cannot help: 429.
+    CostTooHigh,
+    /// The backend's breaker is open: 503.
+    BreakerOpen,
+    /// Redis is away and `on_outage` is `"refuse"`: 503.
+    StoreUnavailable,
+    /// The backend's `timeout` passed: 504.
+    Timeout,
+    /// The handler failed, on a route with a degraded answer to send in its place.
+    HandlerFailed,
+    /// A part of the key came twice, with different values: 400.
+    AmbiguousKey,
+    /// A part of the key is over 16 KiB: 400.
+    KeyTooLong,
+    /// The server did not pass on the client's address: 500.
+    NoClientAddress,
+}
+
+impl Reason {
+    /// The name used in reply bodies and the `X-Degraded` header, such as `breaker_open`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::RateLimited => "rate_limited",
+            Self::CostTooHigh => "cost_too_high",
+            Self::BreakerOpen => "breaker_open",
+            Self::StoreUnavailable => "store_unavailable",
+            Self::Timeout => "timeout",
+            Self::HandlerFailed => "handler_failed",
+            Self::AmbiguousKey => "ambiguous_key",
+            Self::KeyTooLong => "key_too_long",
+            Self::NoClientAddress => "no_client_address",
+        }
+    }
+
+    /// Whether a route's degraded answer may stand in.
+    pub(crate) fn is_degradable(self) -> bool {
+        self == Self::HandlerFailed || matches!(self.status(), 503 | 504)
+    }
+
+    /// The HTTP status that stands for this reason.
+    pub fn status(self) -> u16 {
+        match self {
+            Self::AmbiguousKey | Self::KeyTooLong => 400,
+            Self::RateLimited | Self::CostTooHigh => 429,
+            Self::HandlerFailed | Self::NoClientAddress => 500,
+            Self::BreakerOpen | Self::StoreUnavailable => 503,
+            Self::Timeout => 504,
+        }
+    }
+}
+
+/// A request or call that was turned away: why, by what, and for how long.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Refusal {
+    reason: Reason,
+    name: Option<Arc<str>>,
+    retry_after: Option<Duration>,
+}
+
+impl Refusal {
+    /// The wait that is suggested when nothing tells how long the trouble will last.
+    pub(crate) const SOON: Duration = Duration::from_secs(1);
+
+    pub(crate) fn new(reason: Reason) -> Self {
+        Self { reason, name: None, retry_after: None }
+    }
+
+    pub(crate) fn by(self, name: &Arc<str>) -> Self {
+        Self { name: Some(name.clone()), ..self }
+    }
+
+    pub(crate) fn retry_in(self, wait: impl Into<Option<Duration>>) -> Self {
+        Self { retry_after: wait.into(), ..self }
+    }
+
+    /// The cause.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// The limit or backend that refused, if it has a name.
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+
+    /// When trying again can succeed. `None` if waiting does not help.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.reason.as_str())?;
+        if let Some(name) = &self.name {
+            write!(f, " ({name})")?;
+        }
+        self.retry_after.map_or(Ok(()), |wait| write!(f, ", retry in {wait:?}"))
+    }
+}
+
+impl std::error::Error for Refusal {}

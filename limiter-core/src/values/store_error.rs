@@ -1,0 +1,63 @@
+//! Why Redis gave no answer.
+
+use std::sync::Arc;
+
+/// The kind of a [`StoreError`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum StoreErrorKind {
+    /// No connection could be made.
+    Unreachable,
+    /// The connection was lost during a call, which may or may not have run.
+    Disconnected,
+    /// No reply came within `timeout`; the call may or may not have run.
+    Timeout,
+    /// More calls were waiting than the queue holds.
+    QueueFull,
+    /// The user or password is wrong or missing.
+    Authentication,
+    /// The ACL user may not run a command or touch a key.
+    Permission,
+    /// The server is a replica.
+    ReadOnly,
+    /// The server is at `maxmemory`.
+    OutOfMemory,
+    /// The server is loading its data or running a long script.
+    Busy,
+    /// Any other error, or a reply of the wrong shape.
+    Protocol,
+}
+
+/// A failure of the store. It never contains a password or a user's key.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct StoreError {
+    kind: StoreErrorKind,
+    message: Arc<str>,
+}
+
+impl StoreError {
+    #[cfg(feature = "redis")]
+    pub(crate) fn new(kind: StoreErrorKind, detail: impl std::fmt::Display) -> Self {
+        let summary = match kind {
+            StoreErrorKind::Unreachable => "cannot reach Redis",
+            StoreErrorKind::Disconnected => "lost the connection to Redis",
+            StoreErrorKind::Timeout => "Redis did not answer in time",
+            StoreErrorKind::QueueFull => "too many calls are waiting for Redis",
+            StoreErrorKind::Authentication => {
+                "Redis authentication failed; check the user and password"
+            }
+            StoreErrorKind::Permission => "the Redis user lacks a permission; check its ACL",
+            StoreErrorKind::ReadOnly => "Redis is a read-only replica",
+            StoreErrorKind::OutOfMemory => "Redis is out of memory",
+            StoreErrorKind::Busy => "Redis is not ready",
+            StoreErrorKind::Protocol => "Redis gave an unexpected reply",
+        };
+        Self { kind, message: format!("{summary}: {detail}").into() }
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> StoreErrorKind {
+        self.kind
+    }
+}

@@ -1,0 +1,189 @@
+//! Clocks, real and controlled.
+
+use std::future::Future;
+use std::ops::Add;
+use std::pin::Pin;
+use std::sync::{Arc, LazyLock};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use pin_project_lite::pin_project;
+use tokio::sync::watch;
+
+/// A reading of a [`Clock`], in nanoseconds from that clock's own start.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Moment(pub(crate) u64);
+
+impl Moment {
+    /// Zero if `earlier` is in fact later: the CPU counter can differ between cores.
+    #[inline]
+    pub(crate) fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl Add<Duration> for Moment {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, span: Duration) -> Self {
+        Self(self.0.saturating_add(nanos(span)))
+    }
+}
+
+/// Saturates at 584 years.
+#[inline]
+pub(crate) fn nanos(span: Duration) -> u64 {
+    u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)
+}
+
+/// Whole seconds, rounded up.
+#[inline]
+pub(crate) fn seconds_up(span: Duration) -> u64 {
+    span.as_secs().saturating_add(u64::from(span.subsec_nanos() > 0))
+}
+
+/// Where buckets, breakers and timeouts get their time. Redis always uses its own.
+#[derive(Debug, Clone)]
+pub struct Clock(Source);
+
+#[derive(Debug, Clone)]
+enum Source {
+    System(&'static Counter),
+    Tokio(tokio::time::Instant),
+    Manual(ManualClock),
+}
+
+#[derive(Debug)]
+struct Counter {
+    clock: quanta::Clock,
+    start: u64,
+}
+
+impl Clock {
+    /// Real time, from the CPU's counter. The first call in a process calibrates it, which takes
+    /// up to 200 ms.
+    pub fn system() -> Self {
+        static COUNTER: LazyLock<Counter> = LazyLock::new(|| {
+            let clock = quanta::Clock::new();
+            Counter { start: clock.raw(), clock }
+        });
+        Self(Source::System(&COUNTER))
+    }
+
+    /// Tokio's time, which `#[tokio::test(start_paused = true)]` and `tokio::time::advance` control.
+    pub fn tokio() -> Self {
+        Self(Source::Tokio(tokio::time::Instant::now()))
+    }
+
+    #[inline]
+    pub(crate) fn now(&self) -> Moment {
+        match &self.0 {
+            Source::System(Counter { clock, start }) => {
+                Moment(clock.delta_as_nanos(*start, clock.raw()))
+            }
+            _ => self.controlled_now(),
+        }
+    }
+
+    #[cold]
+    fn controlled_now(&self) -> Moment {
+        match &self.0 {
+            Source::Tokio(start) => Moment(nanos(start.elapsed())),
+            Source::Manual(manual) => *manual.0.borrow(),
+            Source::System(_) => self.now(),
+        }
+    }
+
+    pub(crate) fn timer(&self, deadline: Moment) -> Timer {
+        match &self.0 {
+            Source::Manual(manual) => {
+                let clock = manual.clone();
+                let reached = Box::pin(async move {
+                    // Cannot fail: `clock` keeps the sender alive.
+                    drop(clock.0.subscribe().wait_for(|now| *now >= deadline).await);
+                });
+                Timer::Manual { reached }
+            }
+            _ => Timer::Tokio { sleep: tokio::time::sleep(deadline.since(self.now())) },
+        }
+    }
+}
+
+impl Default for Clock {
+    fn default() -> Self {
+        Self::system()
+    }
+}
+
+/// A clock for tests, which moves only when told to, from any thread.
+///
+/// ```
+/// use std::time::Duration;
+/// use limiter_core::{Limiter, ManualClock, Quota};
+///
+/// let time = ManualClock::new();
+/// let quota = Quota::token_bucket(1, Duration::from_secs(60))?;
+/// let limiter = Limiter::builder(quota).clock(time.clock()).build()?;
+///
+/// assert!(limiter.check("ann").is_allowed());
+/// assert!(!limiter.check("ann").is_allowed());
+/// time.advance(Duration::from_secs(60));
+/// assert!(limiter.check("ann").is_allowed());
+/// # Ok::<(), limiter_core::ConfigError>(())
+/// ```
+#[derive(Debug, Clone)]
+pub struct ManualClock(Arc<watch::Sender<Moment>>);
+
+impl ManualClock {
+    /// Leaves room to rewind.
+    const START: Moment = Moment(86_400_000_000_000);
+    /// 292 years: the latest reading that a bucket can store.
+    const END: Moment = Moment(1 << 63);
+
+    /// A clock that stands still.
+    pub fn new() -> Self {
+        Self(Arc::new(watch::Sender::new(Self::START)))
+    }
+
+    /// The [`Clock`] to hand to a builder.
+    pub fn clock(&self) -> Clock {
+        Clock(Source::Manual(self.clone()))
+    }
+
+    /// Moves time forward and wakes every wait and timeout that is then due.
+    pub fn advance(&self, by: Duration) {
+        self.0.send_modify(|now| *now = (*now + by).min(Self::END));
+    }
+
+    /// Moves time back, as a faulty clock would.
+    pub fn rewind(&self, by: Duration) {
+        self.0.send_modify(|now| now.0 = now.0.saturating_sub(nanos(by)));
+    }
+}
+
+impl Default for ManualClock {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+pin_project! {
+    /// Resolves at a moment on a [`Clock`].
+    #[project = TimerProjection]
+    pub(crate) enum Timer {
+        Tokio { #[pin] sleep: tokio::time::Sleep },
+        Manual { reached: Pin<Box<dyn Future<Output = ()> + Send>> },
+    }
+}
+
+impl Future for Timer {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        match self.project() {
+            TimerProjection::Tokio { sleep } => sleep.poll(cx),
+            TimerProjection::Manual { reached } => reached.as_mut().poll(cx),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The layer, its service, and the translation between tower and the gate.
+
+use std::marker::PhantomData;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
+use http_body::Body;
+use limiter_core::adapter::{self, Adapter, Asker, Field, Passage, Upload};
+use limiter_core::{Gate, RequestView, header_name};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use crate::body::{self, GateBody};
+use crate::request::View;
+
+/// Puts a [`Gate`] in front of a whole app, a nested router or one route.
+///
+/// It owns no state, so every copy enforces the same limits.
+#[derive(Debug, Clone)]
+pub struct GateLayer {
+    gate: Gate,
+}
+
+impl GateLayer {
+    /// A layer for `gate`.
+    pub fn new(gate: &Gate) -> Self {
+        Self { gate: gate.clone() }
+    }
+}
+
+impl<S> Layer<S> for GateLayer {
+    type Service = GateService<S>;
+
+    fn layer(&self, inner: S) -> GateService<S> {
+        GateService { gate: self.gate.clone(), inner }
+    }
+}
+
+/// The service that [`GateLayer`] makes. A refusal is a response, never an error.
+#[derive(Debug, Clone)]
+pub struct GateService<S> {
+    gate: Gate,
+    inner: S,
+}
+
+/// The future of a [`GateService`] around `S`, for request bodies `In` and response bodies `Out`.
+pub type ResponseFuture<S, In, Out> = Passage<Tower<S, In, Out>>;
+
+impl<S, In, Out> Service<Request<In>> for GateService<S>
+where
+    S: Service<Request<In>, Response = Response<Out>> + Clone,
+    In: Body + 'static,
+{
+    type Response = Response<GateBody<Out>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, In, Out>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    #[inline]
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        adapter::serve(&self.gate, &mut self.inner, request)
+    }
+}
+
+#[derive(Debug)]
+pub struct Tower<S, In, Out>(PhantomData<fn(S, In, Out)>);
+
+/// Marks a response as a gate's, for a breaker further out.
+#[derive(Clone)]
+struct Own;
+
+impl<S, In, Out> Adapter for Tower<S, In, Out>
+where
+    S: Service<Request<In>, Response = Response<Out>> + Clone,
+    In: Body + 'static,
+{
+    type Service = S;
+    type Request = Request<In>;
+    type Future = S::Future;
+    type Output = Result<Response<GateBody<Out>>, S::Error>;
+    type Stub = ();
+
+    #[inline]
+    fn view(request: &Request<In>) -> impl RequestView {
+        View(request)
+    }
+
+    fn stub(_: &Request<In>) {}
+
+    fn watch_upload(request: &mut Request<In>, start: impl FnOnce() -> Upload) {
+        if !request.body().is_end_stream() {
+            body::watch_upload(request.body_mut(), start());
+        }
+    }
+
+    /// Readiness may hold a permit. A clone holds none, and dropping the original frees its own.
+    fn detach(service: &mut S) -> S {
+        *service = service.clone();
+        service.clone()
+    }
+
+    fn poll_ready(service: &mut S, cx: &mut Context<'_>) -> Poll<Result<(), Self::Output>> {
+        service.poll_ready(cx).map_err(Err)
+    }
+
+    #[inline]
+    fn call(service: &mut S, request: Request<In>) -> S::Future {
+        service.call(request)
+    }
+
+    #[inline]
+    fn output(result: Result<Response<Out>, S::Error>) -> Self::Output {
+        result.map(|response| response.map(GateBody::inner))
+    }
+
+    #[inline]
+    fn respond(_: Asker<Request<In>, (), Self::Output>, status: u16, body: Bytes) -> Self::Output {
+        let mut response = Response::new(GateBody::own(body));
+        *response.status_mut() =
+            StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+
+        Ok(response)
+    }
+
+    fn mark(output: &mut Self::Output) {
+        if let Ok(response) = output {
+            response.extensions_mut().insert(Own);
+        }
+    }
+
+    fn is_marked(output: &Self::Output) -> bool {
+        output.as_ref().is_ok_and(|response| response.extensions().get::<Own>().is_some())
+    }
+
+    #[inline]
+    fn status(output: &Self::Output) -> Option<u16> {
+        output.as_ref().ok().map(|response| response.status().as_u16())
+    }
+
+    #[inline]
+    fn header<'a>(output: &'a Self::Output, name: &'static str) -> Option<&'a [u8]> {
+        // Responses have few headers, so comparing names is faster than hashing one.
+        let mut headers = output.as_ref().ok()?.headers().iter();
+        headers.find(|(own, _)| own.as_str() == name).map(|(_, value)| value.as_bytes())
+    }
+
+    #[inline]
+    fn set_header(output: &mut Self::Output, field: Field, value: Bytes) {
+        if let (Ok(response), Ok(value)) = (output, HeaderValue::from_maybe_shared(value)) {
+            // Fails only on a map that is at its limit of 32,768 headers.
+            drop(response.headers_mut().try_insert(header_name!(HeaderName, field), value));
+        }
+    }
+
+    fn append_header(output: &mut Self::Output, name: &str, value: Bytes) {
+        if let (Ok(response), Ok(name), Ok(value)) =
+            (output, HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
+        {
+            let _ = response.headers_mut().try_append(name, value);
+        }
+    }
+}
