@@ -1,0 +1,42 @@
+//! The rows of the table, one module per group.
+
+mod actix;
+mod breaker;
+mod http;
+mod keyed;
+pub(crate) mod memory;
+mod tower;
+
+use std::path::Path;
+use std::time::Duration;
+
+use crate::row::Row;
+
+pub(crate) fn all(heap: &Path) -> impl IntoIterator<Item = Row> {
+    [keyed::rows(), memory::rows(heap), tower::rows(), actix::rows(), breaker::rows()]
+        .into_iter()
+        .flatten()
+}
+
+/// A quota, and the verdict that it gives every timed check once each key has been checked once.
+#[derive(Clone, Copy)]
+struct Load {
+    /// One token comes back in this time.
+    refill: Duration,
+    burst: u32,
+    admitted: bool,
+}
+
+impl Load {
+    /// No key runs out, and none refills and leaves the table, while a row is measured.
+    const ADMIT: Self = Self { refill: Duration::from_secs(60), burst: 1_000_000, admitted: true };
+    /// One key takes every check, so it needs a deeper bucket.
+    const ADMIT_ONE_KEY: Self =
+        Self { refill: Duration::from_secs(1), burst: 100_000_000, admitted: true };
+    const REFUSE: Self = Self { refill: Duration::from_secs(3600), burst: 1, admitted: false };
+
+    fn governor_quota(self) -> governor::Quota {
+        let burst = self.burst.try_into().expect("a burst above zero");
+        governor::Quota::with_period(self.refill).expect("a period above zero").allow_burst(burst)
+    }
+}

@@ -1,0 +1,86 @@
+//! The results as a Markdown table, printed row by row as they come.
+
+use std::collections::BTreeMap;
+use std::iter;
+
+use crate::row::{Mean, Outcome, Row, Score, Target, Unit};
+
+const COLUMNS: [(&str, usize); 7] = [
+    ("Work", 52),
+    ("Ours", 9),
+    ("Best peer", 28),
+    ("Ratio", 7),
+    ("Target", 8),
+    ("Met", 3),
+    ("Next peer", 28),
+];
+
+pub(crate) struct Table {
+    /// For each mean, its rows' ratios to each peer.
+    ratios: BTreeMap<Mean, BTreeMap<String, Vec<f64>>>,
+}
+
+impl Table {
+    pub(crate) fn start() -> Self {
+        print_line(COLUMNS.map(|(heading, _)| heading.to_owned()));
+        print_line(COLUMNS.map(|(_, width)| "-".repeat(width)));
+        Self { ratios: BTreeMap::new() }
+    }
+
+    pub(crate) fn print(&mut self, row: &Row, outcome: &Outcome) {
+        let Outcome { ours, peers } = outcome;
+        let best = peers.first().expect("a row has a peer");
+        let named = |peer: &Score| format!("{}: {}", peer.name, amount(peer.value, row.unit));
+        let (target, met) = match row.target {
+            Target::None => (String::new(), None),
+            Target::Ratio(ratio) => (format!("{ratio}×"), Some(ours * ratio <= best.value)),
+            Target::AtMost(most) => (format!("≤ {}", amount(most, row.unit)), Some(*ours <= most)),
+        };
+        print_line([
+            row.name.clone(),
+            amount(*ours, row.unit),
+            named(best),
+            outcome.ratio(best).map(times).unwrap_or_default(),
+            target,
+            met.map_or("", |met| if met { "yes" } else { "no" }).to_owned(),
+            peers.get(1).map(named).unwrap_or_default(),
+        ]);
+        if let Some(mean) = row.mean {
+            let ratios = self.ratios.entry(mean).or_default();
+            let by_name = peers.iter().map(|peer| (peer.name.as_str(), peer));
+            for (name, peer) in iter::once(("each row's best peer", best)).chain(by_name) {
+                ratios.entry(name.to_owned()).or_default().extend(outcome.ratio(peer));
+            }
+        }
+    }
+
+    pub(crate) fn finish(self) {
+        for (Mean(rows), peers) in self.ratios {
+            println!("\nGeometric mean of the {rows}:\n");
+            for (peer, ratios) in peers {
+                let count = ratios.len();
+                let logarithms: f64 = ratios.into_iter().map(f64::ln).sum();
+                let mean = times((logarithms / count as f64).exp());
+                println!("- {mean} against {peer} ({count} rows)");
+            }
+        }
+    }
+}
+
+fn print_line(cells: [String; COLUMNS.len()]) {
+    let padded = cells.iter().zip(COLUMNS).map(|(cell, (_, width))| format!("{cell:width$}"));
+    println!("| {} |", padded.collect::<Vec<_>>().join(" | "));
+}
+
+fn amount(value: f64, unit: Unit) -> String {
+    match unit {
+        Unit::Nanoseconds if value >= 10_000.0 => format!("{:.1} µs", value / 1000.0),
+        Unit::Nanoseconds => format!("{value:.1} ns"),
+        Unit::Bytes => format!("{value:.1} B"),
+        Unit::Allocations => format!("{value:.2}"),
+    }
+}
+
+fn times(ratio: f64) -> String {
+    format!("{ratio:.2}×")
+}
