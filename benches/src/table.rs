@@ -8,11 +8,11 @@ use crate::row::{Mean, Outcome, Row, Score, Target, Unit};
 const COLUMNS: [(&str, usize); 7] = [
     ("Work", 52),
     ("Ours", 9),
-    ("Best peer", 28),
+    ("Best peer", 29),
     ("Ratio", 7),
     ("Target", 8),
     ("Met", 3),
-    ("Next peer", 28),
+    ("Next peer", 29),
 ];
 
 pub(crate) struct Table {
