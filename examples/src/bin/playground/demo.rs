@@ -1,0 +1,148 @@
+//! The demo handler and its authentication, in no framework's terms.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt};
+use limiter_tower::{Identity, parse_duration};
+use tokio::time::{Instant, sleep, sleep_until};
+
+pub(crate) const HELP: &str = "\
+One handler answers every method and path, and counts its runs in x-served. Request headers steer it:
+  x-demo-sleep: 200ms   wait before answering (at most 10min)
+  x-demo-status: 500    answer with this status (200 to 599)
+  x-demo-stream: 2s     trickle the body for this long (at most 10min)
+  x-demo-user: ann      the Identity, for limits keyed by user";
+
+pub(crate) const SERVED_HEADER: &str = "x-served";
+pub(crate) const CONTENT_TYPE: &str = "text/plain; charset=utf-8";
+
+const LONGEST: Duration = Duration::from_secs(600);
+const DRIP_EVERY: Duration = Duration::from_millis(100);
+
+static SERVED: AtomicU64 = AtomicU64::new(0);
+
+/// A framework's request headers.
+pub(crate) trait Headers {
+    /// The first line of the header `name`.
+    fn first(&self, name: &str) -> Option<&[u8]>;
+}
+
+pub(crate) struct Answer {
+    /// From 200 to 599.
+    pub(crate) status: u16,
+    /// The handler's runs in this process, this one included.
+    pub(crate) served: u64,
+    pub(crate) body: Body,
+}
+
+pub(crate) enum Body {
+    Whole(String),
+    Trickle(BoxStream<'static, Result<Bytes, Infallible>>),
+}
+
+/// Runs outside the gate. It never rejects: the handler does, once the limits are charged.
+pub(crate) fn identify(headers: &impl Headers) -> Option<Identity> {
+    user(headers).ok().flatten().map(Identity::new)
+}
+
+pub(crate) async fn handle<E>(
+    path: &str,
+    headers: &impl Headers,
+    upload: impl Stream<Item = Result<Bytes, E>>,
+) -> Answer {
+    let served = SERVED.fetch_add(1, Ordering::Relaxed) + 1;
+    let Script { user, pause, status, stream } = match drain(upload)
+        .await
+        .and_then(|()| Script::read(headers))
+    {
+        Ok(script) => script,
+        Err(bad) => return Answer { status: 400, served, body: Body::Whole(format!("{bad}\n")) },
+    };
+    if let Some(pause) = pause {
+        sleep(pause).await;
+    }
+    let text = format!("path={path} user={} served={served}\n", user.unwrap_or("-"));
+    let body = match (status, stream) {
+        (204 | 205 | 304, _) => Body::Whole(String::new()),
+        (_, Some(span)) => trickle(text, span),
+        (_, None) => Body::Whole(text),
+    };
+    Answer { status, served, body }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum BadRequest {
+    #[error("the request's body broke off")]
+    Upload,
+    #[error("{name}: send {wanted}")]
+    Header { name: &'static str, wanted: &'static str },
+}
+
+/// What a request's demo headers ask for.
+struct Script<'a> {
+    user: Option<&'a str>,
+    pause: Option<Duration>,
+    status: u16,
+    stream: Option<Duration>,
+}
+
+impl<'a> Script<'a> {
+    fn read(headers: &'a impl Headers) -> Result<Self, BadRequest> {
+        let span = |name| {
+            header(headers, name, "a duration of at most 10min, such as 200ms", |text| {
+                parse_duration(text).ok().filter(|span| *span <= LONGEST)
+            })
+        };
+        let status = header(headers, "x-demo-status", "a status from 200 to 599", |text| {
+            text.parse().ok().filter(|status| (200..600).contains(status))
+        })?;
+        Ok(Self {
+            user: user(headers)?,
+            pause: span("x-demo-sleep")?,
+            status: status.unwrap_or(200),
+            stream: span("x-demo-stream")?,
+        })
+    }
+}
+
+fn user(headers: &impl Headers) -> Result<Option<&str>, BadRequest> {
+    header(headers, "x-demo-user", "a name in UTF-8", |text| (!text.is_empty()).then_some(text))
+}
+
+fn header<'a, T>(
+    headers: &'a impl Headers,
+    name: &'static str,
+    wanted: &'static str,
+    parse: impl FnOnce(&'a str) -> Option<T>,
+) -> Result<Option<T>, BadRequest> {
+    let Some(line) = headers.first(name) else { return Ok(None) };
+    str::from_utf8(line).ok().and_then(parse).map(Some).ok_or(BadRequest::Header { name, wanted })
+}
+
+/// Reads the whole upload and keeps none of it.
+async fn drain<E>(upload: impl Stream<Item = Result<Bytes, E>>) -> Result<(), BadRequest> {
+    let mut upload = pin!(upload);
+    while let Some(chunk) = upload.next().await {
+        chunk.map_err(|_| BadRequest::Upload)?;
+    }
+    Ok(())
+}
+
+/// `text` at once, then a line at a time until `span` is over.
+fn trickle(text: String, span: Duration) -> Body {
+    let end = Instant::now() + span;
+    let drips = stream::unfold(Instant::now(), move |last| async move {
+        if last >= end {
+            return None;
+        }
+        let next = end.min(last + DRIP_EVERY);
+        sleep_until(next).await;
+        Some((Bytes::from_static(b".\n"), next))
+    });
+    Body::Trickle(stream::iter([Bytes::from(text)]).chain(drips).map(Ok).boxed())
+}

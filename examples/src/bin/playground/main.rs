@@ -1,0 +1,123 @@
+//! Serves a configuration file in front of a demo handler, to try with curl before deploying it.
+
+mod demo;
+mod on_actix;
+mod on_axum;
+mod tour;
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::thread;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum};
+use limiter_tower::Gate;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::runtime;
+use tracing::Level;
+
+/// The most that actix-web accepts.
+const MOST_WORKERS: u64 = 512;
+/// Room for a load test's connections to arrive all at once.
+const BACKLOG: u32 = 4096;
+
+/// Serves a configuration file in front of a demo handler, to try with curl.
+#[derive(Debug, Parser)]
+#[command(name = "playground", after_help = demo::HELP)]
+struct Args {
+    /// The web framework to serve on
+    #[arg(long, value_enum, default_value_t = Framework::Axum)]
+    framework: Framework,
+
+    /// The file to serve [default: examples/limits.toml]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// The address to listen on; port 0 picks a free one
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
+    listen: SocketAddr,
+
+    /// Worker threads [default: one per core]
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_WORKERS))]
+    workers: Option<usize>,
+
+    /// Validate the file, print what applies to each route, and exit
+    #[arg(long)]
+    check: bool,
+}
+
+#[derive(Debug, Clone, Copy, ValueEnum)]
+enum Framework {
+    Axum,
+    Actix,
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(Level::INFO).init();
+    match run(&args) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(args: &Args) -> Result<(), Box<dyn Error>> {
+    let gate = Gate::from_file(args.config.as_deref().unwrap_or(tour::FILE.as_ref()))?;
+    if args.check {
+        say(gate.to_string().trim_end());
+        return Ok(());
+    }
+    let cores = || thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    let workers = args.workers.unwrap_or_else(cores);
+    match args.framework {
+        Framework::Axum => {
+            let runtime = runtime::Builder::new_multi_thread()
+                .worker_threads(workers)
+                .enable_all()
+                .build()?;
+            runtime.block_on(async { on_axum::serve(&gate, open(args, &gate).await?).await })?;
+        }
+        Framework::Actix => actix_web::rt::System::new()
+            .block_on(async { on_actix::serve(&gate, open(args, &gate).await?, workers).await })?,
+    }
+    Ok(())
+}
+
+/// Listens, tries the store, and then prints the address, so that a script can wait for that line.
+async fn open(args: &Args, gate: &Gate) -> io::Result<TcpListener> {
+    let listener = bind(args.listen).map_err(|error| {
+        let address = args.listen;
+        io::Error::other(format!("cannot listen on {address}: {error}; pick another with --listen"))
+    })?;
+    if let Err(error) = gate.ready().await {
+        tracing::warn!("the store is not ready, so on_outage applies: {error}");
+    }
+    let url = format!("http://{}", listener.local_addr()?);
+    say(&format!("listening on {url}"));
+    if args.config.is_none() {
+        say(&tour::curl_lines(&url));
+    }
+    Ok(listener)
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    // On Windows this option would allow taking a port that is in use.
+    socket.set_reuseaddr(cfg!(unix))?;
+    socket.set_nodelay(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// Unlike `println!`, survives a reader that has left, such as `head -1`.
+fn say(text: &str) {
+    let _ = writeln!(io::stdout(), "{text}");
+}

@@ -1,0 +1,53 @@
+//! The demo on actix-web.
+
+use std::io;
+use std::time::Duration;
+
+use actix_web::dev::Service;
+use actix_web::http::StatusCode;
+use actix_web::http::header::{HeaderMap, HeaderValue};
+use actix_web::{App, HttpMessage, HttpRequest, HttpResponse, HttpServer, web};
+use limiter_actix::{Gate, GateMiddleware};
+use tokio::net::TcpListener;
+
+use crate::demo::{self, Answer, Body, Headers};
+
+pub(crate) async fn serve(gate: &Gate, listener: TcpListener, workers: usize) -> io::Result<()> {
+    let gate = gate.clone();
+    let app = move || {
+        App::new().default_service(web::to(handle)).wrap(GateMiddleware::new(&gate)).wrap_fn(
+            |request, inner| {
+                if let Some(identity) = demo::identify(request.headers()) {
+                    request.extensions_mut().insert(identity);
+                }
+                inner.call(request)
+            },
+        )
+    };
+    HttpServer::new(app)
+        .workers(workers)
+        // As on axum, a signal ends the process at once, and a request's head has no deadline.
+        .disable_signals()
+        .client_request_timeout(Duration::ZERO)
+        .listen(listener.into_std()?)?
+        .run()
+        .await
+}
+
+async fn handle(request: HttpRequest, upload: web::Payload) -> HttpResponse {
+    let Answer { status, served, body } =
+        demo::handle(request.path(), request.headers(), upload).await;
+    let status = StatusCode::from_u16(status).expect("the demo answers with valid statuses");
+    let mut response = HttpResponse::build(status);
+    response.insert_header((demo::SERVED_HEADER, served)).content_type(demo::CONTENT_TYPE);
+    match body {
+        Body::Whole(text) => response.body(text),
+        Body::Trickle(chunks) => response.streaming(chunks),
+    }
+}
+
+impl Headers for HeaderMap {
+    fn first(&self, name: &str) -> Option<&[u8]> {
+        self.get(name).map(HeaderValue::as_bytes)
+    }
+}

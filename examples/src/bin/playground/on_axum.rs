@@ -1,0 +1,49 @@
+//! The demo on axum.
+
+use std::io;
+use std::net::SocketAddr;
+
+use axum::extract::Request;
+use axum::http::{HeaderMap, HeaderValue, Response, header};
+use axum::response::IntoResponse;
+use axum::{Router, body, middleware};
+use limiter_tower::{Gate, GateLayer};
+use tokio::net::TcpListener;
+
+use crate::demo::{self, Answer, Body, Headers};
+
+pub(crate) async fn serve(gate: &Gate, listener: TcpListener) -> io::Result<()> {
+    let app = Router::new()
+        .fallback(handle)
+        .layer(GateLayer::new(gate))
+        .layer(middleware::map_request(identify));
+    axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await
+}
+
+async fn identify(mut request: Request) -> Request {
+    if let Some(identity) = demo::identify(request.headers()) {
+        request.extensions_mut().insert(identity);
+    }
+    request
+}
+
+async fn handle(request: Request) -> impl IntoResponse {
+    let (head, upload) = request.into_parts();
+    let Answer { status, served, body } =
+        demo::handle(head.uri.path(), &head.headers, upload.into_data_stream()).await;
+    Response::builder()
+        .status(status)
+        .header(demo::SERVED_HEADER, served)
+        .header(header::CONTENT_TYPE, demo::CONTENT_TYPE)
+        .body(match body {
+            Body::Whole(text) => text.into(),
+            Body::Trickle(chunks) => body::Body::from_stream(chunks),
+        })
+        .expect("the demo answers with valid statuses and headers")
+}
+
+impl Headers for HeaderMap {
+    fn first(&self, name: &str) -> Option<&[u8]> {
+        self.get(name).map(HeaderValue::as_bytes)
+    }
+}

@@ -1,0 +1,26 @@
+//! The default file, and commands that show what it does.
+
+pub(crate) const FILE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/limits.toml");
+
+pub(crate) fn curl_lines(url: &str) -> String {
+    format!(
+        r"
+Serving {FILE}. In another terminal, try:
+
+  # A token bucket: five logins pass, then 429.
+  curl -s -o /dev/null -w '%{{http_code}}\n' -X POST '{url}/login?try=[1-7]'
+
+  # A leaky bucket: six at once leave half a second apart.
+  curl --no-progress-meter -Z --parallel-immediate -o /dev/null -w '%{{http_code}} after %{{time_total}}s\n' '{url}/export?n=[1-6]'
+
+  # A timeout: 504 after half a second.
+  curl -i -H 'x-demo-sleep: 2s' {url}/orders
+
+  # A fallback in place of the handler's 500, marked by x-degraded.
+  curl -i -H 'x-demo-status: 500' {url}/products/7
+
+  # The breaker: after a few failures, 503 without running the handler, for five seconds.
+  curl -s -o /dev/null -w '%{{http_code}}\n' -H 'x-demo-status: 500' '{url}/orders?try=[1-8]'
+"
+    )
+}

@@ -1,0 +1,282 @@
+//! The playground, run as a process.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use limiter_testkit::RedisServer;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tempfile::NamedTempFile;
+
+const FRAMEWORKS: [&str; 2] = ["axum", "actix"];
+/// Ends a test that would otherwise hang.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn command(config: Option<&NamedTempFile>) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_playground"));
+    command.current_dir(std::env::temp_dir());
+    if let Some(config) = config {
+        command.arg("--config").arg(config.path());
+    }
+    command
+}
+
+fn file(text: &str) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    file
+}
+
+struct Exit {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+fn run(command: &mut Command) -> Exit {
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Exit { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+struct KillOnDrop(Child);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+struct Playground {
+    address: SocketAddr,
+    _process: KillOnDrop,
+}
+
+impl Playground {
+    fn start(framework: &str, config: Option<&NamedTempFile>) -> Self {
+        let args = ["--framework", framework, "--listen", "127.0.0.1:0", "--workers", "2"];
+        let child = command(config).args(args).stdout(Stdio::piped()).spawn();
+        let mut process = KillOnDrop(child.unwrap());
+        let mut line = String::new();
+        BufReader::new(process.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        let address = line.trim().strip_prefix("listening on http://").expect("its address");
+        Self { address: address.parse().unwrap(), _process: process }
+    }
+
+    fn connect(&self) -> Connection {
+        let stream = TcpStream::connect(self.address).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        Connection(stream)
+    }
+
+    fn ask(&self, target: &str, headers: &[&str]) -> Response {
+        self.connect().send(target, headers).response()
+    }
+}
+
+/// Carries one request, so that a test decides when each is sent and read.
+struct Connection(TcpStream);
+
+impl Connection {
+    /// `target` is a method and a path.
+    fn send(self, target: &str, headers: &[&str]) -> Self {
+        let headers: String = headers.iter().flat_map(|line| [line, "\r\n"]).collect();
+        self.write(&format!("{target} HTTP/1.1\r\nhost: a\r\nconnection: close\r\n{headers}\r\n"))
+    }
+
+    fn write(mut self, text: &str) -> Self {
+        self.0.write_all(text.as_bytes()).unwrap();
+        self
+    }
+
+    fn response(mut self) -> Response {
+        let mut text = String::new();
+        self.0.read_to_string(&mut text).unwrap();
+        let (head, body) = text.split_once("\r\n\r\n").expect("a response");
+        let status = head.split(' ').nth(1).unwrap().parse().unwrap();
+        Response { status, head: head.to_owned(), body: body.to_owned() }
+    }
+}
+
+#[derive(Debug)]
+struct Response {
+    status: u16,
+    head: String,
+    body: String,
+}
+
+impl Response {
+    fn header(&self, name: &str) -> Option<&str> {
+        self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+    }
+}
+
+/// Runs `test` on each framework, in a thread of that name, which a failure then shows.
+fn on_both(config: Option<&NamedTempFile>, test: impl Fn(&Playground) + Sync) {
+    thread::scope(|scope| {
+        for framework in FRAMEWORKS {
+            let named = thread::Builder::new().name(framework.to_owned());
+            named.spawn_scoped(scope, || test(&Playground::start(framework, config))).unwrap();
+        }
+    });
+}
+
+#[test]
+fn check_lists_the_default_files_routes_from_any_directory() {
+    let exit = run(command(None).arg("--check"));
+    assert_eq!((exit.code, exit.stderr.as_str()), (Some(0), ""));
+    for expected in ["POST /login", "per_ip", "GET /products/{id}", "db", "/healthz", "exempt"] {
+        assert!(exit.stdout.contains(expected), "no {expected} in {}", exit.stdout);
+    }
+}
+
+#[test]
+fn check_needs_no_redis() {
+    let redis = RedisServer::start();
+    redis.kill();
+    let exit = run(command(Some(&shared_limit(&redis))).arg("--check"));
+    assert_eq!(exit.code, Some(0), "{}", exit.stderr);
+    assert!(exit.stdout.contains("fleet"), "{}", exit.stdout);
+}
+
+#[test]
+fn check_exits_with_1_and_names_the_place_and_the_fix() {
+    let config = file("[limits.api]\nrate = \"5/s\"\nbrust = 9\n");
+    let exit = run(command(Some(&config)).arg("--check"));
+    assert_eq!((exit.code, exit.stdout.as_str()), (Some(1), ""));
+    let message = exit.stderr.replace(config.path().to_str().unwrap(), "FILE");
+    for expected in ["FILE", "3", "brust", "burst"] {
+        assert!(message.contains(expected), "no {expected} in {message}");
+    }
+}
+
+#[test]
+fn check_exits_with_1_for_a_missing_file() {
+    let directory = tempfile::tempdir().unwrap();
+    let exit = run(command(None).args(["--check", "--config"]).arg(directory.path().join("gone")));
+    assert_eq!(exit.code, Some(1));
+    assert!(exit.stderr.contains("gone") && exit.stderr.contains("cannot read"), "{}", exit.stderr);
+}
+
+#[test]
+fn a_port_in_use_is_an_error_with_the_fix() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let exit = run(command(None).args(["--listen", &taken.local_addr().unwrap().to_string()]));
+    assert_eq!(exit.code, Some(1));
+    assert!(exit.stderr.contains("--listen"), "{}", exit.stderr);
+}
+
+#[test]
+fn the_default_file_refuses_paces_times_out_and_falls_back() {
+    on_both(None, |playground| {
+        let logins = [(); 6].map(|()| playground.ask("POST /login", &[]).status);
+        assert_eq!(logins, [200, 200, 200, 200, 200, 429]);
+
+        let start = Instant::now();
+        let exports = [(); 3].map(|()| playground.connect().send("GET /export", &[]));
+        assert_eq!(exports.map(|export| export.response().status), [200; 3]);
+        assert!(start.elapsed() >= Duration::from_millis(900), "two a second were not paced");
+
+        assert_eq!(playground.ask("GET /orders", &["x-demo-sleep: 1min"]).status, 504);
+
+        let fallback = playground.ask("GET /products/7", &["x-demo-status: 500"]);
+        assert_eq!((fallback.status, fallback.body.as_str()), (200, r#"{"items":[]}"#));
+        assert!(fallback.header("x-degraded").is_some(), "{fallback:?}");
+    });
+}
+
+#[test]
+fn the_handler_counts_its_runs_and_the_gate_sees_the_user() {
+    let config = file("limits.a = { rate = '1/day', key = 'user' }\nroutes.'*'.limits = ['a']");
+    on_both(Some(&config), |playground| {
+        let ann = playground.ask("GET /a", &["x-demo-user: ann"]);
+        assert_eq!(ann.body, "path=/a user=ann served=1\n");
+        assert_eq!(playground.ask("GET /a", &["x-demo-user: ann"]).status, 429);
+
+        let bob = playground.ask("DELETE /b/c", &["x-demo-user: bob", "x-demo-status: 418"]);
+        assert_eq!((bob.status, bob.header("x-served")), (418, Some("2")));
+    });
+}
+
+#[test]
+fn the_handler_sleeps_and_trickles_for_as_long_as_asked() {
+    on_both(None, |playground| {
+        let start = Instant::now();
+        let response = playground.ask("GET /", &["x-demo-sleep: 100ms", "x-demo-stream: 250ms"]);
+        assert!(start.elapsed() >= Duration::from_millis(350));
+        assert_eq!(response.header("transfer-encoding"), Some("chunked"));
+        assert!(response.body.contains("served=1") && response.body.ends_with("0\r\n\r\n"));
+    });
+}
+
+#[test]
+fn the_handler_reads_the_whole_upload() {
+    // More than the sockets can buffer, so writing it fails unless the handler reads.
+    let upload = "x".repeat(32 << 20);
+    on_both(None, |playground| {
+        let length = format!("content-length: {}", upload.len());
+        let response = playground.connect().send("PUT /", &[&length]).write(&upload).response();
+        assert_eq!(response.status, 200);
+    });
+}
+
+#[test]
+fn a_bad_demo_header_gets_a_400_that_names_it() {
+    on_both(None, |playground| {
+        for (name, value) in [
+            ("x-demo-sleep", "soon"),
+            ("x-demo-sleep", "11min"),
+            ("x-demo-sleep", "99999999999999999999999 years"),
+            ("x-demo-stream", "-1s"),
+            ("x-demo-stream", "1 day"),
+            ("x-demo-status", "101"),
+            ("x-demo-status", "600"),
+            ("x-demo-status", "é"),
+            ("x-demo-user", ""),
+        ] {
+            let response = playground.ask("GET /", &[&format!("{name}: {value}")]);
+            assert_eq!(response.status, 400, "{name}: {value}");
+            assert!(response.body.starts_with(name), "{response:?}");
+        }
+    });
+}
+
+/// A burst of 100 that does not refill within a test. The long timeout keeps a loaded machine from
+/// looking like an outage.
+fn shared_limit(redis: &RedisServer) -> NamedTempFile {
+    file(&format!(
+        "store = {{ url = '{}', prefix = 'test', timeout = '30s' }}
+         limits.fleet = {{ rate = '1/h', burst = 100 }}
+         routes.'*'.limits = ['fleet']",
+        redis.url()
+    ))
+}
+
+/// Raises the limit on open files, often 1,024, for this process and those that it starts.
+fn allow_open_files(count: u64) {
+    let limit = getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < count) {
+        setrlimit(Resource::Nofile, Rlimit { current: Some(count), ..limit }).unwrap();
+    }
+}
+
+#[test]
+fn two_frameworks_on_one_redis_pass_exactly_the_burst_of_2000_concurrent_requests() {
+    allow_open_files(4096);
+    let redis = RedisServer::start();
+    let config = shared_limit(&redis);
+    let fleet = FRAMEWORKS.map(|framework| Playground::start(framework, Some(&config)));
+
+    // All are connected before the first is sent, and all are sent before the first is read.
+    let open: Vec<_> = fleet.iter().cycle().take(2000).map(Playground::connect).collect();
+    let sent: Vec<_> = open.into_iter().map(|connection| connection.send("GET /", &[])).collect();
+    let mut statuses = BTreeMap::new();
+    for connection in sent {
+        *statuses.entry(connection.response().status).or_insert(0) += 1;
+    }
+    assert_eq!(statuses, BTreeMap::from([(200, 100), (429, 1900)]));
+}
