@@ -169,7 +169,7 @@ where
         headers.find(|(own, _)| own.as_str() == name).map(|(_, value)| value.as_bytes())
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_header(output: &mut Self::Output, field: Field, value: Bytes) {
         let Ok(value) = HeaderValue::from_maybe_shared(value) else { return };
         let name = header_name!(HeaderName, field);

@@ -34,7 +34,10 @@ impl RequestView for View<'_> {
     }
 
     fn header_lines<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
-        self.0.headers().get_all(name).for_each(|line| visit(line.as_bytes()));
+        // Looking a name up would allocate it.
+        let lines =
+            self.0.headers().iter().filter(|(own, _)| own.as_str().eq_ignore_ascii_case(name));
+        lines.for_each(|(_, line)| visit(line.as_bytes()));
     }
 
     fn identity(&self) -> Option<Identity> {

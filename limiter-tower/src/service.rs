@@ -149,7 +149,7 @@ where
         headers.find(|(own, _)| own.as_str() == name).map(|(_, value)| value.as_bytes())
     }
 
-    #[inline]
+    #[inline(always)]
     fn set_header(output: &mut Self::Output, field: Field, value: Bytes) {
         if let (Ok(response), Ok(value)) = (output, HeaderValue::from_maybe_shared(value)) {
             // Fails only on a map that is at its limit of 32,768 headers.

@@ -13,7 +13,7 @@ use super::limit::{Level, LimitRule};
 use super::reply::{Reply, problem_body};
 use super::request::RequestView;
 use super::routes::Matches;
-use super::rules::{Guards, Plan, Rules};
+use super::rules::{Cost, Guards, Plan, Rules};
 use crate::decisions::bucket::Demand;
 use crate::decisions::decision::Decision;
 use crate::stores::memory::{Place, Request, reserve_all};
@@ -28,12 +28,49 @@ pub(super) struct Verdict {
     pub(super) report: Option<Report>,
 }
 
+impl Verdict {
+    #[inline(always)]
+    fn of(
+        rules: &Rules,
+        limit: &LimitRule,
+        level: &Level,
+        decision: &Decision,
+        guards: Guards,
+    ) -> Self {
+        let refusal = |reason| limit.refusal(reason).retry_in(decision.retry_after());
+        let report = || Report::new(rules.families, &limit.meter.name, &level.policy, decision);
+        Self {
+            refusal: decision.reason().map(refusal),
+            guards,
+            report: rules.families.any().then(report),
+        }
+    }
+
+    fn refusing(refusal: Refusal, guards: Guards) -> Self {
+        Self { refusal: Some(refusal), guards, report: None }
+    }
+}
+
 pub(super) type Wait = Pin<Box<dyn Future<Output = Verdict> + Send>>;
 
 pub(super) enum Admission {
+    /// Admitted, to a route with no guards.
+    Open(Option<Report>),
     Now(Verdict),
     /// After Redis or a leaky bucket's delay. Dropping it gives the charges back.
     Later(Wait),
+}
+
+impl From<Verdict> for Admission {
+    #[inline(always)]
+    fn from(verdict: Verdict) -> Self {
+        match verdict {
+            Verdict { refusal: None, guards, report } if guards == Guards::default() => {
+                Self::Open(report)
+            }
+            _ => Self::Now(verdict),
+        }
+    }
 }
 
 /// Picks the limit that a response describes: the refusal with the longest wait or, with none, the
@@ -56,40 +93,50 @@ impl<'a> Tightest<'a> {
 
     #[inline]
     fn verdict(&self, rules: &Rules, guards: Guards) -> Verdict {
-        let mut verdict = Verdict { refusal: None, guards, report: None };
-        if let Some((limit, level, decision)) = &self.0 {
-            let name = &limit.meter.name;
-            verdict.refusal = decision.refusal().map(|refusal| refusal.by(name));
-            if rules.families.any() {
-                verdict.report = Some(Report::new(rules.families, name, &level.policy, decision));
-            }
+        match &self.0 {
+            Some((limit, level, decision)) => Verdict::of(rules, limit, level, decision, guards),
+            None => Verdict { refusal: None, guards, report: None },
         }
-        verdict
     }
 }
 
 impl Rules {
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(self: &Arc<Self>, request: &impl RequestView, hints: &Hints) -> Admission {
         let now = self.context.clock.now();
-        let (mut matches, mut merged) = (Matches::default(), Plan::default());
+        let mut matches = Matches::default();
         self.routes.find(request, &mut matches);
-        let plan = Plan::of(&matches, &mut merged);
-        let caller = Caller::new(request, &self.clients, &matches);
-        let admission = self.charge(&caller, plan, now).unwrap_or_else(|refusal| {
-            if refusal.reason() == Reason::NoClientAddress {
-                hints.no_address();
+        let caller = Caller::new(request, &self.clients, &matches, hints);
+        // The commonest case needs none of the bookkeeping for several limits.
+        let Some(Cost { limit, tokens }) = matches.only().and_then(|rule| rule.sole_cost) else {
+            return self.charge_all(&caller, now);
+        };
+        let limit = &self.limits[limit];
+        let mut request = match self.local_request(&caller, limit, tokens) {
+            Ok(request) => request,
+            Err(reason) => {
+                return Verdict::refusing(limit.refusal(reason), Guards::default()).into();
             }
-            Admission::Now(Verdict { refusal: Some(refusal), guards: plan.guards, report: None })
-        });
-        let refused = matches!(admission, Admission::Now(Verdict { refusal: Some(_), .. }));
-        if hints.should_search_headers(refused) && self.clients.trusts_nobody() {
-            hints.search_headers(request, self.clients.header(), refused);
-        }
-        admission
+        };
+        request.found = request.place.reserve(request.demand.as_ref(), now, |_| true);
+        let decision = request.decision();
+        limit.note(&caller, !decision.is_allowed());
+        Verdict::of(self, limit, &limit.level, &decision, Guards::default()).into()
     }
 
-    #[inline]
+    #[inline(never)]
+    fn charge_all(
+        self: &Arc<Self>,
+        caller: &Caller<'_, '_, impl RequestView>,
+        now: Moment,
+    ) -> Admission {
+        let mut merged = Plan::default();
+        let plan = Plan::of(caller.matches, &mut merged);
+        self.charge(caller, plan, now)
+            .unwrap_or_else(|refusal| Verdict::refusing(refusal, plan.guards).into())
+    }
+
+    #[inline(always)]
     fn charge(
         self: &Arc<Self>,
         caller: &Caller<'_, '_, impl RequestView>,
@@ -107,39 +154,34 @@ impl Rules {
         let mut held = Held::default();
         for cost in &plan.costs {
             let limit = &self.limits[cost.limit];
-            let blame = |reason| Refusal::new(reason).by(&limit.meter.name);
+            let blame = |reason| limit.refusal(reason);
             if !limit.except.is_empty() && limit.except.contains(caller.address().map_err(blame)?) {
                 continue;
             }
-            let tier = &limit.level.tier;
-            let demand = Demand::new(&tier.quota, cost.tokens);
             #[cfg(feature = "redis")]
             if limit.meter.is_shared() {
-                held.push(cost.limit, self.remote_charge(caller, limit, demand).map_err(blame)?);
+                held.push(
+                    cost.limit,
+                    self.remote_charge(caller, limit, cost.tokens).map_err(blame)?,
+                );
                 continue;
             }
-            let mut key = self.digester.writer();
-            caller.write_key(&limit.key, &mut key).map_err(blame)?;
-            let place = Place { table: &limit.meter.table, tier, digest: key.finish() };
-            local.push(Request::new(place, demand));
+            local.push(self.local_request(caller, limit, cost.tokens).map_err(blame)?);
             local_limits.push(cost.limit);
         }
         let taken = reserve_all(&mut local, now);
 
         let (mut tightest, mut delayed) = (Tightest::default(), false);
         for (request, limit) in local.iter().zip(&local_limits) {
-            let limit = &self.limits[*limit];
-            let backlog = request.found.backlog;
-            let decision =
-                Decision::new(&request.place.tier.quota, request.demand.as_ref(), backlog);
+            let (limit, decision) = (&self.limits[*limit], request.decision());
             delayed |= decision.delay().is_some();
-            tightest.offer(limit, &limit.level, decision);
-            if let Some(hint) = &limit.identity_hint {
-                hint.saw(&limit.meter.name, caller.identity().is_some(), !decision.is_allowed());
+            limit.note(caller, !decision.is_allowed());
+            if !taken || self.families.any() {
+                tightest.offer(limit, &limit.level, decision);
             }
         }
         if !taken || (!delayed && held.limits.is_empty()) {
-            return Ok(Admission::Now(tightest.verdict(self, guards)));
+            return Ok(tightest.verdict(self, guards).into());
         }
         for (request, limit) in local.iter().zip(local_limits) {
             let Request { place, demand, found } = *request;
@@ -149,18 +191,30 @@ impl Rules {
         Ok(Admission::Later(Box::pin(self.clone().wait(held, guards))))
     }
 
+    #[inline(always)]
+    fn local_request<'a>(
+        &self,
+        caller: &Caller<'_, '_, impl RequestView>,
+        limit: &'a LimitRule,
+        cost: u64,
+    ) -> Result<Request<'a>, Reason> {
+        let (tier, mut key) = (&limit.level.tier, self.digester.writer());
+        caller.write_key(&limit.key, &mut key)?;
+        let place = Place { table: &limit.meter.table, tier, digest: key.finish() };
+        Ok(Request::new(place, Demand::new(&tier.quota, cost)))
+    }
+
     #[cfg(feature = "redis")]
     fn remote_charge(
         &self,
         caller: &Caller<'_, '_, impl RequestView>,
         limit: &LimitRule,
-        demand: Option<Demand>,
+        cost: u64,
     ) -> Result<Charge, Reason> {
+        let demand = Demand::new(&limit.level.tier.quota, cost);
         let mut key = crate::stores::redis::EncodedKey::default();
         caller.write_key(&limit.key, &mut key)?;
-        if let Some(hint) = &limit.identity_hint {
-            hint.saw(&limit.meter.name, caller.identity().is_some(), false);
-        }
+        limit.note(caller, false);
         let digest = self.digester.digest(key.as_bytes());
         let remote =
             crate::tools::meter::Remote { key, on_outage: limit.on_outage, backdate: true };
@@ -175,7 +229,7 @@ impl Rules {
                 held.charges.keep();
             }
             let refusal = Refusal::new(Reason::StoreUnavailable).retry_in(Refusal::SOON);
-            return Verdict { refusal: Some(refusal), guards, report: None };
+            return Verdict::refusing(refusal, guards);
         }
         let mut tightest = Tightest::default();
         for (charge, limit) in held.charges.0.iter().zip(&held.limits) {

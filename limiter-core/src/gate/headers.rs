@@ -85,9 +85,13 @@ impl Report {
     }
 
     /// A limit that refused is the tightest, whatever it has left.
-    #[inline]
+    #[inline(always)]
     fn is_tighter_than<A: Adapter>(&self, output: &A::Output, field: Field) -> bool {
-        let Some(theirs) = A::header(output, field.name()) else { return true };
+        A::header(output, field.name()).is_none_or(|theirs| self.beats::<A>(output, theirs))
+    }
+
+    #[cold]
+    fn beats<A: Adapter>(&self, output: &A::Output, theirs: &[u8]) -> bool {
         let read = |text: &str| text.split(';').next()?.trim().parse::<u64>().ok();
         let theirs = str::from_utf8(theirs).ok().and_then(|text| read(text.rsplit(";a=").next()?));
         let refills_later = || {

@@ -24,10 +24,11 @@ impl Once {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Hints {
+pub(crate) struct Hints {
     no_address: Once,
     untrusted_header: Once,
-    requests_searched: AtomicU32,
+    /// Admitted requests, and refused ones.
+    searched: [AtomicU32; 2],
 }
 
 impl Hints {
@@ -37,13 +38,12 @@ impl Hints {
         }
     }
 
-    /// Looking costs as much as the decision, so only the first requests are searched, and after
-    /// them the refused ones, for which the mistake matters.
+    /// Looking costs more than the decision, so only the first requests are searched, and the first
+    /// refused ones, for which the mistake matters.
     #[inline]
     pub(super) fn should_search_headers(&self, refused: bool) -> bool {
-        const FIRST_REQUESTS: u32 = 1_000;
-        !self.untrusted_header.is_done()
-            && (refused || self.requests_searched.load(Relaxed) < FIRST_REQUESTS)
+        const FIRST: u32 = 1_000;
+        self.searched[usize::from(refused)].load(Relaxed) < FIRST
     }
 
     /// For a gate that trusts no proxy.
@@ -53,9 +53,7 @@ impl Hints {
         configured: &str,
         refused: bool,
     ) {
-        if !refused {
-            self.requests_searched.fetch_add(1, Relaxed);
-        }
+        self.searched[usize::from(refused)].fetch_add(1, Relaxed);
         let mut names = ["x-forwarded-for", "forwarded", "x-real-ip", configured].into_iter();
         if let Some(header) = names.find(|name| request.header(name).is_some())
             && self.untrusted_header.claim()

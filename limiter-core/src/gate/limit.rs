@@ -7,9 +7,9 @@ use bytes::Bytes;
 
 use super::config::{KeyPart, Limit};
 use super::hints::IdentityHint;
-use super::identity::{Networks, Source};
+use super::identity::{Caller, Networks, Source};
 use super::reply::problem_body;
-use super::request::is_token;
+use super::request::{RequestView, is_token};
 use super::rules::{Context, Rule};
 use crate::stores::memory::{Table, Tier, require_max_keys};
 #[cfg(feature = "redis")]
@@ -70,6 +70,23 @@ impl LimitRule {
             on_outage: limit.on_outage.or(redis.map(|r| r.config().on_outage)).unwrap_or_default(),
             meter,
         })
+    }
+
+    /// Whether it answers every request from memory, without a wait.
+    #[inline]
+    pub(super) fn is_immediate(&self) -> bool {
+        !self.meter.is_shared() && !self.level.tier.quota.leaky && self.except.is_empty()
+    }
+
+    pub(super) fn refusal(&self, reason: Reason) -> Refusal {
+        Refusal::new(reason).by(&self.meter.name)
+    }
+
+    #[inline]
+    pub(super) fn note(&self, caller: &Caller<'_, '_, impl RequestView>, refused: bool) {
+        if let Some(hint) = &self.identity_hint {
+            hint.saw(&self.meter.name, caller.identity().is_some(), refused);
+        }
     }
 
     pub(super) fn check_cost(&self, cost: u64) -> Result<(), ConfigError> {

@@ -20,9 +20,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
-use arc_swap::ArcSwap;
-
 use self::adapter::Adapter;
+use self::admission::{Admission, Verdict};
 use self::builder::GateBuilder;
 use self::config::{Config, Limit, Route};
 use self::hints::Hints;
@@ -40,7 +39,7 @@ use crate::values::store_error::StoreError;
 pub struct Gate(Arc<Inner>);
 
 struct Inner {
-    rules: ArcSwap<Rules>,
+    rules: Arc<Rules>,
     hints: Hints,
     built_on: ThreadId,
 }
@@ -80,7 +79,7 @@ impl Gate {
     }
 
     fn new(rules: Rules) -> Self {
-        let rules = ArcSwap::from_pointee(rules);
+        let rules = Arc::new(rules);
         Self(Arc::new(Inner { rules, hints: Hints::default(), built_on: thread::current().id() }))
     }
 
@@ -91,7 +90,7 @@ impl Gate {
     /// Why Redis cannot be used.
     pub async fn ready(&self) -> Result<(), StoreError> {
         #[cfg(feature = "redis")]
-        if let Some(redis) = &self.0.rules.load_full().context.redis {
+        if let Some(redis) = &self.0.rules.context.redis {
             redis.ready().await?;
         }
         Ok(())
@@ -99,7 +98,7 @@ impl Gate {
 
     /// The backend `name`, to guard other calls with the breaker that its routes use.
     pub fn backend(&self, name: &str) -> Option<Backend> {
-        let rules = self.0.rules.load();
+        let rules = &self.0.rules;
         rules.backends.iter().find(|backend| backend.name().eq_ignore_ascii_case(name)).cloned()
     }
 }
@@ -107,9 +106,13 @@ impl Gate {
 /// Runs `request` through `gate` to `service`, which must be ready.
 #[inline]
 pub fn serve<A: Adapter>(gate: &Gate, service: &mut A::Service, request: A::Request) -> Passage<A> {
-    let rules = gate.0.rules.load();
-    let admission = rules.admit(&A::view(&request), &gate.0.hints);
-    Passage::start(&rules, admission, service, request)
+    let Inner { rules, hints, .. } = &*gate.0;
+    let admission = rules.admit(&A::view(&request), hints);
+    let refused = matches!(admission, Admission::Now(Verdict { refusal: Some(_), .. }));
+    if hints.should_search_headers(refused) && rules.clients.trusts_nobody() {
+        hints.search_headers(&A::view(&request), rules.clients.header(), refused);
+    }
+    Passage::start(rules, admission, service, request)
 }
 
 /// For frameworks that build their app once per worker: called on the worker's thread, it warns if
@@ -124,7 +127,7 @@ pub fn start_worker(gate: &Gate) {
 
 impl fmt::Display for Gate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.rules.load().fmt(f)
+        self.0.rules.fmt(f)
     }
 }
 

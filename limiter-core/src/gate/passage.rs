@@ -63,27 +63,27 @@ struct Ticket<A: Adapter> {
 }
 
 impl<A: Adapter> Passage<A> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(
         rules: &Arc<Rules>,
         admission: Admission,
         service: &mut A::Service,
         request: A::Request,
     ) -> Self {
-        let state = match admission {
-            Admission::Now(verdict) => State::enter(rules, verdict, service, request),
-            Admission::Later(wait) => {
-                let (rules, service) = (rules.clone(), A::detach(service));
-                let waiting = Box::new(Waiting { rules, wait, verdict: None, service, request });
-                State::Waiting { waiting }
+        match admission {
+            Admission::Open(report) => {
+                Self { state: State::Open { future: A::call(service, request), report } }
             }
-        };
-        Self { state }
+            Admission::Now(verdict) => {
+                Self { state: State::enter(rules, verdict, service, request) }
+            }
+            Admission::Later(wait) => Self { state: State::waiting(rules, wait, service, request) },
+        }
     }
 }
 
 impl<A: Adapter> State<A> {
-    #[inline]
+    #[inline(never)]
     fn enter(
         rules: &Arc<Rules>,
         verdict: Verdict,
@@ -102,6 +102,20 @@ impl<A: Adapter> State<A> {
         }
     }
 
+    #[inline(never)]
+    fn waiting(
+        rules: &Arc<Rules>,
+        wait: Wait,
+        service: &mut A::Service,
+        request: A::Request,
+    ) -> Self {
+        let (rules, service) = (rules.clone(), A::detach(service));
+        Self::Waiting {
+            waiting: Box::new(Waiting { rules, wait, verdict: None, service, request }),
+        }
+    }
+
+    #[inline]
     fn guarded(
         rules: &Arc<Rules>,
         guards: Guards,
@@ -147,6 +161,7 @@ impl<A: Adapter> State<A> {
     }
 
     /// Takes any state but `Open` one step on.
+    #[inline(never)]
     fn poll_step(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self> {
         match self.as_mut().project() {
             Projection::Guarded { future, timer, ticket } => {

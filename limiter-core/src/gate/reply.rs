@@ -110,10 +110,11 @@ pub(super) fn problem_body(refusal: &Refusal) -> Bytes {
         504 => (None, "Gateway Timeout"),
         _ => (None, "Internal Server Error"),
     };
+    let policies = refusal.name().filter(|_| kind.is_some());
+    let policies = policies.map(|name| format!(r#","violated-policies":["{name}"]"#));
     let kind = kind.map_or("about:blank".to_owned(), |kind| {
         format!("https://iana.org/assignments/http-problem-types#{kind}")
     });
-    let policies = refusal.name().map(|name| format!(r#","violated-policies":["{name}"]"#));
     let (reason, policies) = (reason.as_str(), policies.unwrap_or_default());
     format!(
         r#"{{"type":"{kind}","title":"{title}","status":{status},"detail":"{detail}","reason":"{reason}"{policies}}}"#

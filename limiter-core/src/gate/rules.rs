@@ -51,6 +51,8 @@ pub(crate) struct Rule {
     pub(super) pattern: Pattern,
     pub(super) exempt: bool,
     pub(super) plan: Plan,
+    /// Set if the whole plan is one limit that answers at once, from memory.
+    pub(super) sole_cost: Option<Cost>,
     pub(super) fallback: Option<Reply>,
 }
 
@@ -90,8 +92,7 @@ impl Plan {
     /// The plan of all `matches`. `merged` is used if there is more than one.
     #[inline]
     pub(super) fn of<'a, 'r: 'a>(matches: &Matches<'r>, merged: &'a mut Self) -> &'a Self {
-        let mut rules = matches.rules();
-        if let (Some(only), None) = (rules.next(), rules.next()) {
+        if let Some(only) = matches.only() {
             return &only.plan;
         }
         for Rule { plan, .. } in matches.rules() {
@@ -202,7 +203,19 @@ impl Rules {
             fallback.validate().map_err(|error| error.within("fallback"))?;
             plan.guards.fallback = Some(self.routes.rules().len() as u16);
         }
-        Ok(Rule { pattern, exempt: route.exempt, plan, fallback: route.fallback.clone() })
+        let is_all = |cost: &Cost| {
+            plan.costs.len() == 1
+                && plan.guards == Guards::default()
+                && self.limits[cost.limit].is_immediate()
+        };
+        let sole_cost = plan.costs.first().copied().filter(is_all);
+        Ok(Rule {
+            pattern,
+            exempt: route.exempt,
+            plan,
+            sole_cost,
+            fallback: route.fallback.clone(),
+        })
     }
 
     #[inline]

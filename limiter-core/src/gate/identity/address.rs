@@ -1,33 +1,56 @@
 //! The client's address.
 
+use std::cell::OnceCell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use smallvec::SmallVec;
 
 use super::forwarding::Syntax;
 use crate::gate::config::ClientConfig;
 use crate::gate::request::{Peer, RequestView, is_token};
 use crate::values::error::{ConfigError, require};
+use crate::values::key::KeyWriter;
 
 /// More proxies in a row than any real deployment has.
 const MOST_HOPS: usize = 32;
 
-/// Gives every spelling of an address the same value. An IPv4 client may arrive mapped into IPv6,
-/// or through NAT64, whose clients would otherwise all fall in one /64.
-#[inline]
-fn canonical(address: IpAddr) -> IpAddr {
-    match address {
-        IpAddr::V6(v6) if v6.segments().starts_with(&[0x64, 0xff9b, 0, 0, 0, 0]) => {
-            Ipv4Addr::from_bits(v6.to_bits() as u32).into()
-        }
-        _ => address.to_canonical(),
+/// A client's address, the same for every spelling. IPv4 is kept mapped into IPv6, as an integer
+/// stays in registers where an `IpAddr` does not.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Address(u128);
+
+impl Address {
+    const MAPPED: u128 = 0xffff << 32;
+    /// NAT64's clients would otherwise all fall in one /64.
+    const NAT64: u128 = 0x0064_ff9b << 96;
+
+    #[inline(always)]
+    fn new(address: IpAddr) -> Self {
+        Self(match address {
+            IpAddr::V4(v4) => Self::MAPPED | u128::from(v4.to_bits()),
+            IpAddr::V6(v6) if v6.to_bits() >> 32 == Self::NAT64 >> 32 => {
+                v6.to_bits() ^ Self::NAT64 | Self::MAPPED
+            }
+            IpAddr::V6(v6) => v6.to_bits(),
+        })
+    }
+
+    #[inline(always)]
+    fn as_v4(self) -> Option<Ipv4Addr> {
+        (self.0 >> 32 == Self::MAPPED >> 32).then(|| Ipv4Addr::from_bits(self.0 as u32))
     }
 }
 
 /// A list of networks.
 #[derive(Debug, Default)]
-pub(crate) struct Networks(Vec<IpNet>);
+pub(crate) struct Networks(Vec<Network>);
+
+#[derive(Debug)]
+struct Network {
+    first: Address,
+    mask: u128,
+}
 
 impl Networks {
     pub(crate) fn parse<'a>(
@@ -42,10 +65,9 @@ impl Networks {
                 let entry = entry.escape_debug();
                 ConfigError::new(field, format_args!("`{entry}` is no address or network; {fix}"))
             })?;
-            Ok(match (canonical(network.addr()), network.prefix_len().checked_sub(96)) {
-                (IpAddr::V4(v4), Some(bits)) => Ipv4Net::new(v4, bits).map_or(network, IpNet::V4),
-                _ => network,
-            })
+            let host_bits = network.max_prefix_len() - network.prefix_len();
+            let mask = u128::MAX.unbounded_shl(host_bits.into());
+            Ok(Network { first: Address::new(network.network()), mask })
         };
         entries.into_iter().map(parse).collect::<Result<_, _>>().map(Self)
     }
@@ -56,8 +78,8 @@ impl Networks {
     }
 
     #[inline]
-    pub(crate) fn contains(&self, address: IpAddr) -> bool {
-        self.0.iter().any(|network| network.contains(&address))
+    pub(crate) fn contains(&self, address: Address) -> bool {
+        self.0.iter().any(|network| (network.first.0 ^ address.0) & network.mask == 0)
     }
 }
 
@@ -95,27 +117,32 @@ impl Clients {
         &self.header
     }
 
-    #[inline]
-    pub(crate) fn address(&self, request: &impl RequestView) -> Option<IpAddr> {
+    /// `cache` keeps what the forwarding header said, for the request's other limits.
+    #[inline(always)]
+    pub(crate) fn address(
+        &self,
+        request: &impl RequestView,
+        cache: &OnceCell<Option<Address>>,
+    ) -> Option<Address> {
+        let forwarded = || *cache.get_or_init(|| self.forwarded(request));
         match request.peer()? {
             Peer::Ip(peer) => {
-                let peer = canonical(peer);
-                let forwarded = self.proxies.contains(peer).then(|| self.forwarded(request));
-                forwarded.flatten().or(Some(peer))
+                let peer = Address::new(peer);
+                if self.proxies.contains(peer) { forwarded().or(Some(peer)) } else { Some(peer) }
             }
-            Peer::Unix => self.trusts_unix.then(|| self.forwarded(request))?,
+            Peer::Unix => self.trusts_unix.then(forwarded)?,
         }
     }
 
     /// Walks the header from the right. Each entry was written by the hop after it, so the walk ends
     /// at the first untrusted one, or before an entry that is not an address.
-    fn forwarded(&self, request: &dyn RequestView) -> Option<IpAddr> {
+    fn forwarded(&self, request: &dyn RequestView) -> Option<Address> {
         let mut lines = SmallVec::<[&[u8]; 4]>::new();
         request.header_lines(&self.header, &mut |line| lines.push(line));
         let most = if self.syntax == Syntax::Single { 1 } else { MOST_HOPS };
         let hops = lines.iter().rev().flat_map(|line| self.syntax.hops_from_right(line));
         let mut client = None;
-        for hop in hops.take(most).map_while(|hop| hop.map(canonical)) {
+        for hop in hops.take(most).map_while(|hop| hop.map(Address::new)) {
             client = Some(hop);
             if !self.proxies.contains(hop) {
                 break;
@@ -124,12 +151,12 @@ impl Clients {
         client
     }
 
-    /// The part of an address that makes one client.
-    #[inline]
-    pub(crate) fn subscriber(&self, address: IpAddr) -> IpAddr {
-        match address {
-            IpAddr::V4(_) => address,
-            IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() & self.ipv6_mask).into(),
+    /// Writes the part of an address that makes one client.
+    #[inline(always)]
+    pub(crate) fn write(&self, address: Address, out: &mut impl KeyWriter) {
+        match address.as_v4() {
+            Some(v4) => out.address(v4.into()),
+            None => out.address(Ipv6Addr::from_bits(address.0 & self.ipv6_mask).into()),
         }
     }
 }

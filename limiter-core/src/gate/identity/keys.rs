@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use percent_encoding::percent_decode;
 
-use super::Clients;
+use super::address::{Address, Clients};
 use crate::gate::config::KeyPart;
+use crate::gate::hints::Hints;
 use crate::gate::request::{Identity, RequestView};
 use crate::gate::routes::Matches;
 use crate::values::key::KeyWriter;
@@ -29,27 +29,42 @@ pub(crate) struct Caller<'a, 'r, R> {
     pub(crate) request: &'a R,
     pub(crate) matches: &'a Matches<'r>,
     clients: &'a Clients,
-    address: OnceCell<Option<IpAddr>>,
+    hints: &'a Hints,
+    forwarded: OnceCell<Option<Address>>,
     identity: OnceCell<Option<Identity>>,
 }
 
 impl<'a, 'r, R: RequestView> Caller<'a, 'r, R> {
     #[inline]
-    pub(crate) fn new(request: &'a R, clients: &'a Clients, matches: &'a Matches<'r>) -> Self {
-        Self { request, clients, matches, address: OnceCell::new(), identity: OnceCell::new() }
+    pub(crate) fn new(
+        request: &'a R,
+        clients: &'a Clients,
+        matches: &'a Matches<'r>,
+        hints: &'a Hints,
+    ) -> Self {
+        Self {
+            hints,
+            request,
+            clients,
+            matches,
+            forwarded: OnceCell::new(),
+            identity: OnceCell::new(),
+        }
     }
 
-    #[inline]
-    pub(crate) fn address(&self) -> Result<IpAddr, Reason> {
-        let address = self.address.get_or_init(|| self.clients.address(self.request));
-        address.ok_or(Reason::NoClientAddress)
+    #[inline(always)]
+    pub(crate) fn address(&self) -> Result<Address, Reason> {
+        self.clients.address(self.request, &self.forwarded).ok_or_else(|| {
+            self.hints.no_address();
+            Reason::NoClientAddress
+        })
     }
 
     pub(crate) fn identity(&self) -> Option<&Identity> {
         self.identity.get_or_init(|| self.request.identity()).as_ref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write_key(&self, key: &[Source], out: &mut impl KeyWriter) -> Result<(), Reason> {
         for source in key {
             let written = match source.part {
@@ -58,7 +73,7 @@ impl<'a, 'r, R: RequestView> Caller<'a, 'r, R> {
                 _ => self.write_text(source, out)?,
             };
             if !written {
-                out.address(self.clients.subscriber(self.address()?));
+                self.clients.write(self.address()?, out);
             }
         }
         Ok(())

@@ -71,7 +71,7 @@ impl Routes {
         &self.rules
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find<'a>(&'a self, request: &impl RequestView, found: &mut Matches<'a>) {
         match self.rules.as_slice() {
             [rule] if rule.pattern.text == "*" => found.0.push(Match { rule, empties: 0 }),
@@ -165,6 +165,11 @@ impl<'a> Matches<'a> {
     #[inline]
     pub(super) fn rules(&self) -> impl Iterator<Item = &'a Rule> {
         self.0.iter().map(|found| found.rule)
+    }
+
+    #[inline]
+    pub(super) fn only(&self) -> Option<&'a Rule> {
+        if let [only] = self.0[..] { Some(only.rule) } else { None }
     }
 
     pub(super) fn pattern(&self) -> Option<&'a str> {

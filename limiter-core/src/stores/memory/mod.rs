@@ -73,7 +73,7 @@ pub(crate) struct Reading {
 impl Place<'_> {
     /// Charges `demand` if it fits and `others` agree. They run while this bucket is locked, and
     /// are told whether it fits.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn reserve(
         self,
         demand: Option<&Demand>,
@@ -106,7 +106,7 @@ impl Place<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn update<R>(self, now: Moment, change: impl FnOnce(&mut Bucket, Ticks) -> R) -> R {
         let mut shard = self.table.shard(self.digest).lock();
         let now = now.max(shard.now);
@@ -143,6 +143,12 @@ impl<'a> Request<'a> {
     #[inline]
     pub(crate) fn new(place: Place<'a>, demand: Option<Demand>) -> Self {
         Self { place, demand, found: Reading::default() }
+    }
+
+    /// As if it were charged wherever it fits.
+    #[inline]
+    pub(crate) fn decision(&self) -> Decision {
+        Decision::new(&self.place.tier.quota, self.demand.as_ref(), self.found.backlog)
     }
 }
 
