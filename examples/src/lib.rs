@@ -2,3 +2,21 @@
 //!
 //! - `cargo run -p limiter-examples --bin playground` serves a configuration file, to try with curl.
 //! - `cargo run -p limiter-examples --example axum`, or `actix`, runs a short program to copy.
+//!
+//! The code samples of the README and the manual are this crate's doctests.
+
+macro_rules! pages {
+    ($($name:ident $path:literal)+) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!($path)]
+        mod $name {}
+    )+};
+}
+
+pages! {
+    readme "../../README.md"
+    algorithms "../../docs/algorithms.md"
+    configuration "../../docs/configuration.md"
+    degrading "../../docs/degrading.md"
+    redis "../../docs/redis.md"
+}
