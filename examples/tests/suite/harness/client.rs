@@ -1,0 +1,254 @@
+//! An HTTP client that sends paths and header lines exactly as given, each request on a new
+//! connection.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use axum::body::Body;
+use axum::http::{self, HeaderMap, HeaderName, HeaderValue, Method};
+use bytes::Bytes;
+use futures_util::future::{BoxFuture, join_all};
+use futures_util::stream;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use super::PATIENCE;
+use super::handler::steer;
+
+#[derive(Debug, Clone)]
+pub(crate) enum Client {
+    Tcp(SocketAddr),
+    Unix(PathBuf),
+}
+
+impl Client {
+    pub(crate) fn get(&self, target: &str) -> Request {
+        self.request(Method::GET, target)
+    }
+
+    pub(crate) fn post(&self, target: &str) -> Request {
+        self.request(Method::POST, target)
+    }
+
+    pub(crate) fn request(&self, method: Method, target: &str) -> Request {
+        let (to, target, headers) = (self.clone(), target.to_owned(), HeaderMap::new());
+        Request { to, method, target, headers, upload: None }.header("host", "localhost")
+    }
+}
+
+/// Await it for the whole [`Response`].
+#[derive(Debug, Clone)]
+#[must_use]
+pub(crate) struct Request {
+    to: Client,
+    method: Method,
+    target: String,
+    headers: HeaderMap,
+    upload: Option<watch::Receiver<()>>,
+}
+
+/// The body of a request stalls for as long as this lives.
+pub(crate) type Stall = watch::Sender<()>;
+
+impl Request {
+    /// Adds a line, also if there is one of this name.
+    pub(crate) fn header(mut self, name: &str, value: impl AsRef<[u8]>) -> Self {
+        let value = HeaderValue::from_bytes(value.as_ref()).unwrap();
+        self.headers.append(HeaderName::try_from(name).unwrap(), value);
+        self
+    }
+
+    /// Adds a line of `X-Forwarded-For`.
+    pub(crate) fn client(self, hops: impl AsRef<[u8]>) -> Self {
+        self.header("x-forwarded-for", hops)
+    }
+
+    /// Has the app attach an `Identity`, outside all other middleware.
+    pub(crate) fn user(self, user: &str) -> Self {
+        self.header(steer::USER, user)
+    }
+
+    /// Has the handler answer with `status`.
+    pub(crate) fn answer(self, status: u16) -> Self {
+        self.header(steer::STATUS, status.to_string())
+    }
+
+    /// Has the handler panic.
+    pub(crate) fn panic(self) -> Self {
+        self.header(steer::PANIC, "yes")
+    }
+
+    /// Has the handler wait until the test releases `name`.
+    pub(crate) fn hold(self, name: &str) -> Self {
+        self.header(steer::HOLD, name)
+    }
+
+    /// Has the response's body stay open until the test releases `name`.
+    pub(crate) fn stream(self, name: &str) -> Self {
+        self.header(steer::STREAM, name)
+    }
+
+    /// Announces a body, and sends it when the [`Stall`] is dropped.
+    pub(crate) fn slow_upload(self) -> (Self, Stall) {
+        let (stall, upload) = watch::channel(());
+        (Self { upload: Some(upload), ..self }, stall)
+    }
+
+    pub(crate) async fn status(self) -> u16 {
+        self.await.status
+    }
+
+    /// The statuses of `count` copies, sent one after another.
+    pub(crate) async fn times(self, count: usize) -> Vec<u16> {
+        in_turn(vec![self; count]).await
+    }
+
+    /// `Err` if the server closes the connection without a complete answer.
+    pub(crate) async fn try_send(self) -> hyper::Result<Response> {
+        self.open().await?.finish().await
+    }
+
+    /// Returns at the response's head.
+    pub(crate) async fn open(self) -> hyper::Result<Streaming> {
+        let body = self.upload.map_or_else(Body::empty, |mut stall| {
+            Body::from_stream(stream::once(async move {
+                stall.changed().await.ok();
+                Ok::<_, http::Error>(Bytes::from("upload"))
+            }))
+        });
+        let mut request =
+            http::Request::builder().method(self.method).uri(self.target).body(body).unwrap();
+        *request.headers_mut() = self.headers;
+        let head = async {
+            match self.to {
+                Client::Tcp(to) => exchange(TcpStream::connect(to).await.unwrap(), request).await,
+                Client::Unix(to) => exchange(UnixStream::connect(to).await.unwrap(), request).await,
+            }
+        };
+        timeout(PATIENCE, head).await.expect("the server answers")
+    }
+
+    pub(super) fn spawn(self) -> InFlight {
+        InFlight(JoinSet::from_iter([self.into_future()]))
+    }
+}
+
+impl IntoFuture for Request {
+    type Output = Response;
+    type IntoFuture = BoxFuture<'static, Response>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async { self.try_send().await.expect("a complete response") })
+    }
+}
+
+async fn exchange(
+    socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    request: http::Request<Body>,
+) -> hyper::Result<Streaming> {
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
+    let connection = JoinSet::from_iter([connection]);
+    Ok(Streaming { response: sender.send_request(request).await?, _connection: connection })
+}
+
+/// The statuses of `requests`, sent one after another.
+pub(crate) async fn in_turn(requests: impl IntoIterator<Item = Request>) -> Vec<u16> {
+    let mut statuses = Vec::new();
+    for request in requests {
+        statuses.push(request.status().await);
+    }
+    statuses
+}
+
+/// The statuses of `requests`, sent together, in ascending order.
+pub(crate) async fn at_once(requests: impl IntoIterator<Item = Request>) -> Vec<u16> {
+    let mut statuses = join_all(requests.into_iter().map(Request::status)).await;
+    statuses.sort_unstable();
+    statuses
+}
+
+/// A request under way. Dropping it closes its connection.
+#[must_use]
+pub(crate) struct InFlight(JoinSet<Response>);
+
+impl InFlight {
+    pub(crate) async fn response(self) -> Response {
+        self.0.join_all().await.remove(0)
+    }
+}
+
+/// A response whose body is still unread. Dropping it closes its connection.
+pub(crate) struct Streaming {
+    response: http::Response<Incoming>,
+    _connection: JoinSet<hyper::Result<()>>,
+}
+
+impl Streaming {
+    pub(crate) async fn finish(self) -> hyper::Result<Response> {
+        let (head, body) = self.response.into_parts();
+        let body = timeout(PATIENCE, body.collect()).await.expect("the body ends")?.to_bytes();
+        let body = String::from_utf8(body.into()).unwrap();
+        Ok(Response { status: head.status.as_u16(), headers: head.headers, body })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Response {
+    pub(crate) status: u16,
+    pub(crate) headers: HeaderMap,
+    pub(crate) body: String,
+}
+
+impl Response {
+    /// Panics if there is more than one line of it.
+    #[track_caller]
+    pub(crate) fn header(&self, name: &str) -> Option<&str> {
+        assert!(self.headers.get_all(name).iter().count() <= 1, "{name} came twice: {self:?}");
+        self.headers.get(name).map(|value| value.to_str().unwrap())
+    }
+
+    #[track_caller]
+    pub(crate) fn number(&self, name: &str) -> u64 {
+        let Some(text) = self.header(name) else { panic!("no {name}: {self:?}") };
+        text.parse().unwrap()
+    }
+
+    /// `X-RateLimit-Remaining` and `-Limit`.
+    #[track_caller]
+    pub(crate) fn left_of(&self) -> (u64, u64) {
+        (self.number("x-ratelimit-remaining"), self.number("x-ratelimit-limit"))
+    }
+
+    /// Checks that this is one of the gate's own refusals, and returns its body.
+    #[track_caller]
+    pub(crate) fn assert_problem(&self, status: u16, reason: &str) -> serde_json::Value {
+        assert_eq!(self.status, status, "{self:?}");
+        assert_eq!(self.header("content-type"), Some("application/problem+json"), "{self:?}");
+        let problem: serde_json::Value = serde_json::from_str(&self.body).unwrap();
+        assert_eq!(problem["status"], status);
+        assert_eq!(problem["reason"], reason);
+        problem
+    }
+
+    /// Checks that this is a 429 from the limit `name`.
+    #[track_caller]
+    pub(crate) fn assert_limited_by(&self, name: &str) {
+        let problem = self.assert_problem(429, "rate_limited");
+        assert_eq!(problem["violated-policies"], serde_json::json!([name]));
+    }
+
+    /// Checks that this is a degraded answer with `body`.
+    #[track_caller]
+    pub(crate) fn assert_degraded(&self, reason: &str, body: &str) {
+        assert_eq!(self.header("x-degraded"), Some(reason), "{self:?}");
+        assert_eq!(self.header("cache-control"), Some("no-store"));
+        assert_eq!((self.status, &*self.body), (200, body));
+    }
+}

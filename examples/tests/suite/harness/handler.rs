@@ -1,0 +1,175 @@
+//! The one handler, and what a test can see of its work. Both frameworks only translate.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::future::{maybe_done, poll_immediate, ready};
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use limiter_tower::Identity;
+use tokio::sync::watch;
+
+use super::PATIENCE;
+
+/// The request headers that steer the handler. [`Request`](super::Request) explains each.
+pub(super) mod steer {
+    pub(crate) const USER: &str = "x-test-user";
+    pub(crate) const STATUS: &str = "x-test-status";
+    pub(crate) const PANIC: &str = "x-test-panic";
+    pub(crate) const HOLD: &str = "x-test-hold";
+    pub(crate) const STREAM: &str = "x-test-stream";
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Activity {
+    /// Requests that the middleware has taken as far as it can without waiting.
+    pub(crate) arrived: usize,
+    /// Requests that got a response head, or were dropped without one.
+    pub(crate) departed: usize,
+    /// The path of each run of the handler, in order.
+    pub(crate) runs: Vec<String>,
+    /// Runs that have neither returned nor been dropped.
+    pub(crate) running: usize,
+    /// Runs that have read their request's body, if it had one.
+    pub(crate) uploads_read: usize,
+    released: HashSet<String>,
+}
+
+/// What the handler was asked.
+pub(super) struct Order {
+    path: String,
+    status: u16,
+    panic: bool,
+    hold: Option<String>,
+    stream: Option<String>,
+}
+
+impl Order {
+    pub(super) fn read<'a>(path: &str, header: impl Fn(&str) -> Option<&'a str>) -> Self {
+        Self {
+            path: path.to_owned(),
+            status: header(steer::STATUS).map_or(200, |status| status.parse().unwrap()),
+            panic: header(steer::PANIC).is_some(),
+            hold: header(steer::HOLD).map(str::to_owned),
+            stream: header(steer::STREAM).map(str::to_owned),
+        }
+    }
+}
+
+/// What the app's authentication makes of a request.
+pub(super) fn identity<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Option<Identity> {
+    header(steer::USER).map(Identity::new)
+}
+
+pub(super) struct Answer {
+    pub(super) status: u16,
+    pub(super) headers: Vec<(&'static str, String)>,
+    pub(super) body: Content,
+}
+
+pub(super) enum Content {
+    Whole(String),
+    Stream(BoxStream<'static, Result<Bytes, Infallible>>),
+}
+
+/// Shared by a server's workers and its test.
+#[derive(Debug, Default, Clone)]
+pub(crate) struct Handler(Arc<watch::Sender<Activity>>);
+
+impl Handler {
+    pub(crate) fn runs(&self) -> usize {
+        self.0.borrow().runs.len()
+    }
+
+    pub(crate) fn paths(&self) -> Vec<String> {
+        self.0.borrow().runs.clone()
+    }
+
+    pub(super) fn arrived(&self) -> usize {
+        self.0.borrow().arrived
+    }
+
+    /// Lets go every request that is, or will be, held or streamed under `name`.
+    pub(crate) fn release(&self, name: &str) {
+        self.0.send_modify(|activity| activity.released.extend([name.to_owned()]));
+    }
+
+    pub(crate) async fn until(&self, what: &str, holds: impl FnMut(&Activity) -> bool) {
+        let mut activity = self.0.subscribe();
+        let came = tokio::time::timeout(PATIENCE, activity.wait_for(holds)).await.is_ok();
+        assert!(came, "still waiting for this: {what}; {:?}", *self.0.borrow());
+    }
+
+    async fn released(&self, name: &str) {
+        drop(self.0.subscribe().wait_for(|activity| activity.released.contains(name)).await);
+    }
+
+    /// Watches a request's whole way through the middleware.
+    pub(super) async fn escort<F: Future>(&self, response: F) -> F::Output {
+        // Declared first, so that the gate has let go of the request by the time this counts it.
+        let _departure = OnDrop(self, |activity| activity.departed += 1);
+        after_first_poll(response, || self.0.send_modify(|activity| activity.arrived += 1)).await
+    }
+
+    /// Reads the whole upload, then does as told. The body is `run N`, and `x-endpoint` names the
+    /// router's choice.
+    pub(super) async fn run<E>(
+        &self,
+        endpoint: &str,
+        order: Order,
+        upload: impl Stream<Item = Result<Bytes, E>>,
+    ) -> Answer {
+        let mut number = 0;
+        let _end = OnDrop(self, |activity| activity.running -= 1);
+        let upload = after_first_poll(upload.try_for_each(|_| ready(Ok(()))), || {
+            self.0.send_modify(|activity| {
+                activity.runs.push(order.path);
+                activity.running += 1;
+                number = activity.runs.len();
+            });
+        });
+        // As in many real handlers, a broken upload becomes a 500.
+        let status = if upload.await.is_ok() { order.status } else { 500 };
+        self.0.send_modify(|activity| activity.uploads_read += 1);
+        if let Some(name) = &order.hold {
+            self.released(name).await;
+        }
+        if order.panic {
+            // Unlike `panic!`, this prints nothing.
+            std::panic::resume_unwind(Box::new("told to panic"));
+        }
+        let (text, handler) = (format!("run {number}"), self.clone());
+        let body = match order.stream {
+            None => Content::Whole(text),
+            Some(name) => {
+                let end = async move {
+                    handler.released(&name).await;
+                    Ok(", end".into())
+                };
+                Content::Stream(stream::iter([Ok(text.into())]).chain(stream::once(end)).boxed())
+            }
+        };
+        Answer { status, headers: vec![("x-endpoint", endpoint.to_owned())], body }
+    }
+}
+
+/// Calls `announce` once `future` has begun to wait, so that a test which then moves the clock
+/// cannot overtake it.
+async fn after_first_poll<F: Future>(future: F, announce: impl FnOnce()) -> F::Output {
+    let mut future = pin!(maybe_done(future));
+    poll_immediate(future.as_mut()).await;
+    announce();
+    future.as_mut().await;
+    future.take_output().expect("it has just ended")
+}
+
+struct OnDrop<'a>(&'a Handler, fn(&mut Activity));
+
+impl Drop for OnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.0.send_modify(self.1);
+    }
+}
