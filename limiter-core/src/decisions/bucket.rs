@@ -40,7 +40,8 @@ impl Demand {
     /// The demand of a caller who waits for `patience` at most.
     #[inline]
     pub(crate) fn waiting(self, quota: &Quota, patience: Duration) -> Self {
-        let patient = (self.free + quota.ticks_in(patience)).min(quota.most_backlog() - self.free);
+        let storable = quota.most_backlog() - self.amount;
+        let patient = (self.free + quota.ticks_in(patience)).min(storable);
         let tolerance = if quota.leaky { patient.min(self.tolerance) } else { patient };
         Self { tolerance: tolerance.max(self.free), ..self }
     }

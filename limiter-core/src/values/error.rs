@@ -38,7 +38,9 @@ impl ConfigError {
             }
             Some(_) => format!("use one of {}", known[..known.len().min(MOST_LISTED)].join(", ")),
         };
-        Self::new(field, format_args!("unknown {kind} `{}`; {hint}", word.escape_debug()))
+        // A URL in the wrong place may hold a password.
+        let shown = word.split_once("://").map_or(word.to_owned(), |(s, _)| format!("{s}://..."));
+        Self::new(field, format_args!("unknown {kind} `{}`; {hint}", shown.escape_debug()))
     }
 
     /// Puts the field inside `table`.

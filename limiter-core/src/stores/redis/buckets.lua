@@ -63,8 +63,8 @@ local function open(k, rule)
   end
   owners[k] = rule
   -- Absent, full again, or not a value of ours.
-  if not (whole and whole >= elapsed and whole <= MOST_BACKLOG and fraction >= 0 and fraction < 1
-      and interval > 0 and room > 0 and (not pace or pace > 0)) then
+  if not (whole and whole - elapsed + fraction > 0 and whole <= MOST_BACKLOG and fraction >= 0
+      and fraction < 1 and interval > 0 and room > 0 and (not pace or pace > 0)) then
     return 0, 0
   end
   local part
@@ -78,7 +78,8 @@ local function open(k, rule)
     if whole < 0 then whole, part = 0, 0 end
   end
   if pace or paces[k] then
-    paces[k] = pace and pace < rule.interval and whole > rule.room and pace or nil
+    local exceeds = whole + part / rule.ticks > rule.room
+    paces[k] = pace and pace < rule.interval and exceeds and pace or nil
   end
   return whole, part
 end
