@@ -18,6 +18,7 @@ cases!(memory:
     a_timeout_cancels_the_handler_and_is_a_failure,
     a_stream_is_judged_at_its_head,
     a_slow_upload_is_not_the_backends_failure,
+    a_stalled_upload_does_not_keep_the_probe,
     a_broken_upload_is_not_the_backends_failure,
     a_slow_handler_fails_also_after_an_upload,
     the_refusals_of_an_inner_gate_count_for_nothing,
@@ -173,6 +174,21 @@ async fn a_slow_upload_is_not_the_backends_failure(rig: &Rig) {
         assert_eq!(request.response().await.status, status);
         assert_eq!(db.breaker_state(), BreakerState::Closed, "{timeout}");
     }
+}
+
+async fn a_stalled_upload_does_not_keep_the_probe(rig: &Rig) {
+    let (server, db) = serve(rig, &rules("breaker = { min_calls = 1, probes = 1 }"));
+    assert_eq!(server.get("/").answer(500).status().await, 500);
+    rig.time.advance(5 * SECOND);
+    let (request, _stall) = server.post("/").slow_upload();
+    let _stalled = server.begin(request).await;
+    assert_eq!(server.get("/").status().await, 503);
+    let served = async || {
+        rig.time.advance(SECOND / 100);
+        server.get("/").status().await == 200
+    };
+    limiter_testkit::eventually_async("another call probes", 10 * SECOND, served).await;
+    assert_eq!(db.breaker_state(), BreakerState::Closed);
 }
 
 async fn a_broken_upload_is_not_the_backends_failure(rig: &Rig) {

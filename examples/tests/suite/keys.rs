@@ -17,6 +17,9 @@ cases!(both_stores:
     the_parts_of_a_list_do_not_run_together,
     a_missing_part_is_replaced_by_the_address,
     a_value_cannot_pose_as_an_address,
+    a_narrower_rule_does_not_change_a_parameter,
+    a_number_is_one_key_however_it_is_padded,
+    an_ipv6_network_holds_no_ipv4_client,
     a_key_given_twice_with_different_values_is_a_400,
 );
 cases!(redis: raw_keys_reach_neither_redis_nor_the_log);
@@ -163,4 +166,25 @@ async fn raw_keys_reach_neither_redis_nor_the_log(rig: &Rig) {
     assert!(key.len() < 100 && name.starts_with("suite") && !name.contains("sesame"), "{name}");
     assert!(redis::cmd("PTTL").arg(key).query::<i64>(&mut connection).unwrap() > 0);
     assert!(!logs.contains("sesame"));
+}
+
+async fn a_narrower_rule_does_not_change_a_parameter(rig: &Rig) {
+    let server = rig.serve(
+        "limits.org = { rate = '1/day', key = 'param:id' }
+         routes = { '/orgs/{id}/{*rest}'.limits = ['org'], '/orgs/{org}/docs/{id}' = {} }",
+    );
+    let same = ["/orgs/1/docs/5", "/orgs/1/docs/6", "/orgs/1/x"].map(|path| server.get(path));
+    assert_keyed(same, server.get("/orgs/2/docs/5")).await;
+}
+
+async fn a_number_is_one_key_however_it_is_padded(rig: &Rig) {
+    let server = rig.serve(&once_per("'query:id'"));
+    let same = ["/?id=7", "/?id=007", "/?id=%2B7"].map(|target| server.get(target));
+    assert_keyed(same, server.get("/?id=70")).await;
+}
+
+async fn an_ipv6_network_holds_no_ipv4_client(rig: &Rig) {
+    let server = rig.serve_behind_proxy(&one_limit("rate = '1/day', except = ['::/0']"));
+    assert_eq!(server.get("/").client("2001:db8::1").times(2).await, [200, 200]);
+    assert_eq!(server.get("/").client("192.0.2.1").times(2).await, [200, 429]);
 }

@@ -110,3 +110,17 @@ async fn the_wait_does_not_count_against_the_timeout(rig: &Rig) {
     server.handler.release("waiter");
     assert_eq!(waiter.response().await.status, 200);
 }
+
+async fn requests_that_redis_refuses_take_no_place_in_a_queue(rig: &Rig) {
+    let server = rig.serve(
+        "limits.user = { rate = '1/day', key = 'user' }
+         limits.pace = { algorithm = 'leaky_bucket', rate = '1/s', queue = 5, key = 'global', store = 'memory' }
+         routes.'*'.limits = ['user', 'pace']",
+    );
+    assert_eq!(server.get("/").user("ann").status().await, 200);
+    let flood = crate::harness::at_once((0..20).map(|_| server.get("/").user("ann"))).await;
+    assert_eq!(flood, [429; 20]);
+    // The gate's clock stands still from here, so any wait would last for ever.
+    rig.time.advance(std::time::Duration::from_secs(1));
+    assert_eq!(server.get("/").user("bob").status().await, 200);
+}

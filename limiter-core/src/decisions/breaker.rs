@@ -110,10 +110,17 @@ pub enum Outcome {
     Ignore,
 }
 
-/// Counts state changes. A permit is the generation that it was given in, and its result is void
-/// in any other.
+/// Counts state changes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Generation(pub(crate) u64);
+
+/// Leave for one call. Its result is void in any other generation.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Permit {
+    pub(crate) generation: Generation,
+    /// It holds one of the places for probes.
+    pub(crate) probing: bool,
+}
 
 #[derive(Debug)]
 pub(crate) struct Breaker {
@@ -161,18 +168,29 @@ impl Breaker {
     }
 
     /// Every permit must come back through [`Self::record`], or a probe is lost.
-    pub(crate) fn admit(&mut self, now: Moment) -> Result<Generation, Duration> {
+    pub(crate) fn admit(&mut self, now: Moment) -> Result<Permit, Duration> {
         self.check(now)?;
         if let Phase::HalfOpen { running, .. } = &mut self.phase {
             *running += 1;
         }
-        Ok(self.generation)
+        Ok(Permit { generation: self.generation, probing: self.state() == BreakerState::HalfOpen })
     }
 
-    pub(crate) fn record(&mut self, permit: Generation, outcome: Outcome, now: Moment) {
-        if permit != self.generation {
+    /// Frees a probe's place for another call. Its result still counts.
+    pub(crate) fn step_aside(&mut self, permit: &mut Permit) {
+        if let Phase::HalfOpen { running, .. } = &mut self.phase
+            && std::mem::take(&mut permit.probing)
+            && permit.generation == self.generation
+        {
+            *running = running.saturating_sub(1);
+        }
+    }
+
+    pub(crate) fn record(&mut self, mut permit: Permit, outcome: Outcome, now: Moment) {
+        if permit.generation != self.generation {
             return;
         }
+        self.step_aside(&mut permit);
         let failed = outcome == Outcome::Failure;
         let opens = match &mut self.phase {
             Phase::Open { .. } => false,
@@ -183,8 +201,7 @@ impl Breaker {
                 let Tally { calls, failures } = self.window.total();
                 calls >= self.config.min_calls && self.is_too_many(failures, calls)
             }
-            Phase::HalfOpen { running, passed } => {
-                *running = running.saturating_sub(1);
+            Phase::HalfOpen { passed, .. } => {
                 *passed += u64::from(outcome == Outcome::Success);
                 if !failed && *passed >= self.config.probes {
                     self.enter(Phase::Closed);

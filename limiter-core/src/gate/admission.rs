@@ -166,7 +166,16 @@ impl Rules {
                 );
                 continue;
             }
-            local.push(self.local_request(caller, limit, cost.tokens).map_err(blame)?);
+            let request = self.local_request(caller, limit, cost.tokens).map_err(blame)?;
+            if limit.level.tier.quota.leaky
+                && plan.costs.iter().any(|other| self.limits[other.limit].meter.is_shared())
+                && request.place.peek(request.demand.as_ref(), now).is_allowed()
+            {
+                // Its place in the queue is taken once Redis has agreed.
+                held.push(cost.limit, Charge::like(&limit.meter, &request));
+                continue;
+            }
+            local.push(request);
             local_limits.push(cost.limit);
         }
         let taken = reserve_all(&mut local, now);
@@ -184,9 +193,10 @@ impl Rules {
             return Ok(tightest.verdict(self, guards).into());
         }
         for (request, limit) in local.iter().zip(local_limits) {
-            let Request { place, demand, found } = *request;
-            let meter = self.limits[limit].meter.clone();
-            held.push(limit, Charge::new(meter, *place.tier, place.digest, demand).taken_at(found));
+            held.push(
+                limit,
+                Charge::like(&self.limits[limit].meter, request).taken_at(request.found),
+            );
         }
         Ok(Admission::Later(Box::pin(self.clone().wait(held, guards))))
     }
@@ -223,14 +233,16 @@ impl Rules {
 
     async fn wait(self: Arc<Self>, #[allow(unused_mut)] mut held: Held, guards: Guards) -> Verdict {
         #[cfg(feature = "redis")]
-        if crate::tools::meter::charge_remote(&mut held.charges.0).await.is_err() {
-            if guards.fallback.is_some() {
-                // A degraded answer is throttled like any other, as far as that is possible.
-                held.charges.keep();
+        let outage = {
+            use crate::tools::meter::{charge_queues, charge_remote};
+            let outage = charge_remote(&mut held.charges.0).await.is_err();
+            if !outage || guards.fallback.is_some() {
+                charge_queues(&mut held.charges.0);
             }
-            let refusal = Refusal::new(Reason::StoreUnavailable).retry_in(Refusal::SOON);
-            return Verdict::refusing(refusal, guards);
-        }
+            outage
+        };
+        #[cfg(not(feature = "redis"))]
+        let outage = false;
         let mut tightest = Tightest::default();
         for (charge, limit) in held.charges.0.iter().zip(&held.limits) {
             let limit = &self.limits[*limit];
@@ -239,11 +251,16 @@ impl Rules {
             }
         }
         let verdict = tightest.verdict(&self, guards);
-        if verdict.refusal.is_none() {
+        // A degraded answer is throttled like any other, as far as that is possible.
+        if verdict.refusal.is_none() && (!outage || guards.fallback.is_some()) {
             if let Some(delay) = held.charges.delay() {
                 self.context.clock.timer(self.context.clock.now() + delay).await;
             }
             held.charges.keep();
+        }
+        if outage && verdict.refusal.is_none() {
+            let refusal = Refusal::new(Reason::StoreUnavailable).retry_in(Refusal::SOON);
+            return Verdict::refusing(refusal, guards);
         }
         verdict
     }

@@ -22,6 +22,8 @@ use crate::values::refusal::{Reason, Refusal};
 const MOST_KEY_PARTS: usize = 16;
 
 pub(super) struct LimitRule {
+    /// Its place in the gate's list of limits.
+    pub(super) index: usize,
     pub(super) meter: Arc<Meter>,
     pub(super) level: Level,
     pub(super) key: Vec<Source>,
@@ -42,12 +44,18 @@ pub(super) struct Level {
 }
 
 impl LimitRule {
-    pub(super) fn new(name: &str, limit: &Limit, context: &Context) -> Result<Self, ConfigError> {
+    pub(super) fn new(
+        index: usize,
+        name: &str,
+        limit: &Limit,
+        context: &Context,
+    ) -> Result<Self, ConfigError> {
         let (rate, quota) = limit.size.quota(limit.leaky)?;
         require_max_keys(limit.max_keys)?;
         let parts = (1..=MOST_KEY_PARTS).contains(&limit.key.len());
         require(parts, "key", r#"must have 1 to 16 parts; "global" is one bucket for everyone"#)?;
-        let key = limit.key.iter().map(|part| source(part, context)).collect::<Result<_, _>>()?;
+        let key =
+            limit.key.iter().map(|part| source(part, index, context)).collect::<Result<_, _>>()?;
         let except = Networks::parse("except", &limit.except)?;
 
         #[cfg(feature = "redis")]
@@ -61,6 +69,7 @@ impl LimitRule {
             shared: redis.map(|redis| crate::tools::meter::Shared::new(redis, name)),
         });
         Ok(Self {
+            index,
             level: Level { tier, rate, policy: super::headers::policy(name, rate) },
             key,
             except,
@@ -98,20 +107,27 @@ impl LimitRule {
         require(cost <= burst, "limits", never)
     }
 
-    /// A parameter that no pattern has would silently count by address.
+    /// A parameter that a route can never have would silently count by address.
     pub(super) fn check_params(&self, rules: &[Rule]) -> Result<(), ConfigError> {
         self.key.iter().try_for_each(|source| match &source.part {
             KeyPart::Param(name) => {
-                let known = rules.iter().any(|rule| rule.pattern.position_of(name).is_some());
-                require(known, "key", format_args!("no route's pattern has `{{{name}}}`; add it"))
+                let has_it = |rule: &&Rule| rule.pattern.position_of(name).is_some();
+                let sources: Vec<_> = rules.iter().filter(has_it).collect();
+                let mut needy = rules.iter().filter(|rule| rule.lists(self.index) && !has_it(rule));
+                needy.try_for_each(|Rule { pattern, .. }| {
+                    let known = sources.iter().any(|source| source.pattern.overlaps(pattern));
+                    let message =
+                        format_args!("the route {:?} has no `{{{name}}}`; add it", pattern.text);
+                    require(known, "key", message)
+                })
             }
             _ => Ok(()),
         })
     }
 }
 
-fn source(part: &KeyPart, context: &Context) -> Result<Source, ConfigError> {
-    let mut source = Source { part: part.clone(), closure: None };
+fn source(part: &KeyPart, limit: usize, context: &Context) -> Result<Source, ConfigError> {
+    let mut source = Source { part: part.clone(), limit, closure: None };
     match &mut source.part {
         KeyPart::Header(name) => {
             require(is_token(name), "key", format_args!("{name:?} is not the name of a header"))?;

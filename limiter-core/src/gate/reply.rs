@@ -86,7 +86,8 @@ impl Reply {
 pub(super) const NO_ADDRESS: &str = "The gate cannot see the client's address. With axum, serve \
     app.into_make_service_with_connect_info::<SocketAddr>(); with another tower server, put the \
     peer's SocketAddr in the request's extensions; in an actix test, set peer_addr. On a Unix \
-    socket, add unix to client.trusted_proxies and have the proxy send the forwarding header.";
+    socket, add unix to client.trusted_proxies, under tower put Peer::Unix in the extensions, and \
+    have the proxy send the forwarding header.";
 
 /// Nothing in it needs escaping: names are plain ASCII, and no text of the request is repeated.
 pub(super) fn problem_body(refusal: &Refusal) -> Bytes {

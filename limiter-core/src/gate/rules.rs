@@ -56,6 +56,12 @@ pub(crate) struct Rule {
     pub(super) fallback: Option<Reply>,
 }
 
+impl Rule {
+    pub(super) fn lists(&self, limit: usize) -> bool {
+        self.plan.costs.iter().any(|cost| cost.limit == limit)
+    }
+}
+
 /// What one rule, or all that match a request, ask for.
 #[derive(Debug, Default, Clone)]
 pub(super) struct Plan {
@@ -119,7 +125,7 @@ impl<'a> Names<'a> {
     fn build<C, T>(
         kind: &'static str,
         entries: &'a [(String, C)],
-        build: impl Fn(&str, &C) -> Result<T, ConfigError>,
+        build: impl Fn(usize, &str, &C) -> Result<T, ConfigError>,
     ) -> Result<(Self, Vec<T>), ConfigError> {
         let table = format!("{kind}s");
         require(entries.len() <= MOST_NAMES, &table, "must have at most 1,000 entries")?;
@@ -131,7 +137,7 @@ impl<'a> Names<'a> {
             names.names.push(name);
             require(is_new, "", "is defined twice; letter case makes no difference")
                 .and_then(|()| require_name(name))
-                .and_then(|()| build(name, config))
+                .and_then(|()| build(names.names.len() - 1, name, config))
                 .map_err(|error| error.within(field(&table, name)))
         });
         let built = built.collect::<Result<_, _>>()?;
@@ -147,11 +153,11 @@ impl<'a> Names<'a> {
 impl Rules {
     pub(super) fn new(config: &Config, context: Context) -> Result<Self, ConfigError> {
         let clients = Clients::new(&config.client).map_err(|error| error.within("client"))?;
-        let (limit_names, limits) = Names::build("limit", &config.limits, |name, limit| {
-            LimitRule::new(name, limit, &context)
+        let (limit_names, limits) = Names::build("limit", &config.limits, |index, name, limit| {
+            LimitRule::new(index, name, limit, &context)
         })?;
         let (backend_names, backends) =
-            Names::build("backend", &config.backends, |name, backend| {
+            Names::build("backend", &config.backends, |_, name, backend| {
                 Backend::with_clock(name, *backend, context.clock.clone())
             })?;
         let mut rules = Self {
@@ -248,6 +254,11 @@ impl Display for Rules {
             }
             if let Some(reply) = self.fallback(*guards) {
                 writeln!(f, "  fallback {}, {} bytes", reply.status, reply.body.len())?;
+            }
+        }
+        for limit in &self.limits {
+            if !self.routes.rules().iter().any(|rule| rule.lists(limit.index)) {
+                writeln!(f, "named by no route: limit {limit}")?;
             }
         }
         Ok(())

@@ -50,6 +50,7 @@ pub(crate) struct Networks(Vec<Network>);
 struct Network {
     first: Address,
     mask: u128,
+    is_v4: bool,
 }
 
 impl Networks {
@@ -67,7 +68,12 @@ impl Networks {
             })?;
             let host_bits = network.max_prefix_len() - network.prefix_len();
             let mask = u128::MAX.unbounded_shl(host_bits.into());
-            Ok(Network { first: Address::new(network.network()), mask })
+            let is_v4 = host_bits <= 32 && Address::new(network.addr()).as_v4().is_some();
+            let first = match network {
+                IpNet::V6(v6) if !is_v4 => Address(v6.addr().to_bits()),
+                _ => Address::new(network.addr()),
+            };
+            Ok(Network { first, mask, is_v4 })
         };
         entries.into_iter().map(parse).collect::<Result<_, _>>().map(Self)
     }
@@ -79,7 +85,11 @@ impl Networks {
 
     #[inline]
     pub(crate) fn contains(&self, address: Address) -> bool {
-        self.0.iter().any(|network| (network.first.0 ^ address.0) & network.mask == 0)
+        self.0.iter().any(|network| {
+            // An IPv6 network such as ::/0 spans the mapped addresses, but means no IPv4 client.
+            (network.first.0 ^ address.0) & network.mask == 0
+                && (address.as_v4().is_none() || network.is_v4)
+        })
     }
 }
 

@@ -21,6 +21,8 @@ pub(crate) type KeyFn = Arc<dyn Fn(&dyn RequestView) -> Option<String> + Send + 
 /// A [`KeyPart`], with its closure if it is a custom one.
 pub(crate) struct Source {
     pub(crate) part: KeyPart,
+    /// The index of the limit that it belongs to.
+    pub(crate) limit: usize,
     pub(crate) closure: Option<KeyFn>,
 }
 
@@ -87,7 +89,7 @@ impl<'a, 'r, R: RequestView> Caller<'a, 'r, R> {
             KeyPart::User => value.offer(self.identity().map(|who| who.user().as_bytes())),
             KeyPart::Route => value.offer(self.matches.pattern().map(str::as_bytes)),
             KeyPart::Param(name) => {
-                value.offer(self.matches.param(name, self.request.path()).map(into_bytes));
+                value.offer(self.matches.param(name, source.limit, self.request.path()).map(plain));
             }
             KeyPart::Header(name) => {
                 self.request.header_lines(name, &mut |line| value.offer(Some(line.trim_ascii())));
@@ -95,7 +97,7 @@ impl<'a, 'r, R: RequestView> Caller<'a, 'r, R> {
             KeyPart::Query(name) => {
                 let query = self.request.query().unwrap_or_default().as_bytes();
                 for (_, text) in form_urlencoded::parse(query).filter(|(key, _)| key == name) {
-                    value.offer(Some(into_bytes(text)));
+                    value.offer(Some(plain(text)));
                 }
             }
             KeyPart::Cookie(name) => self.request.header_lines("cookie", &mut |line| {
@@ -137,10 +139,13 @@ impl<'a> Sole<'a> {
     }
 }
 
-fn into_bytes(text: Cow<'_, str>) -> Cow<'_, [u8]> {
-    match text {
-        Cow::Borrowed(text) => text.as_bytes().into(),
-        Cow::Owned(text) => text.into_bytes().into(),
+/// A handler that takes an integer reads `7`, `07` and `+7` alike, so they must be one key.
+fn plain(text: Cow<'_, str>) -> Cow<'_, [u8]> {
+    let padded = text.starts_with(['0', '+', '-']);
+    match (text.parse::<i128>(), text) {
+        (Ok(number), _) if padded => number.to_string().into_bytes().into(),
+        (_, Cow::Borrowed(text)) => text.as_bytes().into(),
+        (_, Cow::Owned(text)) => text.into_bytes().into(),
     }
 }
 

@@ -176,10 +176,18 @@ impl<'a> Matches<'a> {
         self.rules().next().map(|rule| rule.pattern.text.as_str())
     }
 
-    /// The decoded value of the parameter `name`, from the most specific rule that has it.
-    pub(super) fn param<'p>(&self, name: &str, path: &'p str) -> Option<Cow<'p, str>> {
+    /// The decoded value of the parameter `name` for the limit with the index `limit`. It comes from
+    /// the broadest rule that lists the limit, or else that has the name, so that a narrower rule
+    /// which uses the name for something else cannot change the key.
+    pub(super) fn param<'p>(
+        &self,
+        name: &str,
+        limit: usize,
+        path: &'p str,
+    ) -> Option<Cow<'p, str>> {
         let position = |found: &Match<'_>| found.rule.pattern.position_of(name);
-        let (found, position) = self.0.iter().find_map(|found| Some((found, position(found)?)))?;
+        let named = self.0.iter().filter_map(|found| Some((found, position(found)?)));
+        let (found, position) = named.max_by_key(|(found, _)| found.rule.lists(limit))?;
         let empties = u64::from(found.empties);
         if empties >> position & 1 == 1 {
             return None;

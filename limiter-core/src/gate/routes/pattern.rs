@@ -8,6 +8,8 @@ use percent_encoding::percent_decode_str;
 use crate::values::error::{ConfigError, require};
 
 pub(super) const MOST_SEGMENTS: usize = 32;
+/// Each may match an empty segment, which doubles the ways in which a path can match.
+const MOST_PARAMS: usize = 8;
 const METHODS: [&str; 19] = [
     "GET",
     "HEAD",
@@ -123,6 +125,8 @@ impl Pattern {
         if inner.starts_with('*') {
             self.tail = Tail::Rest(Some(name.to_owned()));
         } else {
+            let params = self.segments.iter().filter(|s| matches!(s, Segment::Param(_))).count();
+            require(params < MOST_PARAMS, "", "has more than 8 parameters")?;
             self.segments.push(Segment::Param(name.to_owned()));
         }
         Ok(())
@@ -176,13 +180,25 @@ impl Pattern {
         } else {
             self.segments.len() == other.segments.len() && !other.has_rest()
         };
-        long_enough
-            && self.segments.iter().zip(&other.segments).all(|pair| match pair {
-                (Segment::Param(_), _) => true,
-                (Segment::Literal { decoded: a, .. }, Segment::Literal { decoded: b, .. }) => {
-                    a == b
-                }
-                (Segment::Literal { .. }, Segment::Param(_)) => false,
-            })
+        long_enough && self.segments.iter().zip(&other.segments).all(|(a, b)| a.covers(b))
+    }
+
+    /// Whether some path matches both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let reaches = |a: &Self, b: &Self| a.has_rest() || a.segments.len() >= b.segments.len();
+        let mut pairs = self.segments.iter().zip(&other.segments);
+        reaches(self, other)
+            && reaches(other, self)
+            && pairs.all(|(a, b)| a.covers(b) || b.covers(a))
+    }
+}
+
+impl Segment {
+    fn covers(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Param(_), _) => true,
+            (Self::Literal { decoded: a, .. }, Self::Literal { decoded: b, .. }) => a == b,
+            (Self::Literal { .. }, Self::Param(_)) => false,
+        }
     }
 }

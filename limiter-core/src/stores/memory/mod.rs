@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use parking_lot::RwLock;
+use spin::mutex::SpinMutexGuard;
 
 pub(crate) use self::digest::{Digest, Digester};
 use self::shard::{LockedShard, Packed, Shard};
@@ -125,7 +126,7 @@ impl Place<'_> {
         let result = change(&mut bucket, self.tier.quota.ticks_at(now));
         let changed = bucket != state.bucket();
         state.set(bucket);
-        self.table.save(&mut shard, self.digest, state, changed);
+        self.table.save(shard, self.digest, state, changed);
         result
     }
 }
@@ -234,7 +235,13 @@ impl Table {
     }
 
     #[inline(never)]
-    fn save(&self, shard: &mut Shard, digest: Digest, state: Packed, changed: bool) {
+    fn save(
+        &self,
+        mut shard: SpinMutexGuard<'_, Shard>,
+        digest: Digest,
+        state: Packed,
+        changed: bool,
+    ) {
         let now = shard.now;
         match shard.find(digest) {
             Some(own) => *own = state,
@@ -242,6 +249,7 @@ impl Table {
             None if self.claim_room() || self.make_room(now) => shard.insert(digest, state),
             None => {
                 shard.set_overflow(digest, state);
+                drop(shard);
                 if self.counters.overflowed.fetch_add(1, Relaxed) == 0 {
                     tracing::warn!(
                         max_keys = self.max_keys.load(Relaxed),

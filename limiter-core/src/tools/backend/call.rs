@@ -6,16 +6,20 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::{Backend, Upload};
-use crate::decisions::breaker::{Generation, Outcome};
+use super::{Backend, Shared, Upload};
+use crate::decisions::breaker::{Outcome, Permit};
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::{Moment, Timer};
+
+/// How long a probe may wait for its client before another call gets its place. Otherwise a few
+/// stalled uploads could keep everyone from a backend that is well again.
+const PROBE_LEASE: Duration = Duration::from_millis(250);
 
 /// Reports to the breaker exactly once, at the latest when dropped.
 pub(crate) struct Call<B: Borrow<Backend>> {
     backend: B,
     /// Taken when the call is judged.
-    permit: Option<Generation>,
+    permit: Option<Permit>,
     started: Moment,
     /// Set while the user's code runs, so that finding it set on drop means a panic.
     running: bool,
@@ -69,22 +73,34 @@ impl<B: Borrow<Backend>> Call<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Refusal> {
         loop {
-            let timeout = self.backend().0.timeout;
-            let slow_call = self.permit.map(|_| self.backend().0.slow_call);
-            let Some(limit) = timeout.into_iter().chain(slow_call).min() else {
+            if let Some(running) = timer.as_mut().as_pin_mut() {
+                ready!(running.poll(cx));
+                timer.set(None);
+            }
+            let Shared { clock, timeout, slow_call, circuit, .. } = &*self.backend.borrow().0;
+            let (now, timeout, slow_call) = (clock.now(), *timeout, *slow_call);
+            let elapsed = now.since(self.started);
+            let mut lease = None;
+            if let (Some(permit), Some(upload), Some(circuit)) =
+                (&mut self.permit, &self.upload, circuit)
+                && permit.probing
+            {
+                match PROBE_LEASE.saturating_sub(upload.waited(now)) {
+                    Duration::ZERO => circuit.step_aside(permit),
+                    left => lease = Some(elapsed + left),
+                }
+            }
+            let slow_call = self.permit.map(|_| slow_call);
+            let Some(limit) = [timeout, slow_call, lease].into_iter().flatten().min() else {
                 return Poll::Pending;
             };
-            match timer.as_mut().as_pin_mut() {
-                None => timer.set(Some(self.backend().0.clock.timer(self.started + limit))),
-                Some(running) => {
-                    ready!(running.poll(cx));
-                    timer.set(None);
-                    let now = self.backend().0.clock.now();
-                    self.report(self.overran(limit, now), now);
-                    if timeout == Some(limit) {
-                        return Poll::Ready(self.backend().refusal(Reason::Timeout));
-                    }
-                }
+            if elapsed < limit {
+                timer.set(Some(clock.timer(self.started + limit)));
+                continue;
+            }
+            self.report(self.overran(limit, now), now);
+            if timeout == Some(limit) {
+                return Poll::Ready(self.backend().refusal(Reason::Timeout));
             }
         }
     }

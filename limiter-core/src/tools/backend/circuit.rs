@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::decisions::breaker::{Breaker, BreakerConfig, BreakerState, Generation, Outcome};
+use crate::decisions::breaker::{
+    Breaker, BreakerConfig, BreakerState, Generation, Outcome, Permit,
+};
 use crate::values::time::Moment;
 
 const NOT_CLOSED: u64 = 0;
@@ -56,23 +58,27 @@ impl Circuit {
     }
 
     #[inline]
-    pub(super) fn admit(&self, now: Moment) -> Result<Generation, Duration> {
+    pub(super) fn admit(&self, now: Moment) -> Result<Permit, Duration> {
         match self.closed.load(Acquire) {
             NOT_CLOSED => self.locked(|breaker| breaker.admit(now)),
-            generation => Ok(Generation(generation)),
+            generation => Ok(Permit { generation: Generation(generation), probing: false }),
         }
     }
 
     #[inline]
-    pub(super) fn record(&self, permit: Generation, outcome: Outcome, now: Moment) {
+    pub(super) fn record(&self, permit: Permit, outcome: Outcome, now: Moment) {
         if outcome == Outcome::Success
-            && permit.0 == self.closed.load(Acquire)
+            && permit.generation.0 == self.closed.load(Acquire)
             && now.0 < self.harmless_until.load(Acquire)
         {
             self.successes.0.fetch_add(1, Relaxed);
         } else {
             self.locked(|breaker| breaker.record(permit, outcome, now));
         }
+    }
+
+    pub(super) fn step_aside(&self, permit: &mut Permit) {
+        self.locked(|breaker| breaker.step_aside(permit));
     }
 
     #[inline(never)]

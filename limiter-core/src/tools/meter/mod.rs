@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 #[cfg(feature = "redis")]
-pub(crate) use self::shared::{Remote, Shared, charge_remote};
+pub(crate) use self::shared::{Remote, Shared, charge_queues, charge_remote};
 use crate::decisions::bucket::{Correction, Demand};
 use crate::decisions::decision::Decision;
-use crate::stores::memory::{Digest, Place, Reading, Table, Tier};
+use crate::stores::memory::{Digest, Place, Reading, Request, Table, Tier};
 use crate::values::error::{ConfigError, require};
 use crate::values::quota::Ticks;
 use crate::values::time::Clock;
@@ -85,6 +85,11 @@ impl Charge {
             found: None,
             taken: false,
         }
+    }
+
+    /// The charge that `request` stands for, not yet made.
+    pub(crate) fn like(meter: &Arc<Meter>, request: &Request<'_>) -> Self {
+        Self::new(meter.clone(), *request.place.tier, request.place.digest, request.demand)
     }
 
     /// Marks it as already made, in memory.

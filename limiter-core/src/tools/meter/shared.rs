@@ -71,6 +71,10 @@ impl Charge {
         }
     }
 
+    fn is_refused(&self) -> bool {
+        self.decision().is_some_and(|decision| !decision.is_allowed())
+    }
+
     fn on_outage(&self) -> Option<OnOutage> {
         self.remote.as_ref().map(|remote| remote.on_outage)
     }
@@ -100,20 +104,35 @@ pub(crate) async fn charge_remote(charges: &mut [Charge]) -> Result<(), StoreErr
                 (charge.found, charge.taken) = (Some((Home::Redis, found)), taken);
             }
         }
-        Err(error) if remote.iter().any(|c| c.on_outage() == Some(OnOutage::Refuse)) => {
-            return Err(error);
-        }
-        Err(_) => {
+        Err(error) => {
+            let refuses = remote.iter().any(|c| c.on_outage() == Some(OnOutage::Refuse));
             remote.retain(|charge| charge.on_outage() == Some(OnOutage::Local));
-            let home = Home::Memory { weight: redis.replicas() };
-            let mut shares: SmallVec<[_; 4]> =
-                remote.iter().map(|c| Request::new(c.place(), c.demand_in(home))).collect();
-            let taken = reserve_all(&mut shares, meter.clock.now());
-            let readings: SmallVec<[_; 4]> = shares.into_iter().map(|share| share.found).collect();
-            for (charge, found) in remote.iter_mut().zip(readings) {
-                (charge.found, charge.taken) = (Some((home, found)), taken);
+            reserve_in_memory(&mut remote, redis.replicas());
+            if refuses {
+                return Err(error);
             }
         }
     }
     Ok(())
+}
+
+/// Makes the charges that wait for Redis's verdict: places in a queue cannot always be given back,
+/// so none is taken for a request that may yet be refused.
+pub(crate) fn charge_queues(charges: &mut [Charge]) {
+    if !charges.iter().any(Charge::is_refused) {
+        let waiting = charges.iter_mut().filter(|c| c.remote.is_none() && c.found.is_none());
+        reserve_in_memory(&mut waiting.collect::<SmallVec<[_; 4]>>(), 1);
+    }
+}
+
+fn reserve_in_memory(charges: &mut [&mut Charge], weight: u64) {
+    let Some(now) = charges.first().map(|charge| charge.meter.clock.now()) else { return };
+    let home = Home::Memory { weight };
+    let mut requests: SmallVec<[_; 4]> =
+        charges.iter().map(|charge| Request::new(charge.place(), charge.demand_in(home))).collect();
+    let taken = reserve_all(&mut requests, now);
+    let readings: SmallVec<[_; 4]> = requests.into_iter().map(|request| request.found).collect();
+    for (charge, found) in charges.iter_mut().zip(readings) {
+        (charge.found, charge.taken) = (Some((home, found)), taken);
+    }
 }
