@@ -14,6 +14,7 @@ cases!(memory:
     a_waiter_meets_the_breaker_as_it_is_after_the_wait,
     the_wait_does_not_count_against_the_timeout,
 );
+cases!(redis: requests_that_redis_refuses_take_no_place_in_a_queue);
 cases!(both_stores: requests_are_paced_in_real_time, a_full_queue_refuses);
 
 fn leaky(settings: &str) -> String {

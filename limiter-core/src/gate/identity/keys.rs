@@ -89,7 +89,8 @@ impl<'a, 'r, R: RequestView> Caller<'a, 'r, R> {
             KeyPart::User => value.offer(self.identity().map(|who| who.user().as_bytes())),
             KeyPart::Route => value.offer(self.matches.pattern().map(str::as_bytes)),
             KeyPart::Param(name) => {
-                value.offer(self.matches.param(name, source.limit, self.request.path()).map(plain));
+                let readings = self.matches.param(name, source.limit, self.request.path());
+                readings.for_each(|text| value.offer(Some(plain(text))));
             }
             KeyPart::Header(name) => {
                 self.request.header_lines(name, &mut |line| value.offer(Some(line.trim_ascii())));

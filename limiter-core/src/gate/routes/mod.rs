@@ -179,23 +179,32 @@ impl<'a> Matches<'a> {
     /// The decoded value of the parameter `name` for the limit with the index `limit`. It comes from
     /// the broadest rule that lists the limit, or else that has the name, so that a narrower rule
     /// which uses the name for something else cannot change the key.
+    /// Repeated slashes can give it several readings.
     pub(super) fn param<'p>(
         &self,
         name: &str,
         limit: usize,
         path: &'p str,
-    ) -> Option<Cow<'p, str>> {
-        let position = |found: &Match<'_>| found.rule.pattern.position_of(name);
-        let named = self.0.iter().filter_map(|found| Some((found, position(found)?)));
-        let (found, position) = named.max_by_key(|(found, _)| found.rule.lists(limit))?;
-        let empties = u64::from(found.empties);
+    ) -> impl Iterator<Item = Cow<'p, str>> {
+        let named = self.rules().filter_map(|rule| Some((rule, rule.pattern.position_of(name)?)));
+        let source = named.max_by_key(|(rule, _)| rule.lists(limit));
+        self.0.iter().filter_map(move |found| {
+            let (_, position) = source.filter(|(rule, _)| std::ptr::eq(*rule, found.rule))?;
+            found.value_at(position, path)
+        })
+    }
+}
+
+impl Match<'_> {
+    fn value_at<'p>(&self, position: usize, path: &'p str) -> Option<Cow<'p, str>> {
+        let empties = u64::from(self.empties);
         if empties >> position & 1 == 1 {
             return None;
         }
         let before = position - (empties & ((1 << position) - 1)).count_ones() as usize;
         let mut values = path.split('/').filter(|s| !s.is_empty()).skip(before).map(decode);
         let mut value = values.next()?;
-        if position == found.rule.pattern.segments.len() {
+        if position == self.rule.pattern.segments.len() {
             values.for_each(|next| value.to_mut().extend(["/", &next]));
         }
         Some(value)
