@@ -1,4 +1,4 @@
-//! Real Redis servers, a proxy that breaks the way to them, and small helpers for tests.
+//! Real Redis deployments, a proxy that breaks the way to them, and small helpers for tests.
 //!
 //! Everything here runs on plain threads and processes, so it works under any runtime or none, and
 //! a paused tokio clock does not affect it. A set-up that fails panics.
@@ -15,19 +15,28 @@
 //! assert!(client.get_connection().is_err());
 //! ```
 
+mod cluster;
 mod logs;
+mod nutcracker;
 mod port;
+mod process;
 mod proxy;
 mod resp;
+mod sentinel;
 mod server;
+mod tls;
 mod wait;
 
 use proptest::test_runner::{Config, RngSeed};
 
+pub use cluster::{Cluster, SlotMove};
 pub use logs::Logs;
+pub use nutcracker::Nutcracker;
 pub use proxy::{Fault, FaultProxy};
 pub use redis;
+pub use sentinel::Sentinel;
 pub use server::RedisServer;
+pub use tls::{Certificates, TlsServer};
 pub use wait::{eventually, eventually_async};
 
 /// Settings under which a property test tries the same `cases` inputs on every run and writes no

@@ -1,21 +1,18 @@
 //! A Redis or Valkey process that belongs to one test.
 
+use std::env;
 use std::ffi::OsString;
-use std::fs::{self, File};
 use std::net::SocketAddr;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::time::Duration;
-use std::{env, io};
 
 use parking_lot::Mutex;
+use redis::{FromRedisValue, InfoDict};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
-use tempfile::TempDir;
 
-use crate::eventually;
 use crate::port::{ATTEMPTS, Port};
-
-/// Generous, because the machine may be loaded; only a broken test waits this long.
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::process::{CONFIG_FILE, PortInUse, Process};
+use crate::wait::{PATIENCE, eventually};
 
 /// What a server and a sentinel log once they listen. Unlike a reply from the port, this proves
 /// that the listener is our process, and it needs no password.
@@ -43,7 +40,7 @@ impl RedisServer {
         let args: Vec<_> = args.iter().map(|&arg| arg.to_owned()).collect();
         for _ in 0..ATTEMPTS {
             let port = Port::claim();
-            if let Ok(process) = Process::start(port.addr(), &args) {
+            if let Ok(process) = launch(port.addr(), &args) {
                 return Self { process: Mutex::new(Some(process)), port, args };
             }
         }
@@ -69,6 +66,45 @@ impl RedisServer {
         connection
     }
 
+    /// Runs a command, whose words are separated by spaces, on a new connection.
+    #[track_caller]
+    pub fn query<T: FromRedisValue>(&self, command: &str) -> T {
+        let words: Vec<_> = command.split_whitespace().collect();
+        match redis::Cmd::new().arg(words).query(&mut self.connection()) {
+            Ok(reply) => reply,
+            Err(error) => panic!("{command} failed on {}: {error}", self.addr()),
+        }
+    }
+
+    /// Like [`query`](Self::query), for a command whose reply is of no interest.
+    #[track_caller]
+    pub fn run(&self, command: &str) {
+        self.query(command)
+    }
+
+    /// Creates or replaces an ACL user, who may do only what `rules` allow.
+    pub fn set_user(&self, name: &str, password: &str, rules: &str) {
+        self.run(&format!("ACL SETUSER {name} reset on >{password} {rules}"));
+    }
+
+    /// Whether it is a master now.
+    pub fn is_master(&self) -> bool {
+        self.replication::<String>("role").as_deref() == Some("master")
+    }
+
+    /// Waits until this replica has everything that `master` has written so far.
+    pub fn catch_up_with(&self, master: &Self) {
+        let written = master.replication::<i64>("master_repl_offset");
+        eventually("the replica catches up", PATIENCE, || {
+            self.replication::<String>("master_link_status").as_deref() == Some("up")
+                && self.replication("slave_repl_offset") >= written
+        });
+    }
+
+    fn replication<T: FromRedisValue>(&self, field: &str) -> Option<T> {
+        self.query::<InfoDict>("INFO replication").get(field)
+    }
+
     /// Ends the process as a crash would. The port stays reserved for [`restart`](Self::restart).
     pub fn kill(&self) {
         *self.process.lock() = None;
@@ -79,7 +115,7 @@ impl RedisServer {
         self.kill();
         eventually("the server's port is free again", PATIENCE, || {
             let mut process = self.process.lock();
-            *process = Process::start(self.addr(), &self.args).ok();
+            *process = launch(self.addr(), &self.args).ok();
             process.is_some()
         });
     }
@@ -102,78 +138,23 @@ impl RedisServer {
 
     /// The user and system CPU time that the server has used since it started.
     pub fn cpu_time(&self) -> Duration {
-        let info: redis::InfoDict =
-            redis::cmd("INFO").arg("cpu").query(&mut self.connection()).expect("INFO works");
+        let info: InfoDict = self.query("INFO cpu");
         let time = |field| Duration::from_secs_f64(info.get(field).expect("INFO reports CPU time"));
         time("used_cpu_user") + time("used_cpu_sys")
     }
 
     fn signal(&self, signal: Signal) -> Pid {
         let process = self.process.lock();
-        let pid = Pid::from_child(&process.as_ref().expect("the server was killed").child);
+        let pid = process.as_ref().expect("the server was killed").pid();
         kill_process(pid, signal).expect("the server is our child");
         pid
     }
 }
 
-#[derive(Debug)]
-struct Process {
-    child: Child,
-    dir: TempDir,
-}
-
-struct PortInUse;
-
-impl Process {
-    fn start(addr: SocketAddr, args: &[String]) -> Result<Self, PortInUse> {
-        let binary = binary();
-        let mut process = Self::spawn(&binary, addr, args)
-            .unwrap_or_else(|error| panic!("cannot run {binary:?}: {error}"));
-        let mut exited = false;
-        eventually("the server logs that it is ready", PATIENCE, || {
-            exited = process.child.try_wait().expect("the server is our child").is_some();
-            let log = process.log();
-            exited || READY_LINES.iter().any(|line| log.contains(line))
-        });
-        if !exited {
-            return Ok(process);
-        }
-        let log = process.log();
-        assert!(log.contains("in use"), "{binary:?} exited at once:\n{log}");
-        Err(PortInUse)
-    }
-
-    fn spawn(binary: &OsString, addr: SocketAddr, args: &[String]) -> io::Result<Self> {
-        let dir = TempDir::with_prefix("limiter-redis-")?;
-        let log = File::create(dir.path().join("log"))?;
-        // A file rather than arguments, because a sentinel needs one that it can write to.
-        let config = dir.path().join("server.conf");
-        fs::write(
-            &config,
-            format!("bind {}\nport {}\nsave \"\"\nappendonly no\n", addr.ip(), addr.port()),
-        )?;
-        let child = Command::new(binary)
-            .arg(config)
-            .args(args)
-            .current_dir(&dir)
-            .stdin(Stdio::null())
-            .stdout(log.try_clone()?)
-            .stderr(log)
-            .spawn()?;
-        Ok(Self { child, dir })
-    }
-
-    fn log(&self) -> String {
-        fs::read_to_string(self.dir.path().join("log")).expect("the server's log is readable")
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        // An error means that it has already ended.
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
+fn launch(addr: SocketAddr, args: &[String]) -> Result<Process, PortInUse> {
+    // A file rather than arguments, because a sentinel needs one that it can write to.
+    let config = format!("bind {}\nport {}\nsave \"\"\nappendonly no\n", addr.ip(), addr.port());
+    Process::start(Command::new(binary()).arg(CONFIG_FILE).args(args), &config, &READY_LINES)
 }
 
 fn binary() -> OsString {

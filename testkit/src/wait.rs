@@ -2,6 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+/// Generous, because the machine may be loaded; only a broken test waits this long.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+
 const POLL_EVERY: Duration = Duration::from_millis(2);
 
 /// Polls `holds` until it is true.
