@@ -14,7 +14,7 @@
 //! # Ok::<(), limiter_core::ConfigError>(())
 //! ```
 //!
-//! The cargo feature `redis` adds limits that a fleet shares.
+//! The cargo feature `redis` adds limits that a fleet shares, and `redis-tls` adds `rediss://`.
 
 // Each of these imports only from those before it.
 mod values;
@@ -35,7 +35,7 @@ pub use gate::config::{ClientConfig, Config, KeyPart, Limit, QuotaHeaders, Route
 pub use gate::reply::Reply;
 pub use gate::request::{Identity, Peer, RequestView};
 #[cfg(feature = "redis")]
-pub use stores::redis::{OnOutage, Redis, StoreConfig};
+pub use stores::redis::{OnOutage, Redis, StoreConfig, TlsConfig};
 pub use tools::backend::{Backend, BackendConfig, CallError};
 pub use tools::limiter::{Limiter, LimiterBuilder};
 #[cfg(feature = "redis")]

@@ -111,6 +111,11 @@ impl RedisLimiter {
         Ok(decision)
     }
 
+    /// The size of the fleet that an outage divides the quota by.
+    pub fn replicas(&self) -> u64 {
+        self.meter.shared.as_ref().map_or(1, |shared| shared.fleet.size())
+    }
+
     fn charge(&self, key: impl Key, cost: u64, patience: Duration) -> Charge {
         let (key, quota) = (EncodedKey::of(key), &self.tier.quota);
         let demand = Demand::new(quota, cost).map(|demand| demand.waiting(quota, patience));

@@ -24,6 +24,10 @@ pub enum StoreErrorKind {
     OutOfMemory,
     /// The server is loading its data or running a long script.
     Busy,
+    /// The server is a cluster but was not configured as one, or a slot is moving.
+    Redirected,
+    /// The server is a proxy that cannot run several keys' charges atomically.
+    Unsupported,
     /// Any other error, or a reply of the wrong shape.
     Protocol,
 }
@@ -34,6 +38,7 @@ pub enum StoreErrorKind {
 pub struct StoreError {
     kind: StoreErrorKind,
     message: Arc<str>,
+    sent: bool,
 }
 
 impl StoreError {
@@ -51,9 +56,25 @@ impl StoreError {
             StoreErrorKind::ReadOnly => "Redis is a read-only replica",
             StoreErrorKind::OutOfMemory => "Redis is out of memory",
             StoreErrorKind::Busy => "Redis is not ready",
+            StoreErrorKind::Redirected => {
+                "Redis is a cluster and sent the call elsewhere; `cluster` must list its nodes"
+            }
+            StoreErrorKind::Unsupported => {
+                "the server seems to be a proxy such as twemproxy, which would put buckets on the wrong shards; connect to Redis itself"
+            }
             StoreErrorKind::Protocol => "Redis gave an unexpected reply",
         };
-        Self { kind, message: format!("{summary}: {detail}").into() }
+        Self { kind, message: format!("{summary}: {detail}").into(), sent: false }
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn after_sending(self) -> Self {
+        Self { sent: true, ..self }
+    }
+
+    /// Whether the call reached Redis, and so may have taken effect.
+    pub fn may_have_run(&self) -> bool {
+        self.sent
     }
 
     /// What went wrong.

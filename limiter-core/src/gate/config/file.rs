@@ -48,7 +48,7 @@ fn config(item: &Item<'_>) -> Result<Config> {
     let table = item.table(&["store", "client", "responses", "limits", "backends", "routes"])?;
     let mut config = Config::new();
     #[cfg(feature = "redis")]
-    table.set("store", &mut config.store, shared::store)?;
+    table.set("store", &mut config.store, super::store::store)?;
     #[cfg(not(feature = "redis"))]
     table.get("store", needs_redis)?;
     table.set("client", &mut config.client, client)?;
@@ -102,7 +102,7 @@ fn limit(item: &Item<'_>) -> Result<Limit> {
     table.set("store", &mut limit.in_memory, |item| item.choice(&[("memory", true)]))?;
     table.set("except", &mut limit.except, Item::texts)?;
     #[cfg(feature = "redis")]
-    table.set("on_outage", &mut limit.on_outage, shared::on_outage)?;
+    table.set("on_outage", &mut limit.on_outage, super::store::on_outage)?;
     #[cfg(not(feature = "redis"))]
     table.get("on_outage", needs_redis)?;
     Ok(limit)
@@ -166,25 +166,4 @@ fn fallback(item: &Item<'_>) -> Result<Reply> {
     let body = table.get("body", Item::verbatim)?.unwrap_or_default().to_owned();
     let content_type = content_type.unwrap_or_else(|| "text/plain; charset=utf-8".to_owned());
     Ok(Reply::new(status).with_body(content_type, body))
-}
-
-#[cfg(feature = "redis")]
-mod shared {
-    use super::{Item, Result};
-    use crate::stores::redis::{Location, OnOutage, StoreConfig, Url};
-
-    pub(super) fn store(item: &Item<'_>) -> Result<StoreConfig> {
-        let table = item.table(&["url", "prefix", "replicas", "timeout", "on_outage"])?;
-        let location = Location::Url(Url(table.require("url", Item::text)?));
-        let mut store = StoreConfig::at(location, table.require("prefix", Item::text)?);
-        table.set("replicas", &mut store.replicas, Item::count)?;
-        table.set("timeout", &mut store.timeout, Item::duration)?;
-        table.set("on_outage", &mut store.on_outage, on_outage)?;
-        Ok(store)
-    }
-
-    pub(super) fn on_outage(item: &Item<'_>) -> Result<OnOutage> {
-        use OnOutage::{Allow, Local, Refuse};
-        item.choice(&[("local", Local), ("allow", Allow), ("refuse", Refuse)])
-    }
 }

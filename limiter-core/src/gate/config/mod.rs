@@ -5,6 +5,8 @@ mod file;
 mod limit;
 mod reader;
 mod route;
+#[cfg(feature = "redis")]
+mod store;
 
 use std::collections::HashMap;
 use std::path::PathBuf;

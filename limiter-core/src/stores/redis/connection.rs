@@ -11,7 +11,9 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use redis::aio::MultiplexedConnection;
-use redis::{AsyncConnectionConfig, Cmd, ConnectionAddr, RedisConnectionInfo, RedisResult, Value};
+use redis::{
+    AsyncConnectionConfig, Cmd, ConnectionAddr, RedisConnectionInfo, RedisResult, Value, cmd,
+};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::error::{StoreError, StoreErrorKind};
@@ -24,6 +26,9 @@ pub(super) const MOST_CALLS: usize = 256;
 pub(super) struct Endpoint {
     pub(super) address: ConnectionAddr,
     pub(super) login: RedisConnectionInfo,
+    pub(super) in_cluster: bool,
+    #[cfg(feature = "redis-tls")]
+    pub(super) tls: Option<super::tls::Tls>,
 }
 
 impl fmt::Debug for Endpoint {
@@ -38,17 +43,34 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send> Socket for S {}
 impl Endpoint {
     pub(super) async fn dial(&self, patience: Duration) -> Result<Connection, StoreError> {
         let connect = async {
-            let socket = self.open().await.map_err(|error| self.unreachable(error))?;
-            let config = AsyncConnectionConfig::new()
-                .set_response_timeout(None)
-                .set_pipeline_buffer_size(2 * MOST_CALLS);
-            let login = self.login.clone().set_skip_set_lib_name();
-            let (sender, driver) = MultiplexedConnection::new_with_config(&login, socket, config)
-                .await
-                .map_err(|error| StoreError::from_redis(&error))?;
-            Ok(Connection { sender, driver: Some(driver.boxed()) })
+            let mut connection = self.log_in().await?;
+            // A proxy shows itself by hanging up on this, or by calling it unsupported. Any other
+            // error will come again, with more to say, on a real call.
+            let load = cmd("SCRIPT").arg("LOAD").arg(super::batch::SOURCE).take();
+            match connection.query(load).await {
+                Err(error)
+                    if error.is_io_error() || error.to_string().contains("unsupported command") =>
+                {
+                    let pong = self.log_in().await?.query(cmd("PING")).await;
+                    pong.map_err(|error| StoreError::from_redis(&error))?;
+                    Err(StoreError::new(StoreErrorKind::Unsupported, &self.address))
+                }
+                _ => Ok(connection),
+            }
         };
         tokio::time::timeout(patience, connect).await.unwrap_or_else(|_| Err(self.timed_out()))
+    }
+
+    async fn log_in(&self) -> Result<Connection, StoreError> {
+        let socket = self.open().await.map_err(|error| self.unreachable(error))?;
+        let config = AsyncConnectionConfig::new()
+            .set_response_timeout(None)
+            .set_pipeline_buffer_size(2 * MOST_CALLS);
+        let login = self.login.clone().set_skip_set_lib_name();
+        let (sender, driver) = MultiplexedConnection::new_with_config(&login, socket, config)
+            .await
+            .map_err(|error| StoreError::from_redis(&error))?;
+        Ok(Connection { sender, driver: Some(driver.boxed()) })
     }
 
     async fn open(&self) -> std::io::Result<Box<dyn Socket>> {
@@ -56,6 +78,10 @@ impl Endpoint {
             ConnectionAddr::Tcp(host, port) => {
                 let socket = tokio::net::TcpStream::connect((host.as_str(), *port)).await?;
                 socket.set_nodelay(true)?;
+                #[cfg(feature = "redis-tls")]
+                if let Some(tls) = &self.tls {
+                    return Ok(Box::new(tls.secure(host, socket).await?));
+                }
                 Ok(Box::new(socket))
             }
             #[cfg(unix)]
@@ -90,6 +116,19 @@ impl Connection {
     pub(super) fn send(&self, command: Cmd) -> impl Future<Output = RedisResult<Value>> + use<> {
         let mut sender = self.sender.clone();
         async move { sender.send_packed_command(&command).await?.extract_error() }
+    }
+
+    /// Like [`Self::send`], to a cluster node that is only just importing the keys' slot.
+    pub(super) fn send_asking(
+        &self,
+        command: Cmd,
+    ) -> impl Future<Output = RedisResult<Value>> + use<> {
+        let (mut sender, mut both) = (self.sender.clone(), redis::pipe());
+        both.cmd("ASKING").add_command(command);
+        async move {
+            let mut replies = sender.send_packed_commands(&both, 0, 2).await?.into_iter();
+            replies.try_fold(Value::Nil, |_, reply| reply.extract_error())
+        }
     }
 
     pub(super) fn poll_closed(&mut self, cx: &mut Context<'_>) -> Poll<()> {

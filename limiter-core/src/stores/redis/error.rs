@@ -8,7 +8,11 @@ impl StoreError {
     /// Redis 6.2 wraps a script's errors in a plain `ERR`, so the text is searched, not the code.
     pub(super) fn from_redis(error: &RedisError) -> Self {
         use StoreErrorKind as Kind;
-        const SIGNS: [(&str, Kind); 12] = [
+        const SIGNS: [(&str, Kind); 16] = [
+            ("MOVED", Kind::Redirected),
+            ("ASK ", Kind::Redirected),
+            ("TRYAGAIN", Kind::Redirected),
+            ("CROSSSLOT", Kind::Redirected),
             ("NOAUTH", Kind::Authentication),
             ("WRONGPASS", Kind::Authentication),
             ("NOPERM", Kind::Permission),

@@ -73,6 +73,20 @@ impl StoredKey {
     }
 }
 
+/// One of a cluster's 16,384 hash slots.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Slot(pub(super) u16);
+
+impl Slot {
+    pub(super) const ALL: std::ops::RangeInclusive<Self> = Self(0)..=Self(16_383);
+
+    /// Every key of ours has exactly one hash tag.
+    pub(super) fn of(key: &[u8]) -> Self {
+        let tag = key.split(|byte| b"{}".contains(byte)).nth(1).unwrap_or(key);
+        Self(crc16::State::<crc16::XMODEM>::calculate(tag) % 16_384)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

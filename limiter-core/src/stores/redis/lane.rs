@@ -4,8 +4,6 @@
 //! to reach Redis, and a runtime that blocks or dies takes only its own requests with it.
 
 use std::collections::VecDeque;
-use std::future::Future;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -14,12 +12,13 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use redis::{RedisError, RedisResult, Value};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::Sleep;
 
 use super::batch::{Batch, Readings, SOURCE, Steps};
-use super::connection::Connection;
+use super::connection::{Connection, MOST_CALLS};
 use super::error::{StoreError, StoreErrorKind};
 use super::health::Health;
+use super::key::Slot;
+use super::stopwatch::Stopwatch;
 
 /// The most requests that wait in a lane, and as many again in its inbox.
 pub(super) const MOST_WAITING: usize = 32_768;
@@ -28,24 +27,63 @@ const DEPTH: usize = 2;
 /// Timeouts in a row after which the connection is taken for dead, even if the server is not.
 const TIMEOUTS_BEFORE_REDIAL: u32 = 2;
 
-#[derive(Debug)]
 pub(super) struct Job {
     pub(super) steps: Steps,
-    pub(super) reply: oneshot::Sender<Result<Readings, StoreError>>,
+    pub(super) route: Route,
+    /// Taken when answered.
+    pub(super) reply: Option<oneshot::Sender<Answer>>,
+}
+
+/// What a cluster needs to know of a job.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Route {
+    pub(super) slot: Slot,
+    /// Its slot may be moving, so it shares its call with no other keys.
+    pub(super) alone: bool,
+    pub(super) asking: bool,
+}
+
+pub(super) enum Answer {
+    Done(Result<Readings, StoreError>),
+    /// The job did not run.
+    Elsewhere(Box<(Steps, Redirect)>),
+}
+
+#[derive(Debug, Clone)]
+pub(super) enum Redirect {
+    Moved { host: String, port: u16 },
+    Ask { host: String, port: u16 },
+    TryAgain,
+}
+
+impl Redirect {
+    fn of(error: &RedisError) -> Option<Self> {
+        let target = || {
+            let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
+            Some((host.to_owned(), port.parse().ok()?))
+        };
+        match error.code()? {
+            "MOVED" => target().map(|(host, port)| Self::Moved { host, port }),
+            "ASK" => target().map(|(host, port)| Self::Ask { host, port }),
+            code => (code == "TRYAGAIN").then_some(Self::TryAgain),
+        }
+    }
 }
 
 struct Waiter {
-    steps: Steps,
-    /// Taken when answered.
-    reply: Option<oneshot::Sender<Result<Readings, StoreError>>>,
+    job: Job,
     /// On the lane's [`Stopwatch`].
     deadline: Duration,
 }
 
 impl Waiter {
-    fn answer(&mut self, answer: Result<Readings, StoreError>) {
+    fn send(&mut self, answer: Answer) {
         // The request may have left.
-        self.reply.take().map(|reply| reply.send(answer));
+        self.job.reply.take().map(|reply| reply.send(answer));
+    }
+
+    fn answer(&mut self, result: Result<Readings, StoreError>) {
+        self.send(Answer::Done(result));
     }
 }
 
@@ -61,33 +99,6 @@ enum Link {
     None,
     Dialing { dial: BoxFuture<'static, Result<Connection, StoreError>>, since: Instant },
     Open { connection: Connection, epoch: u32, timeouts: u32 },
-}
-
-/// Counts only the time in which the lane could have heard from Redis. When a burst of tasks keeps
-/// the runtime from polling it, the silence is not Redis's, and must not start the fallback.
-struct Stopwatch {
-    elapsed: Duration,
-    last_poll: Instant,
-    /// A busy lane asks to be polled this often.
-    tick: Duration,
-    timer: Pin<Box<Sleep>>,
-}
-
-impl Stopwatch {
-    fn advance(&mut self) -> Instant {
-        let now = Instant::now();
-        self.elapsed += (now - self.last_poll).min(2 * self.tick);
-        self.last_poll = now;
-        now
-    }
-
-    fn wake_by(&mut self, deadline: Duration, cx: &mut Context<'_>) {
-        while self.timer.as_mut().poll(cx).is_ready() {
-            let wait =
-                deadline.saturating_sub(self.elapsed).clamp(Duration::from_millis(1), self.tick);
-            self.timer.as_mut().reset(tokio::time::Instant::now() + wait);
-        }
-    }
 }
 
 pub(super) struct Lane {
@@ -107,12 +118,6 @@ pub(super) struct Lane {
 impl Lane {
     /// Runs until `inbox` is closed and all is answered.
     pub(super) async fn run(health: Arc<Health>, timeout: Duration, inbox: mpsc::Receiver<Job>) {
-        let watch = Stopwatch {
-            elapsed: Duration::ZERO,
-            last_poll: Instant::now(),
-            tick: (timeout / 20).max(Duration::from_millis(2)),
-            timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
-        };
         let mut lane = Self {
             health,
             timeout,
@@ -122,7 +127,7 @@ impl Lane {
             flights: VecDeque::new(),
             link: Link::None,
             send_source: false,
-            watch,
+            watch: Stopwatch::new(timeout),
         };
         // One poll's work is bounded by the queue, and must not be cut short by Tokio's budget:
         // a reply left unread would look like a timeout.
@@ -133,7 +138,7 @@ impl Lane {
         let now = self.watch.advance();
         let inbox_closed = self.take_arrivals(cx);
         self.drive(cx);
-        self.expire();
+        self.expire(now);
         if let Err(outage) = self.health.check() {
             self.fail_queue(&outage);
         }
@@ -141,20 +146,24 @@ impl Lane {
             self.connect(now, cx);
             self.send(now, cx);
         }
-        let sent = self.flights.iter().flat_map(|flight| flight.waiters.first());
-        match sent.chain(self.queue.front()).next() {
-            Some(oldest) => self.watch.wake_by(oldest.deadline, cx),
+        match self.next_deadline() {
+            Some(deadline) => self.watch.wake_by(deadline, cx),
             None if inbox_closed => return Poll::Ready(()),
             None => {}
         }
         Poll::Pending
     }
 
+    fn next_deadline(&self) -> Option<Duration> {
+        let sent = self.flights.iter().filter_map(|flight| flight.waiters.first());
+        sent.chain(self.queue.front()).map(|waiter| waiter.deadline).min()
+    }
+
     fn take_arrivals(&mut self, cx: &mut Context<'_>) -> bool {
         let deadline = self.watch.elapsed + self.timeout;
         let polled = self.inbox.poll_recv_many(cx, &mut self.arrivals, MOST_WAITING);
-        for Job { steps, reply } in self.arrivals.drain(..) {
-            let mut waiter = Waiter { steps, reply: Some(reply), deadline };
+        for job in self.arrivals.drain(..) {
+            let mut waiter = Waiter { job, deadline };
             if self.queue.len() < MOST_WAITING {
                 self.queue.push_back(waiter);
             } else {
@@ -217,32 +226,44 @@ impl Lane {
                 }
                 Err(error) => error,
             },
-            Err(error) if did_not_run(&error) => {
+            Err(error) if error.code() == Some("NOSCRIPT") => {
                 self.send_source = true;
                 self.queue.extend(waiters);
                 return self.queue.make_contiguous().sort_by_key(|waiter| waiter.deadline);
             }
+            Err(error)
+                if self.health.endpoint.in_cluster
+                    && let Some(to) = Redirect::of(&error) =>
+            {
+                return waiters.iter_mut().for_each(|waiter| {
+                    let steps = std::mem::take(&mut waiter.job.steps);
+                    waiter.send(Answer::Elsewhere(Box::new((steps, to.clone()))));
+                });
+            }
             Err(error) => StoreError::from_redis(&error),
         };
         self.health.failed(&error, sent);
+        let error = error.after_sending();
         waiters.iter_mut().for_each(|waiter| waiter.answer(Err(error.clone())));
     }
 
     /// A request gives up at its own deadline; a call counts against the server only after a whole
     /// `timeout` of its own.
-    fn expire(&mut self) {
+    fn expire(&mut self, real_now: Instant) {
         let now = self.watch.elapsed;
-        let sent = self.flights.iter_mut().flat_map(|flight| &mut flight.waiters);
-        let mut late = sent.chain(&mut self.queue).take_while(|w| w.deadline <= now).peekable();
-        if late.peek().is_none() {
+        if self.next_deadline().is_none_or(|deadline| now < deadline) {
             return;
         }
         let error = self.health.endpoint.timed_out();
-        late.for_each(|waiter| waiter.answer(Err(error.clone())));
-        let expired = self.queue.partition_point(|waiter| waiter.deadline <= now);
-        self.queue.drain(..expired);
+        let sent = self.flights.iter_mut().flat_map(|flight| &mut flight.waiters);
+        for waiter in sent.filter(|waiter| waiter.deadline <= now) {
+            waiter.answer(Err(error.clone().after_sending()));
+        }
+        while let Some(mut waiter) = self.queue.pop_front_if(|waiter| waiter.deadline <= now) {
+            waiter.answer(Err(error.clone()));
+        }
         if let (Link::Dialing { .. }, Some(began)) =
-            (&self.link, self.watch.last_poll.checked_sub(self.timeout))
+            (&self.link, real_now.checked_sub(self.timeout))
         {
             self.health.failed(&error, began);
         }
@@ -268,21 +289,15 @@ impl Lane {
 
     fn send(&mut self, now: Instant, cx: &mut Context<'_>) {
         let Link::Open { connection, .. } = &mut self.link else { return };
-        let mut sent_any = false;
-        while self.flights.len() < DEPTH && !self.queue.is_empty() {
-            let (mut batch, mut waiters) = (Batch::default(), Vec::new());
-            while let Some(waiter) = self.queue.pop_front_if(|w| batch.has_room_for(&w.steps)) {
-                // A request that has left is not charged.
-                if waiter.reply.as_ref().is_some_and(|reply| !reply.is_closed()) {
-                    batch.push(&waiter.steps);
-                    waiters.push(waiter);
-                }
-            }
-            if waiters.is_empty() {
-                continue;
-            }
-            let source = std::mem::take(&mut self.send_source).then_some(SOURCE);
-            let mut reply = connection.send(batch.command(source)).boxed();
+        // A cluster takes one slot per call, so its calls are many and small.
+        let depth = if self.health.endpoint.in_cluster { MOST_CALLS } else { DEPTH };
+        let before = self.flights.len();
+        for (route, batch, waiters) in next_calls(&mut self.queue, depth - before) {
+            let command = batch.command(std::mem::take(&mut self.send_source).then_some(SOURCE));
+            let mut reply = match route.asking {
+                true => connection.send_asking(command).boxed(),
+                false => connection.send(command).boxed(),
+            };
             // The first poll hands the command over, which keeps the calls in order.
             if let Poll::Ready(early) = reply.poll_unpin(cx) {
                 reply = std::future::ready(early).boxed();
@@ -290,9 +305,8 @@ impl Lane {
             }
             let deadline = self.watch.elapsed + self.timeout;
             self.flights.push_back(Flight { waiters, batch, reply, sent: now, deadline });
-            sent_any = true;
         }
-        if sent_any && connection.poll_closed(cx).is_ready() {
+        if self.flights.len() > before && connection.poll_closed(cx).is_ready() {
             cx.waker().wake_by_ref();
         }
     }
@@ -301,7 +315,7 @@ impl Lane {
     fn hang_up(&mut self) {
         self.link = Link::None;
         for mut waiter in self.flights.drain(..).flat_map(|flight| flight.waiters) {
-            waiter.answer(Err(self.health.endpoint.disconnected()));
+            waiter.answer(Err(self.health.endpoint.disconnected().after_sending()));
         }
     }
 
@@ -310,8 +324,28 @@ impl Lane {
     }
 }
 
-fn did_not_run(error: &RedisError) -> bool {
-    error.code() == Some("NOSCRIPT")
+/// Packs the oldest requests into at most `most` calls.
+fn next_calls(queue: &mut VecDeque<Waiter>, most: usize) -> Vec<(Route, Batch, Vec<Waiter>)> {
+    let mut calls: Vec<(Route, Batch, Vec<Waiter>)> = Vec::new();
+    while let Some(waiter) = queue.pop_front() {
+        let Job { steps, route, reply } = &waiter.job;
+        // A request that has left is not charged.
+        if reply.as_ref().is_none_or(|reply| reply.is_closed()) {
+            continue;
+        }
+        let latest = calls.iter().rposition(|(own, ..)| own == route && !route.alone);
+        let index =
+            latest.filter(|index| calls[*index].1.has_room_for(steps)).unwrap_or(calls.len());
+        if index == most {
+            queue.push_front(waiter);
+            break;
+        } else if index == calls.len() {
+            calls.push((*route, Batch::default(), Vec::new()));
+        }
+        calls[index].1.push(steps);
+        calls[index].2.push(waiter);
+    }
+    calls
 }
 
 pub(super) fn queue_full() -> StoreError {

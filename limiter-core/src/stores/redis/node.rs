@@ -10,11 +10,11 @@ use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
-use super::batch::{Readings, Steps};
+use super::batch::{Batch, SOURCE, Steps};
 use super::connection::{Connection, Endpoint};
-use super::error::StoreError;
+use super::error::{StoreError, StoreErrorKind};
 use super::health::Health;
-use super::lane::{Job, Lane, MOST_WAITING, queue_full};
+use super::lane::{Answer, Job, Lane, MOST_WAITING, Route, queue_full};
 
 /// How long dials and probes may take. No request waits for them beyond its own `timeout`, so they
 /// can afford to outlast a slow server instead of storming it with new connections.
@@ -41,15 +41,18 @@ impl Node {
         &self,
         runtime: &Handle,
         steps: Steps,
-    ) -> impl Future<Output = Result<Readings, StoreError>> + use<> {
+        route: Route,
+    ) -> impl Future<Output = Answer> + use<> {
         let queued = self.health.check().and_then(|()| {
             let (reply, answer) = oneshot::channel();
-            self.enqueue(runtime, Job { steps, reply }).map(|()| answer)
+            self.enqueue(runtime, Job { steps, route, reply: Some(reply) }).map(|()| answer)
         });
         async move {
-            let stopped =
-                |_| StoreError::new(super::StoreErrorKind::Disconnected, "runtime stopped");
-            queued?.await.map_err(stopped)?
+            let stopped = |_| {
+                StoreError::new(StoreErrorKind::Disconnected, "runtime stopped").after_sending()
+            };
+            let answer = async { queued?.await.map_err(stopped) };
+            answer.await.unwrap_or_else(|error| Answer::Done(Err(error)))
         }
     }
 
@@ -95,13 +98,18 @@ impl Node {
     }
 
     /// Runs the real script with a real write, since replicas and full servers answer anything less.
-    pub(super) async fn probe(&self, batch: &super::batch::Batch) -> Result<(), StoreError> {
+    pub(super) async fn probe(&self, batch: &Batch) -> Result<(), StoreError> {
         let began = Instant::now();
-        let reply = self.control(batch.command(Some(super::batch::SOURCE))).await;
+        let reply = self.control(batch.command(Some(SOURCE))).await;
         let verdict = reply.and_then(|(value, took)| match batch.readings(&value) {
             Ok(_) if took > self.timeout => Err(self.health.endpoint.timed_out()),
             readings => readings.map(drop),
         });
+        // The node is well; the map is what is out of date.
+        let moved = |error: &StoreError| {
+            error.kind() == StoreErrorKind::Redirected && self.health.endpoint.in_cluster
+        };
+        let verdict = verdict.or_else(|error| if moved(&error) { Ok(()) } else { Err(error) });
         match &verdict {
             Ok(()) => self.health.proved_well(),
             Err(error) => self.health.failed(error, began),

@@ -1,13 +1,20 @@
 //! A named limit's buckets, wherever they are kept, and charges that can be taken back.
 
 #[cfg(feature = "redis")]
+mod notes;
+#[cfg(feature = "redis")]
+mod remote;
+#[cfg(feature = "redis")]
 mod shared;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 #[cfg(feature = "redis")]
-pub(crate) use self::shared::{Remote, Shared, charge_queues, charge_remote};
+pub(crate) use self::{
+    remote::{charge_queues, charge_remote},
+    shared::{Remote, Shared},
+};
 use crate::decisions::bucket::{Correction, Demand};
 use crate::decisions::decision::Decision;
 use crate::stores::memory::{Digest, Place, Reading, Request, Table, Tier};

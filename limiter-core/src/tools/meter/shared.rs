@@ -1,24 +1,54 @@
-//! Charges to buckets in Redis, and what becomes of them while it is away.
+//! One charge to a bucket in Redis, and what this replica remembers about such buckets.
 
-use smallvec::SmallVec;
+use std::sync::Arc;
+use std::time::Duration;
 
+use super::notes::Notes;
 use super::{Charge, Home};
 use crate::decisions::bucket::Correction;
 use crate::decisions::decision::Decision;
-use crate::stores::memory::{Reading, Request, reserve_all};
-use crate::stores::redis::{EncodedKey, OnOutage, Op, Redis, Rule, Step, StoredKey};
+use crate::stores::memory::Reading;
+use crate::stores::redis::{EncodedKey, Fleet, OnOutage, Op, Redis, Rule, Step, StoredKey};
+use crate::values::quota::{Quota, Ticks};
 use crate::values::store_error::StoreError;
+use crate::values::time::{Clock, Moment};
+
+/// How long a refusal is repeated without asking, and so how late a reset or a refund on another
+/// replica can take effect.
+const REFUSAL_MEMORY: Duration = Duration::from_secs(1);
 
 /// A meter's place in Redis.
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub(crate) redis: Redis,
     stem: String,
+    pub(crate) fleet: Arc<Fleet>,
+    /// Real time, as Redis's buckets do not follow a test's clock.
+    pub(super) clock: Clock,
+    empty: Notes<Sighting>,
+    /// Tokens granted during an outage, which Redis has yet to be told of.
+    owed: Notes<u64>,
+}
+
+/// A bucket as Redis had it, some time between `asked` and `heard`.
+#[derive(Debug, Clone, Copy)]
+struct Sighting {
+    quota: Quota,
+    backlog: Ticks,
+    asked: Moment,
+    heard: Moment,
 }
 
 impl Shared {
     pub(crate) fn new(redis: &Redis, name: &str) -> Self {
-        Self { redis: redis.clone(), stem: redis.stem("bucket", name) }
+        Self {
+            redis: redis.clone(),
+            stem: redis.stem("bucket", name),
+            fleet: redis.join_fleet(name),
+            clock: Clock::system(),
+            empty: Notes::new(),
+            owed: Notes::new(),
+        }
     }
 }
 
@@ -37,7 +67,7 @@ impl Charge {
     }
 
     /// `None` for a limit in memory.
-    pub(crate) fn step(&self, op: Op) -> Option<(&Redis, Step)> {
+    pub(super) fn step(&self, op: Op) -> Option<(&Redis, Step)> {
         let (shared, remote) = (self.meter.shared.as_ref()?, self.remote.as_ref()?);
         let rule = Rule { quota: self.tier.quota, op, backdate: remote.backdate };
         Some((&shared.redis, Step { key: StoredKey::new(&shared.stem, &remote.key), rule }))
@@ -59,80 +89,87 @@ impl Charge {
 
     pub(crate) async fn reset_remote(&self) -> Result<(), StoreError> {
         self.place().reset();
-        if let Some((redis, step)) = self.step(Op::Reset) {
+        if let (Some((redis, step)), Some(shared)) = (self.step(Op::Reset), &self.meter.shared) {
             redis.run([step].into()).await?;
+            shared.empty.take(self.digest);
+            shared.owed.take(self.digest);
         }
         Ok(())
     }
 
     pub(super) fn correct_remote(&self, correction: Correction) {
-        if let Some((redis, step)) = self.step(Op::Correct(correction)) {
+        if let (Some((redis, step)), Some(shared)) =
+            (self.step(Op::Correct(correction)), &self.meter.shared)
+        {
+            shared.empty.take(self.digest);
             redis.run_detached(step);
         }
     }
 
-    fn is_refused(&self) -> bool {
-        self.decision().is_some_and(|decision| !decision.is_allowed())
-    }
-
-    fn on_outage(&self) -> Option<OnOutage> {
+    pub(super) fn on_outage(&self) -> Option<OnOutage> {
         self.remote.as_ref().map(|remote| remote.on_outage)
     }
-}
 
-/// Makes those of `charges` that go to Redis, all or none. Each one's decision tells which.
-///
-/// # Errors
-///
-/// If Redis is away and a limit refuses then.
-pub(crate) async fn charge_remote(charges: &mut [Charge]) -> Result<(), StoreError> {
-    let mut remote: SmallVec<[_; 4]> = charges.iter_mut().filter(|c| c.remote.is_some()).collect();
-    if let Some(hopeless) = remote.iter_mut().find(|charge| charge.demand.is_none()) {
-        hopeless.found = Some((Home::Redis, Reading::default()));
-        return Ok(());
+    /// Refuses without asking, if the cost can never fit or the bucket is known to be too low.
+    /// Other replicas only make it lower, short of a reset or a refund.
+    pub(super) fn refuse_locally(&mut self, now: Moment) -> bool {
+        let (quota, shared) = (&self.tier.quota, self.meter.shared.as_ref());
+        let known = |demand: crate::decisions::bucket::Demand| {
+            let notes = shared.map(|shared| &shared.empty).filter(|notes| !notes.is_empty())?;
+            let seen = notes.get(self.digest, now).filter(|seen| seen.quota == *quota)?;
+            let backlog = |from| seen.backlog.saturating_sub(quota.ticks_in(now.since(from)));
+            // The least that it can be decides; the most that it can be gives the wait.
+            (!demand.fits(backlog(seen.asked))).then(|| backlog(seen.heard))
+        };
+        let backlog = self.demand.map_or(Some(0), known);
+        self.found = backlog.map(|backlog| (Home::Redis, Reading { backlog, now: 0 }));
+        self.found.is_some()
     }
-    let Some(meter) = remote.first().map(|charge| charge.meter.clone()) else { return Ok(()) };
-    let Some(Shared { redis, .. }) = &meter.shared else { return Ok(()) };
-    let steps = remote.iter().filter_map(|charge| Some(charge.step(Op::Take(charge.demand?))?.1));
-    match redis.run(steps.collect()).await {
-        Ok(readings) => {
-            let fits = |(charge, found): (&&mut Charge, &Reading)| {
-                charge.demand.is_some_and(|demand| demand.fits(found.backlog))
+
+    /// Takes in Redis's answer to a call made at `asked`.
+    pub(super) fn heard(&mut self, found: Reading, taken: bool, asked: Moment) {
+        (self.found, self.taken) = (Some((Home::Redis, found)), taken);
+        let (Some(demand), Some(shared)) = (self.demand, &self.meter.shared) else { return };
+        if !demand.fits(found.backlog) {
+            let (quota, heard) = (self.tier.quota, shared.clock.now());
+            let seen = Sighting { quota, backlog: found.backlog, asked, heard };
+            shared.empty.put(self.digest, asked, REFUSAL_MEMORY, |_| seen);
+        }
+        if self.on_outage() == Some(OnOutage::Local) {
+            // An outage then starts from what is left, not from a fresh burst.
+            let backlog = found.backlog + if taken { demand.amount } else { 0 };
+            let backlog = backlog.min(self.tier.quota.most_backlog());
+            self.place()
+                .update(self.meter.clock.now(), |bucket, now| bucket.full_at = now + backlog);
+        }
+    }
+
+    /// Takes note of a charge to this replica's share that Redis has certainly not seen.
+    pub(super) fn owe(&self) {
+        if let (true, Some(demand), Some(shared)) = (self.taken, self.demand, &self.meter.shared) {
+            let (quota, now) = (&self.tier.quota, shared.clock.now());
+            let more = |owed: Option<u64>| {
+                owed.unwrap_or(0).saturating_add(quota.tokens_in(demand.amount))
             };
-            let taken = remote.iter().zip(&readings).all(fits);
-            for (charge, found) in remote.iter_mut().zip(readings) {
-                (charge.found, charge.taken) = (Some((Home::Redis, found)), taken);
-            }
-        }
-        Err(error) => {
-            let refuses = remote.iter().any(|c| c.on_outage() == Some(OnOutage::Refuse));
-            remote.retain(|charge| charge.on_outage() == Some(OnOutage::Local));
-            reserve_in_memory(&mut remote, redis.replicas());
-            if refuses {
-                return Err(error);
-            }
+            shared.owed.put(self.digest, now, quota.duration_of(quota.room) * 2, more);
         }
     }
-    Ok(())
-}
 
-/// Makes the charges that wait for Redis's verdict: places in a queue cannot always be given back,
-/// so none is taken for a request that may yet be refused.
-pub(crate) fn charge_queues(charges: &mut [Charge]) {
-    if !charges.iter().any(Charge::is_refused) {
-        let waiting = charges.iter_mut().filter(|c| c.remote.is_none() && c.found.is_none());
-        reserve_in_memory(&mut waiting.collect::<SmallVec<[_; 4]>>(), 1);
-    }
-}
-
-fn reserve_in_memory(charges: &mut [&mut Charge], weight: u64) {
-    let Some(now) = charges.first().map(|charge| charge.meter.clock.now()) else { return };
-    let home = Home::Memory { weight };
-    let mut requests: SmallVec<[_; 4]> =
-        charges.iter().map(|charge| Request::new(charge.place(), charge.demand_in(home))).collect();
-    let taken = reserve_all(&mut requests, now);
-    let readings: SmallVec<[_; 4]> = requests.into_iter().map(|request| request.found).collect();
-    for (charge, found) in charges.iter_mut().zip(readings) {
-        (charge.found, charge.taken) = (Some((home, found)), taken);
+    /// Redis's bucket refilled during the outage while the shares were being spent, so what they
+    /// have not regained is added to it. Otherwise each flap would grant a burst.
+    pub(super) fn repay(&self, key: &StoredKey, now: Moment) {
+        let Some(shared) = self.meter.shared.as_ref().filter(|shared| !shared.owed.is_empty())
+        else {
+            return;
+        };
+        if shared.owed.get(self.digest, now).is_some()
+            && shared.redis.is_up(key.as_bytes())
+            && let Some(owed) = shared.owed.take(self.digest)
+        {
+            let spent = self.place().reserve(None, self.meter.clock.now(), |_| false).backlog;
+            let amount =
+                self.tier.quota.ticks_of(owed).min(spent / Ticks::from(shared.fleet.size()));
+            self.correct_remote(Correction::Debit { amount });
+        }
     }
 }

@@ -1,0 +1,116 @@
+//! Takes a call to the server that holds its keys, and follows a cluster's redirections. Those say
+//! that the call did not run, so sending it again charges nothing twice.
+
+use std::future::Future;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::batch::{Readings, Steps};
+use super::error::{StoreError, StoreErrorKind};
+use super::key::Slot;
+use super::lane::{Answer, Redirect, Route};
+use super::node::Node;
+use super::{Redis, Step};
+
+/// How long to wait for a slot that is moving.
+const PAUSE: Duration = Duration::from_millis(2);
+
+impl Redis {
+    /// Keys with equal slots can go in one call.
+    pub(crate) fn slot(&self, key: &[u8]) -> Slot {
+        if self.0.topology.is_cluster() { Slot::of(key) } else { Slot::default() }
+    }
+
+    /// Whether calls for `key` are being sent at all.
+    pub(crate) fn is_up(&self, key: &[u8]) -> bool {
+        matches!(self.0.topology.owner(self.slot(key)), Some(Ok(node)) if node.health.check().is_ok())
+    }
+
+    /// Queues `steps`, which must share a slot, at once. Dropping the future before they are sent
+    /// withdraws them.
+    ///
+    /// Several steps fail with [`StoreErrorKind::Redirected`] while their slot is moving, as their
+    /// keys may be on two nodes; each can then be run alone.
+    pub(crate) fn run(
+        &self,
+        steps: Steps,
+    ) -> impl Future<Output = Result<Readings, StoreError>> + use<> {
+        let slot = steps.first().map(|step| self.slot(step.key.as_bytes())).unwrap_or_default();
+        let route = Route { slot, ..Route::default() };
+        let first = match self.0.topology.owner(slot) {
+            Some(node) => Ok(node.map(|node| (node.submit(&self.runtime(), steps, route), node))),
+            None => Err(steps),
+        };
+        // One server never sends a call elsewhere.
+        let retry = self.0.topology.may_move().then(|| (self.clone(), Instant::now()));
+        async move {
+            let (steps, detour) = match first {
+                Ok(sent) => {
+                    let (answer, node) = sent?;
+                    match answer.await {
+                        Answer::Done(result) => return result,
+                        Answer::Elsewhere(detour) => (detour.0, Some((detour.1, node))),
+                    }
+                }
+                Err(steps) => (steps, None),
+            };
+            let Some((redis, began)) = retry else { return Err(moving()) };
+            Box::pin(redis.by_deadline(began, redis.follow(steps, slot, detour))).await
+        }
+    }
+
+    /// Runs `step` with nobody waiting for it.
+    pub(crate) fn run_detached(&self, step: Step) {
+        self.runtime().spawn(self.run([step].into()));
+    }
+
+    /// Holds a request's second and later calls to the `timeout` that it `began` with.
+    pub(crate) async fn by_deadline<T>(
+        &self,
+        began: Instant,
+        call: impl Future<Output = Result<T, StoreError>>,
+    ) -> Result<T, StoreError> {
+        let left = self.0.config.timeout.saturating_sub(began.elapsed());
+        let late =
+            |_| StoreError::new(StoreErrorKind::Timeout, "over several calls").after_sending();
+        tokio::time::timeout(left, call).await.map_err(late)?
+    }
+
+    async fn follow(
+        &self,
+        mut steps: Steps,
+        slot: Slot,
+        mut detour: Option<(Redirect, Arc<Node>)>,
+    ) -> Result<Readings, StoreError> {
+        let topology = &self.0.topology;
+        topology.first_inquiry().await;
+        loop {
+            let mut route = Route { slot, alone: detour.is_some(), asking: false };
+            let node = match detour {
+                Some((Redirect::Moved { host, port }, teller)) => {
+                    topology.outdated.notify_one();
+                    topology.node(&host, port, &teller)
+                }
+                Some((Redirect::Ask { host, port }, teller)) => {
+                    route.asking = true;
+                    topology.node(&host, port, &teller)
+                }
+                Some((Redirect::TryAgain, _)) if steps.len() > 1 => return Err(moving()),
+                again => {
+                    if again.is_some() {
+                        tokio::time::sleep(PAUSE).await;
+                    }
+                    topology.owner(slot).unwrap_or_else(|| Err(moving()))?
+                }
+            };
+            match node.submit(&self.runtime(), steps, route).await {
+                Answer::Done(result) => return result,
+                Answer::Elsewhere(next) => (steps, detour) = (next.0, Some((next.1, node))),
+            }
+        }
+    }
+}
+
+fn moving() -> StoreError {
+    StoreError::new(StoreErrorKind::Redirected, "the keys' slot is moving")
+}

@@ -1,0 +1,44 @@
+//! A lane's sense of time.
+
+use std::future::Future;
+use std::pin::Pin;
+use std::task::Context;
+use std::time::{Duration, Instant};
+
+use tokio::time::Sleep;
+
+/// Counts only the time in which the lane could have heard from Redis. When a burst of tasks keeps
+/// the runtime from polling it, the silence is not Redis's, and must not start the fallback.
+pub(super) struct Stopwatch {
+    pub(super) elapsed: Duration,
+    last_poll: Instant,
+    /// A busy lane asks to be polled this often.
+    tick: Duration,
+    timer: Pin<Box<Sleep>>,
+}
+
+impl Stopwatch {
+    pub(super) fn new(timeout: Duration) -> Self {
+        Self {
+            elapsed: Duration::ZERO,
+            last_poll: Instant::now(),
+            tick: (timeout / 20).max(Duration::from_millis(2)),
+            timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
+        }
+    }
+
+    pub(super) fn advance(&mut self) -> Instant {
+        let now = Instant::now();
+        self.elapsed += (now - self.last_poll).min(2 * self.tick);
+        self.last_poll = now;
+        now
+    }
+
+    pub(super) fn wake_by(&mut self, deadline: Duration, cx: &mut Context<'_>) {
+        while self.timer.as_mut().poll(cx).is_ready() {
+            let wait =
+                deadline.saturating_sub(self.elapsed).clamp(Duration::from_millis(1), self.tick);
+            self.timer.as_mut().reset(tokio::time::Instant::now() + wait);
+        }
+    }
+}
