@@ -136,11 +136,13 @@ impl Charge {
             shared.empty.put(self.digest, asked, REFUSAL_MEMORY, |_| seen);
         }
         if self.on_outage() == Some(OnOutage::Local) {
-            // An outage then starts from what is left, not from a fresh burst.
+            // An outage then starts from what is left, not from a fresh burst. Just after one,
+            // Redis lacks what other replicas granted, so its word never refills the share.
             let backlog = found.backlog + if taken { demand.amount } else { 0 };
             let backlog = backlog.min(self.tier.quota.most_backlog());
-            self.place()
-                .update(self.meter.clock.now(), |bucket, now| bucket.full_at = now + backlog);
+            self.place().update(self.meter.clock.now(), |bucket, now| {
+                bucket.full_at = bucket.full_at.max(now + backlog);
+            });
         }
     }
 
