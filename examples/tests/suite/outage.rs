@@ -1,9 +1,20 @@
 //! What requests get while Redis is away.
 
+use std::future::{Ready, ready};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::task::{Context, Poll};
+
+use actix_web::dev::{Service, Transform};
+use actix_web::{App, HttpResponse, HttpServer, rt, web};
+use limiter_actix::GateMiddleware;
 use limiter_testkit::eventually_async;
 use limiter_tower::{OnOutage, StoreConfig};
 
-use crate::harness::{Layer, PATIENCE, Rig, SECOND, Server, Site, at_once, build, one_limit};
+use crate::harness::{
+    Client, Framework, Layer, PATIENCE, Rig, SECOND, Server, Site, Store, at_once, build, one_limit,
+};
 
 cases!(redis:
     local_enforces_this_replicas_share,
@@ -25,7 +36,12 @@ async fn bereft(rig: &Rig, rules: &str, store: StoreConfig) -> Server {
 }
 
 async fn local_enforces_this_replicas_share(rig: &Rig) {
-    let server = bereft(rig, &one_limit("rate = '8/day'"), rig.store().replicas(4)).await;
+    let rules = one_limit("rate = '8/day'");
+    let others = [(); 3].map(|()| rig.gate(&rules));
+    for other in &others {
+        other.ready().await.unwrap();
+    }
+    let server = bereft(rig, &rules, rig.store()).await;
     assert_eq!(server.get("/").times(3).await, [200, 200, 429]);
     rig.time.advance(12 * 3_600 * SECOND);
     assert_eq!(server.get("/").times(2).await, [200, 429]);
@@ -95,4 +111,79 @@ async fn a_gate_built_during_an_outage_uses_redis_once_it_is_back(rig: &Rig) {
     rig.redis().restart();
     eventually_async("it passes", PATIENCE, async || server.get("/").status().await == 200).await;
     assert_eq!(rig.serve(&rules).get("/").await.left_of(), (1, 3));
+}
+
+/// Once set, it ends the next worker that asks its app whether it is ready.
+#[derive(Default, Clone)]
+struct Doom(Arc<AtomicBool>);
+
+struct Doomed<S>(S, Doom);
+
+impl<S: Service<R>, R> Transform<S, R> for Doom {
+    type Response = S::Response;
+    type Error = S::Error;
+    type Transform = Doomed<S>;
+    type InitError = ();
+    type Future = Ready<Result<Doomed<S>, ()>>;
+
+    fn new_transform(&self, service: S) -> Self::Future {
+        ready(Ok(Doomed(service, self.clone())))
+    }
+}
+
+impl<S: Service<R>, R> Service<R> for Doomed<S> {
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = S::Future;
+
+    fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        if self.1.0.swap(false, Ordering::Relaxed) {
+            // Unlike `panic!`, this prints nothing.
+            std::panic::resume_unwind(Box::new("doomed"));
+        }
+        self.0.poll_ready(cx)
+    }
+
+    fn call(&self, request: R) -> S::Future {
+        self.0.call(request)
+    }
+}
+
+#[actix_web::test]
+async fn redis_stays_in_use_when_actix_workers_are_lost() {
+    const WORKERS: usize = 2;
+    let rig = Rig::new(Framework::Actix, Store::Redis);
+    let rules = one_limit("rate = '100/day', on_outage = 'refuse'");
+    let gate = rig.gate(&(rules + "routes.'/knock'.exempt = true"));
+    let (started, doom) = (Arc::new(AtomicUsize::new(0)), Doom::default());
+    let shared = (started.clone(), doom.clone());
+    let app = move || {
+        shared.0.fetch_add(1, Ordering::Relaxed);
+        let app = App::new().default_service(web::to(HttpResponse::Ok));
+        app.wrap(GateMiddleware::new(&gate)).wrap(shared.1.clone())
+    };
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let client = Client::Tcp(listener.local_addr().unwrap());
+    let server = HttpServer::new(app).workers(WORKERS).disable_signals();
+    let server = server.listen(listener).unwrap().run();
+    let handle = server.handle();
+    rt::spawn(server);
+
+    let mut left = 100;
+    for lost in 0..=WORKERS {
+        if lost > 0 {
+            doom.0.store(true, Ordering::Relaxed);
+            // Actix notices a dead worker when it hands it a connection, which may go unanswered.
+            let replaced = async || {
+                drop(client.get("/knock").try_send().await);
+                started.load(Ordering::Relaxed) == WORKERS + lost
+            };
+            eventually_async("the worker is replaced", PATIENCE, replaced).await;
+        }
+        for _ in 0..2 * WORKERS {
+            left -= 1;
+            assert_eq!(client.get("/").await.left_of(), (left, 100));
+        }
+    }
+    handle.stop(false).await;
 }

@@ -249,7 +249,7 @@ fn a_store_asks_for_the_cargo_feature() {
 
 #[cfg(feature = "redis")]
 mod store {
-    use limiter_core::{Redis, StoreConfig};
+    use limiter_core::{Redis, StoreConfig, TlsConfig};
     use limiter_testkit::{Logs, RedisServer};
 
     use super::*;
@@ -277,10 +277,6 @@ mod store {
             (timeout, "replicas = 0", "store.replicas", "from 1"),
             (timeout, r#"on_outage = "alow""#, "store.on_outage", "did you mean `allow`"),
             ("burst = 200", &misplaced_url, "limits.per_ip.store", "memory"),
-            (timeout, "cluster = []", "store.cluster", "unknown key"),
-            (timeout, "sentinel = {}", "store.sentinel", "unknown key"),
-            (timeout, r#"url_env = "URL""#, "store.url_env", "unknown key"),
-            (timeout, r#"password_env = "PASSWORD""#, "store.password_env", "unknown key"),
             ("burst = 200", r#"store = "memroy""#, "limits.per_ip.store", "did you mean `memory`"),
         ] {
             let error = assert_rejected(&file(&server), right, wrong, field, hint);
@@ -288,6 +284,63 @@ mod store {
         }
         let error = Gate::from_toml(&file(&server).replace("prefix = \"shop\"", "")).unwrap_err();
         assert_eq!((error.line(), error.field()), (Some(1), "store.prefix"));
+    }
+
+    #[test]
+    fn a_wrong_location_or_login_is_told_without_the_password() {
+        let server = RedisServer::start();
+        let (url, open) = (url(&server), server.url());
+        for (wrong, field, hint) in [
+            ("url_env = 'LIMITER_UNSET'".into(), "url_env", "LIMITER_UNSET is not set"),
+            (format!("url_env = '{url}'"), "url_env", "is not set"),
+            ("url_env = 'PATH'".into(), "url_env", "not a Redis URL"),
+            ("cluster = []".into(), "cluster", "1 to 100"),
+            (format!("cluster = ['{url}', 'hunter2']"), "cluster", "not a Redis URL"),
+            (format!("cluster = ['{url}/1']"), "cluster", "database 0"),
+            (format!("sentinel = {{ nodes = ['{url}'] }}"), "sentinel.master", ""),
+            (format!("sentinel = {{ master = '', nodes = ['{url}'] }}"), "sentinel.master", "name"),
+            ("sentinel = { master = 'main', nodes = [] }".into(), "sentinel.nodes", "1 to 100"),
+            (format!("sentinel.node = ['{url}']"), "sentinel.node", "did you mean `nodes`"),
+            (format!("url = '{open}'\npassword_env = 'hunter2'"), "password_env", "is not set"),
+            (format!("url = '{open}'\npassword = 'hunter2'"), "password", "password_env"),
+            (format!("url = '{open}'\nusername = 'ann'"), "username", "needs a password"),
+            (format!("url = '{url}'\ntls = {{ ca_file = 'ca.pem' }}"), "tls", "rediss://"),
+            (format!("url = '{url}'\ntls.cafile = 'a'"), "tls.cafile", "did you mean `ca_file`"),
+        ] {
+            let (right, field) = (format!("url = {url:?}"), format!("store.{field}"));
+            let error = assert_rejected(&file(&server), &right, &wrong, &field, hint);
+            assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_store_has_exactly_one_location() {
+        for locations in ["", "url_env = 'URL'\ncluster = []"] {
+            let text = format!("[store]\nprefix = 'shop'\n{locations}\n{FILE}");
+            let error = Config::from_toml(&text).unwrap_err();
+            assert_eq!((error.line(), error.field()), (Some(1), "store"));
+            assert!(error.to_string().contains("exactly one of"), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_file_and_the_builder_give_the_same_store() {
+        let login = "username = 'ann'\npassword_env = 'PASSWORD'
+                     tls = { ca_file = 'ca.pem', cert_file = 'own.pem', key_file = 'own.key' }";
+        for (location, store) in [
+            ("url_env = 'URL'", StoreConfig::url_env("URL", "shop")),
+            ("cluster = ['a', 'b']", StoreConfig::cluster(["a", "b"], "shop")),
+            (
+                "sentinel = { master = 'm', nodes = ['a'] }",
+                StoreConfig::sentinel("m", ["a"], "shop"),
+            ),
+        ] {
+            let tls = TlsConfig::new().ca_file("ca.pem").client_cert("own.pem", "own.key");
+            let store = store.username("ann").password_env("PASSWORD").tls(tls);
+            let text = format!("[store]\nprefix = 'shop'\n{location}\n{login}\n{FILE}");
+            let read = format!("{:?}", Config::from_toml(&text).unwrap());
+            assert!(read.contains(&format!("{store:?}")), "{read}");
+        }
     }
 
     #[tokio::test]

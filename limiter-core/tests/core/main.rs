@@ -6,8 +6,16 @@ mod config;
 mod keys;
 mod properties;
 #[cfg(feature = "redis")]
+mod redis_batching;
+#[cfg(feature = "redis")]
+mod redis_faults;
+#[cfg(feature = "redis")]
+mod redis_fleet;
+#[cfg(feature = "redis")]
 mod redis_limiter;
 #[cfg(feature = "redis")]
 mod redis_outage;
+#[cfg(feature = "redis")]
+mod redis_runtimes;
 mod support;
 mod waiting;

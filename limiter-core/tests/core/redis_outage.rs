@@ -4,23 +4,11 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use limiter_core::{OnOutage, Redis, RedisLimiter, StoreErrorKind};
 use limiter_testkit::redis::Commands;
-use limiter_testkit::{Fault, FaultProxy, RedisServer, eventually_async};
+use limiter_testkit::{Fault, RedisServer, eventually_async};
 use tokio::time::timeout;
 
 use crate::support::shared::*;
 use crate::support::{HOUR, ms, token};
-
-fn behind_proxy(fault: Fault) -> (RedisServer, FaultProxy) {
-    let server = RedisServer::start();
-    let proxy = FaultProxy::start(server.addr());
-    proxy.set(fault);
-    (server, proxy)
-}
-
-async fn until_reachable(limiter: &RedisLimiter) {
-    let answers = async || limiter.peek("ann").await.is_ok();
-    eventually_async("Redis is in use", PATIENCE, answers).await;
-}
 
 #[tokio::test]
 async fn each_outage_mode_does_what_it_says() {
@@ -106,6 +94,7 @@ async fn a_restarted_server_is_used_again() {
     let limiter = replica(strict(server.url()), token(1, HOUR, 5));
     assert_eq!(passes(&limiter, "ann", 9).await, 5);
     server.restart();
-    until_reachable(&limiter).await;
-    assert_eq!(passes(&limiter, "ann", 9).await, 5);
+    let forgiven = async || limiter.check("ann").await.is_ok_and(|check| check.is_allowed());
+    eventually_async("the empty server decides", PATIENCE, forgiven).await;
+    assert_eq!(passes(&limiter, "ann", 9).await, 4);
 }

@@ -76,8 +76,8 @@ pub(crate) mod shared {
     use std::time::Duration;
 
     use limiter_core::{Quota, Redis, RedisLimiter, StoreConfig};
-    use limiter_testkit::RedisServer;
     use limiter_testkit::redis::Commands;
+    use limiter_testkit::{Fault, FaultProxy, RedisServer, eventually_async};
 
     /// Long enough that only a broken test waits it out.
     pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
@@ -95,6 +95,23 @@ pub(crate) mod shared {
     pub(crate) async fn passes(limiter: &RedisLimiter, key: &str, tries: usize) -> usize {
         let checks = futures_util::future::join_all((0..tries).map(|_| limiter.check(key))).await;
         checks.into_iter().filter(|decision| decision.as_ref().unwrap().is_allowed()).count()
+    }
+
+    pub(crate) fn behind_proxy(fault: Fault) -> (RedisServer, FaultProxy) {
+        let server = RedisServer::start();
+        let proxy = FaultProxy::start(server.addr());
+        proxy.set(fault);
+        (server, proxy)
+    }
+
+    pub(crate) async fn until_reachable(limiter: &RedisLimiter) {
+        let answers = async || limiter.peek("ann").await.is_ok();
+        eventually_async("Redis is in use", PATIENCE, answers).await;
+    }
+
+    /// Whether the store has given up on Redis for now.
+    pub(crate) fn skips_redis(limiter: &RedisLimiter) -> bool {
+        futures_util::FutureExt::now_or_never(limiter.peek("ann")).is_some()
     }
 
     pub(crate) fn bucket_keys(server: &RedisServer) -> Vec<String> {

@@ -153,6 +153,7 @@ fn asks() -> impl Strategy<Value = Ask> {
 enum Request {
     Take { keys: Vec<usize>, ask: Ask, times: usize },
     Withdraw { charges_ago: usize, leave: bool },
+    Debit { key: usize, ask: Ask, times: usize },
     Plain { key: usize, op: Op },
 }
 
@@ -163,6 +164,7 @@ fn requests() -> impl Strategy<Value = Request> {
         5 => (keys, asks(), times).prop_map(|(keys, ask, times)| Request::Take { keys, ask, times }),
         3 => (0..4_usize, any::<bool>())
             .prop_map(|(charges_ago, leave)| Request::Withdraw { charges_ago, leave }),
+        2 => (0..KEYS, asks(), 1..4_usize).prop_map(|(key, ask, times)| Request::Debit { key, ask, times }),
         1 => (0..KEYS, select(&[Op::Peek, Op::Reset])).prop_map(|(key, op)| Request::Plain { key, op }),
     ]
 }
@@ -197,6 +199,10 @@ impl Model {
                 };
                 self.charges.iter().rev().nth(charges_ago).map(job).into_iter().collect()
             }
+            Request::Debit { key, ask, times } => {
+                let amount = ask.demand(&self.quotas[key]).amount;
+                vec![vec![(key, Op::Correct(Correction::Debit { amount }))]; times]
+            }
             Request::Plain { key, op } => vec![vec![(key, op)]],
         }
     }
@@ -216,7 +222,13 @@ impl Model {
             match op {
                 Op::Peek => {}
                 Op::Reset => *bucket = Bucket::default(),
-                Op::Correct(correction) => bucket.correct(correction, now),
+                Op::Correct(correction) => {
+                    bucket.correct(correction, now);
+                    // A `Bucket` knows no quota; the script caps debt, in whole microseconds.
+                    let quota = &self.quotas[key];
+                    let most = quota.most_backlog() - quota.most_backlog() % ticks(quota, 1);
+                    bucket.full_at = bucket.full_at.min(now + most);
+                }
                 Op::Take(Demand { amount, .. }) => {
                     bucket.take(amount, now);
                     self.charges.push(Charge { key, amount, end: bucket.full_at });
