@@ -1,0 +1,10 @@
+//! The Redis store on each kind of deployment, against real processes.
+
+mod access;
+mod cluster;
+mod environment;
+mod mismatch;
+mod resharding;
+mod sentinel;
+mod support;
+mod tls;

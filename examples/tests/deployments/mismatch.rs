@@ -1,0 +1,50 @@
+//! The configuration names one kind of deployment and finds another.
+
+use limiter_testkit::{Cluster, Logs, Nutcracker, RedisServer};
+use limiter_tower::{StoreConfig, StoreError, StoreErrorKind};
+
+use crate::support::*;
+
+/// The error of `ready`, which must name `cause`, as the log must.
+async fn refusal(config: StoreConfig, cause: &str) -> StoreError {
+    let logs = Logs::all_threads();
+    let redis = store(config);
+    let _limiter = limiter(&redis, 5);
+    let error = redis.ready().await.unwrap_err();
+    let message = error.to_string();
+    assert!(message.to_lowercase().contains(cause), "{message}");
+    until_logged(&logs, &[&message]).await;
+    error
+}
+
+#[tokio::test]
+async fn nutcracker_is_refused_as_a_proxy() {
+    let server = RedisServer::start();
+    let proxy = Nutcracker::in_front_of(&server);
+    let config = StoreConfig::url(proxy.url(), PREFIX);
+    assert_eq!(refusal(config.clone(), "proxy").await.kind(), StoreErrorKind::Unsupported);
+    let error = limiter(&store(config), 5).check("ann").await.unwrap_err();
+    assert_eq!(error.kind(), StoreErrorKind::Unsupported, "{error}");
+    assert_eq!(server.query::<usize>("DBSIZE"), 0);
+}
+
+#[tokio::test]
+async fn a_url_of_a_cluster_node_is_refused_whichever_slots_it_has() {
+    let cluster = Cluster::start();
+    for url in cluster.urls() {
+        refusal(StoreConfig::url(url, PREFIX), "cluster").await;
+    }
+}
+
+#[tokio::test]
+async fn a_url_of_a_sentinel_is_refused() {
+    let sentinel = RedisServer::start_with(&["--sentinel"]);
+    refusal(StoreConfig::url(sentinel.url(), PREFIX), "unknown command").await;
+}
+
+#[tokio::test]
+async fn a_plain_server_is_no_cluster_and_no_sentinel() {
+    let server = RedisServer::start();
+    refusal(StoreConfig::cluster([server.url()], PREFIX), "cluster").await;
+    refusal(StoreConfig::sentinel("main", [server.url()], PREFIX), "sentinel").await;
+}

@@ -1,0 +1,101 @@
+//! A master that sentinels watch and replace.
+
+use limiter_testkit::{RedisServer, Sentinel, eventually_async};
+use limiter_tower::{StoreConfig, StoreErrorKind};
+
+use crate::support::*;
+
+fn config(sentinel: &Sentinel) -> StoreConfig {
+    StoreConfig::sentinel(Sentinel::NAME, sentinel.urls(), PREFIX)
+}
+
+async fn fails_over(lose: fn(&RedisServer)) {
+    let sentinel = Sentinel::start();
+    let redis = impatient_store(config(&sentinel));
+    let limiter = limiter(&redis, 10);
+    until_answered(&limiter, "ann").await;
+    assert_eq!(passes(&limiter, "ann", 4).await, 4);
+    sentinel.replica().catch_up_with(sentinel.master());
+
+    lose(sentinel.master());
+    limiter.check("bob").await.unwrap_err();
+    let promoted = async || sentinel.replica().is_master();
+    eventually_async("the replica is promoted", PATIENCE, promoted).await;
+    recovers(&limiter, "ann").await;
+    assert_eq!(passes(&limiter, "ann", 10).await, 6);
+    redis.ready().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_killed_masters_buckets_live_on_in_its_replica() {
+    fails_over(RedisServer::kill).await;
+}
+
+#[tokio::test]
+async fn a_frozen_masters_buckets_live_on_in_its_replica() {
+    fails_over(RedisServer::freeze).await;
+}
+
+#[tokio::test]
+async fn a_replaced_master_is_left_although_it_still_accepts_writes() {
+    let sentinel = Sentinel::start();
+    let limiter = limiter(&store(config(&sentinel)), 10);
+    assert_eq!(passes(&limiter, "ann", 4).await, 4);
+    sentinel.replica().catch_up_with(sentinel.master());
+    sentinel.order_failover();
+    eventually_async("the failover ends", PATIENCE, async || sentinel.has_failed_over()).await;
+    // The sentinels would otherwise demote it after some seconds.
+    sentinel.master().run("ACL SETUSER default -slaveof -replicaof");
+
+    let buckets = || sentinel.replica().query::<Vec<String>>("KEYS *:bucket:*").len();
+    let (before, mut client) = (buckets(), 0);
+    eventually_async("charges reach the new master", PATIENCE, async || {
+        client += 1;
+        assert!(limiter.check(client).await.unwrap().is_allowed());
+        buckets() > before
+    })
+    .await;
+    assert!(sentinel.master().is_master());
+    assert_eq!(passes(&limiter, "ann", 10).await, 6);
+}
+
+#[tokio::test]
+async fn one_sentinel_is_enough_to_start_and_none_to_go_on() {
+    let sentinel = Sentinel::start();
+    let [dead, frozen, last] = sentinel.sentinels() else { unreachable!() };
+    dead.kill();
+    frozen.freeze();
+    let limiter = limiter(&impatient_store(config(&sentinel)), 1_000);
+    until_answered(&limiter, "ann").await;
+    last.kill();
+    frozen.kill();
+    assert_eq!(passes(&limiter, "ann", 1_001).await, 1_000);
+}
+
+#[tokio::test]
+async fn the_file_names_the_master_and_a_wrong_name_is_reported() {
+    let sentinel = Sentinel::start();
+    let site = |master| {
+        let location =
+            format!("sentinel = {{ master = '{master}', nodes = {:?} }}", sentinel.urls());
+        Site::new(&location, "limits.api.rate = '3/day'\nroutes.'*'.limits = ['api']")
+    };
+    assert_eq!(site(Sentinel::NAME).passes("/", 2).await, 2);
+    assert_eq!(site(Sentinel::NAME).passes("/", 2).await, 1);
+    let error = site("mian").0.ready().await.unwrap_err();
+    assert_eq!(error.kind(), StoreErrorKind::Unreachable);
+    assert!(error.to_string().contains("mian"), "{error}");
+}
+
+#[tokio::test]
+async fn a_login_is_for_the_master_even_if_the_sentinels_have_none() {
+    let sentinel = Sentinel::start();
+    sentinel.master().set_user("app", "opensesame", ACL);
+    let urls = sentinel.urls().into_iter().map(|url| with_login(&url, "app", "opensesame"));
+    let config = StoreConfig::sentinel(Sentinel::NAME, urls, PREFIX);
+    assert_shares(config.clone()).await;
+    sentinel.master().set_user("app", "changed", ACL);
+    let error = store(config).ready().await.unwrap_err();
+    assert_eq!(error.kind(), StoreErrorKind::Authentication, "{error}");
+    assert_hides(&error, "opensesame");
+}
