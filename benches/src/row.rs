@@ -29,7 +29,7 @@ impl Row {
         let (mut ours, mut peers): (Vec<_>, Vec<_>) =
             (self.measure)().into_iter().partition(|score| score.name == OURS);
         peers.sort_by(|a, b| a.value.total_cmp(&b.value));
-        Outcome { ours: ours.pop().expect("a row has our side").value, peers }
+        Outcome { ours: ours.pop().expect("a row has our side"), peers }
     }
 }
 
@@ -57,10 +57,26 @@ pub(crate) struct Mean(pub(crate) &'static str);
 pub(crate) struct Score {
     pub(crate) name: String,
     pub(crate) value: f64,
+    pub(crate) redis: Option<RedisCost>,
+}
+
+impl Score {
+    pub(crate) fn new(name: &str, value: f64) -> Self {
+        Self { name: name.to_owned(), value, redis: None }
+    }
+}
+
+/// What a contender's decisions cost Redis.
+#[derive(Clone, Copy)]
+pub(crate) struct RedisCost {
+    /// Nanoseconds per decision.
+    pub(crate) cpu: f64,
+    /// The share of decisions that went to Redis, from 0 to 1.
+    pub(crate) reached: f64,
 }
 
 pub(crate) struct Outcome {
-    pub(crate) ours: f64,
+    pub(crate) ours: Score,
     /// The best comes first.
     pub(crate) peers: Vec<Score>,
 }
@@ -68,6 +84,6 @@ pub(crate) struct Outcome {
 impl Outcome {
     /// How many times better we are than `peer`. There is no ratio to nothing.
     pub(crate) fn ratio(&self, peer: &Score) -> Option<f64> {
-        (self.ours > 0.0).then(|| peer.value / self.ours)
+        (self.ours.value > 0.0).then(|| peer.value / self.ours.value)
     }
 }

@@ -15,36 +15,52 @@ const COLUMNS: [(&str, usize); 7] = [
     ("Next peer", 29),
 ];
 
+const REDIS_COLUMNS: [(&str, usize); 5] = [
+    ("Work", 52),
+    ("Contender", 27),
+    ("Thousands a second", 18),
+    ("Redis CPU each", 14),
+    ("Reach Redis", 11),
+];
+
 pub(crate) struct Table {
     /// For each mean, its rows' ratios to each peer.
     ratios: BTreeMap<Mean, BTreeMap<String, Vec<f64>>>,
+    /// The lines of a second table, which follows the first.
+    redis: Vec<[String; REDIS_COLUMNS.len()]>,
 }
 
 impl Table {
     pub(crate) fn start() -> Self {
-        print_line(COLUMNS.map(|(heading, _)| heading.to_owned()));
-        print_line(COLUMNS.map(|(_, width)| "-".repeat(width)));
-        Self { ratios: BTreeMap::new() }
+        print_headings(COLUMNS);
+        Self { ratios: BTreeMap::new(), redis: Vec::new() }
     }
 
     pub(crate) fn print(&mut self, row: &Row, outcome: &Outcome) {
-        let Outcome { ours, peers } = outcome;
+        let Outcome { ours: Score { value: ours, .. }, peers } = outcome;
         let best = peers.first().expect("a row has a peer");
         let named = |peer: &Score| format!("{}: {}", peer.name, amount(peer.value, row.unit));
         let (target, met) = match row.target {
             Target::None => (String::new(), None),
-            Target::Ratio(ratio) => (format!("{ratio}×"), Some(ours * ratio <= best.value)),
+            Target::Ratio(ratio) => {
+                (format!("{}×", (ratio * 100.0).round() / 100.0), Some(ours * ratio <= best.value))
+            }
             Target::AtMost(most) => (format!("≤ {}", amount(most, row.unit)), Some(*ours <= most)),
         };
-        print_line([
-            row.name.clone(),
-            amount(*ours, row.unit),
-            named(best),
-            outcome.ratio(best).map(times).unwrap_or_default(),
-            target,
-            met.map_or("", |met| if met { "yes" } else { "no" }).to_owned(),
-            peers.get(1).map(named).unwrap_or_default(),
-        ]);
+        print_line(
+            COLUMNS,
+            [
+                row.name.clone(),
+                amount(*ours, row.unit),
+                named(best),
+                outcome.ratio(best).map(times).unwrap_or_default(),
+                target,
+                met.map_or("", |met| if met { "yes" } else { "no" }).to_owned(),
+                peers.get(1).map(named).unwrap_or_default(),
+            ],
+        );
+        let scores = iter::once(&outcome.ours).chain(peers);
+        self.redis.extend(scores.filter_map(|score| redis_line(row, score)));
         if let Some(mean) = row.mean {
             let ratios = self.ratios.entry(mean).or_default();
             let by_name = peers.iter().map(|peer| (peer.name.as_str(), peer));
@@ -55,6 +71,11 @@ impl Table {
     }
 
     pub(crate) fn finish(self) {
+        if !self.redis.is_empty() {
+            println!();
+            print_headings(REDIS_COLUMNS);
+            self.redis.into_iter().for_each(|line| print_line(REDIS_COLUMNS, line));
+        }
         for (Mean(rows), peers) in self.ratios {
             println!("\nGeometric mean of the {rows}:\n");
             for (peer, ratios) in peers {
@@ -67,8 +88,24 @@ impl Table {
     }
 }
 
-fn print_line(cells: [String; COLUMNS.len()]) {
-    let padded = cells.iter().zip(COLUMNS).map(|(cell, (_, width))| format!("{cell:width$}"));
+fn redis_line(row: &Row, score: &Score) -> Option<[String; REDIS_COLUMNS.len()]> {
+    let cost = score.redis?;
+    Some([
+        row.name.clone(),
+        score.name.clone(),
+        format!("{:.0}", 1e6 / score.value),
+        format!("{:.2} µs", cost.cpu / 1000.0),
+        format!("{:.3}%", cost.reached * 100.0),
+    ])
+}
+
+fn print_headings<const N: usize>(columns: [(&str, usize); N]) {
+    print_line(columns, columns.map(|(heading, _)| heading.to_owned()));
+    print_line(columns, columns.map(|(_, width)| "-".repeat(width)));
+}
+
+fn print_line<const N: usize>(columns: [(&str, usize); N], cells: [String; N]) {
+    let padded = cells.iter().zip(columns).map(|(cell, (_, width))| format!("{cell:width$}"));
     println!("| {} |", padded.collect::<Vec<_>>().join(" | "));
 }
 

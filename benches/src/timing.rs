@@ -42,25 +42,33 @@ impl Contender {
         let mut batches: Vec<_> = batches.collect();
         Self { name, turn: Box::new(move || take_turn_together(name, &mut batches)) }
     }
+
+    fn turn(&mut self) -> f64 {
+        (self.turn)()
+    }
+
+    fn score(&self, turns: Vec<f64>) -> Score {
+        Score::new(self.name, median(turns))
+    }
 }
 
 /// The time of one operation of each contender.
 pub(crate) fn whole(mut contenders: Vec<Contender>) -> Vec<Score> {
-    let turns = alternate(&mut contenders);
-    contenders.iter().zip(turns).map(|(contender, turns)| median(contender, turns)).collect()
+    let turns = alternate(&mut contenders, Contender::turn);
+    contenders.iter().zip(turns).map(|(contender, turns)| contender.score(turns)).collect()
 }
 
 /// The time that each contender takes beyond what `bare` took in the same round.
 pub(crate) fn added(bare: Contender, mut contenders: Vec<Contender>) -> Vec<Score> {
     contenders.push(bare);
-    let mut turns = alternate(&mut contenders);
+    let mut turns = alternate(&mut contenders, Contender::turn);
     let bare = turns.pop().expect("pushed above");
     let beyond_bare =
         |turns: Vec<f64>| turns.iter().zip(&bare).map(|(turn, bare)| turn - bare).collect();
     contenders
         .iter()
         .zip(turns)
-        .map(|(contender, turns)| median(contender, beyond_bare(turns)))
+        .map(|(contender, turns)| contender.score(beyond_bare(turns)))
         .collect()
 }
 
@@ -70,20 +78,21 @@ pub(crate) fn runtime() -> Runtime {
     runtime::Builder::new_current_thread().enable_time().build().expect("a runtime")
 }
 
-fn alternate(contenders: &mut [Contender]) -> Vec<Vec<f64>> {
-    let mut turns = vec![Vec::new(); contenders.len()];
+/// The results of each contender's turns.
+pub(crate) fn alternate<C, T>(contenders: &mut [C], turn: impl Fn(&mut C) -> T) -> Vec<Vec<T>> {
+    let mut turns: Vec<_> = contenders.iter().map(|_| Vec::new()).collect();
     for round in 0..ROUNDS {
         for place in 0..contenders.len() {
             let index = (round + place) % contenders.len();
-            turns[index].push((contenders[index].turn)());
+            turns[index].push(turn(&mut contenders[index]));
         }
     }
     turns
 }
 
-fn median(contender: &Contender, mut turns: Vec<f64>) -> Score {
+pub(crate) fn median(mut turns: Vec<f64>) -> f64 {
     turns.sort_by(f64::total_cmp);
-    Score { name: contender.name.to_owned(), value: turns[turns.len() / 2] }
+    turns[turns.len() / 2]
 }
 
 fn take_turn(name: &str, batch: &mut impl Batch) -> f64 {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use governor::RateLimiter;
-use limiter_core::{Limiter, Quota};
+use limiter_core::Limiter;
 
 use super::Load;
 use crate::keys::{self, Cursor, Keys};
@@ -91,9 +91,7 @@ pub(super) trait Check<K>: Fn(&K) -> bool + Send + Sync + 'static {}
 impl<K, F: Fn(&K) -> bool + Send + Sync + 'static> Check<K> for F {}
 
 pub(super) fn ours<K: Key>(load: Load) -> impl Check<K> {
-    let quota =
-        Quota::token_bucket(1, load.refill).and_then(|quota| quota.with_burst(load.burst.into()));
-    let limiter = Limiter::new(quota.expect("a valid quota"));
+    let limiter = Limiter::new(load.quota());
     move |key: &K| key.is_allowed_by(&limiter)
 }
 

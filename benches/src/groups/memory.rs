@@ -55,7 +55,7 @@ pub(super) fn rows(heap: &Path) -> Vec<Row> {
 /// The process's global allocator must be [`INSTRUMENTED_SYSTEM`].
 pub fn print_heap_scores(row: &str) {
     let row = ROWS.iter().find(|known| known.name == row).expect("a row of the memory group");
-    for Score { name, value } in (row.measure)() {
+    for Score { name, value, .. } in (row.measure)() {
         println!("{value} {name}");
     }
 }
@@ -69,7 +69,7 @@ fn read_heap_scores(heap: &Path, row: &str) -> Vec<Score> {
     assert!(output.status.success(), "the heap program failed");
     let score = |line: &str| {
         let (value, name) = line.split_once(' ')?;
-        Some(Score { name: name.to_owned(), value: value.parse().ok()? })
+        Some(Score::new(name, value.parse().ok()?))
     };
     String::from_utf8_lossy(&output.stdout)
         .lines()
@@ -89,10 +89,7 @@ fn held<K, C: Check<K>>(name: &str, keys: &[K], limiter: impl FnOnce() -> C) -> 
     let limiter = limiter();
     keyed::fill(keys, &limiter);
     let change = region.change();
-    Score {
-        name: name.to_owned(),
-        value: (change.bytes_allocated - change.bytes_deallocated) as f64 / keys.len() as f64,
-    }
+    Score::new(name, (change.bytes_allocated - change.bytes_deallocated) as f64 / keys.len() as f64)
 }
 
 /// How often one operation of `batch` calls the allocator.

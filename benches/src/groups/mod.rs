@@ -5,6 +5,7 @@ mod breaker;
 mod http;
 mod keyed;
 pub(crate) mod memory;
+mod redis;
 mod tower;
 
 use std::path::Path;
@@ -13,9 +14,16 @@ use std::time::Duration;
 use crate::row::Row;
 
 pub(crate) fn all(heap: &Path) -> impl IntoIterator<Item = Row> {
-    [keyed::rows(), memory::rows(heap), tower::rows(), actix::rows(), breaker::rows()]
-        .into_iter()
-        .flatten()
+    [
+        keyed::rows(),
+        memory::rows(heap),
+        tower::rows(),
+        actix::rows(),
+        breaker::rows(),
+        redis::rows(),
+    ]
+    .into_iter()
+    .flatten()
 }
 
 /// A quota, and the verdict that it gives every timed check once each key has been checked once.
@@ -34,6 +42,16 @@ impl Load {
     const ADMIT_ONE_KEY: Self =
         Self { refill: Duration::from_secs(1), burst: 100_000_000, admitted: true };
     const REFUSE: Self = Self { refill: Duration::from_secs(3600), burst: 1, admitted: false };
+
+    fn quota(self) -> limiter_core::Quota {
+        limiter_core::Quota::token_bucket(1, self.refill)
+            .and_then(|quota| quota.with_burst(self.burst.into()))
+            .expect("a valid quota")
+    }
+
+    fn rate_tier_quota(self) -> tower_rate_tier::Quota {
+        tower_rate_tier::Quota::with_window(self.burst, self.refill * self.burst)
+    }
 
     fn governor_quota(self) -> governor::Quota {
         let burst = self.burst.try_into().expect("a burst above zero");

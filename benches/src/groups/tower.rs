@@ -23,7 +23,7 @@ use crate::row::{OURS, Row, Score, Target, Unit};
 use crate::timing::{self, Batch, Contender};
 
 /// tower-rate-tier cannot see the peer address, so every request also names its client in a header.
-const CLIENT: HeaderName = HeaderName::from_static("x-client");
+pub(super) const CLIENT: HeaderName = HeaderName::from_static("x-client");
 
 pub(super) fn rows() -> Vec<Row> {
     let row = |name, target, measure: fn() -> Vec<Score>| {
@@ -77,8 +77,7 @@ fn without_headers() -> Vec<Score> {
 
 pub(super) fn allocations_added() -> Vec<Score> {
     let bare = memory::allocations(unquoted(handler()));
-    let score =
-        |name: &str, allocations: f64| Score { name: name.to_owned(), value: allocations - bare };
+    let score = |name: &str, allocations: f64| Score::new(name, allocations - bare);
     vec![
         score(OURS, memory::allocations(ours_unquoted())),
         score("tower_governor", memory::allocations(tower_governor_unquoted())),
@@ -109,7 +108,7 @@ fn tower_governor_unquoted() -> impl Batch {
 }
 
 fn tower_rate_tier(load: Load) -> TierLimitLayer {
-    let quota = tower_rate_tier::Quota::with_window(load.burst, load.refill * load.burst);
+    let quota = load.rate_tier_quota();
     let identify =
         |headers: &HeaderMap| Some(TierIdentity::new(headers.get(CLIENT)?.to_str().ok()?, "all"));
     TierLimitLayer::new(RateTier::builder().tier("all", quota).build()).identifier_fn(identify)
@@ -124,9 +123,11 @@ fn axum_governor(load: Load) -> axum_governor::GovernorLayer<IpAddr> {
     axum_governor::GovernorLayer::new(config.finish().expect("a valid quota"))
 }
 
-fn handler()
--> impl Service<Request, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send
-{
+pub(super) fn handler()
+-> impl Service<Request, Response = Response<Body>, Error = Infallible, Future: Send>
++ Clone
++ Send
++ Sync {
     service_fn(|request: Request| {
         black_box(&request);
         ready(Ok(Response::new(Body::empty())))
