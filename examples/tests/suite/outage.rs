@@ -16,7 +16,7 @@ use crate::harness::{
     Client, Framework, Layer, PATIENCE, Rig, SECOND, Server, Site, Store, at_once, build, one_limit,
 };
 
-cases!(redis:
+cases!(redis: what_an_outage_refused_is_not_charged_afterwards,
     local_enforces_this_replicas_share,
     allow_lets_everything_pass,
     refuse_is_a_503_that_cors_decorates,
@@ -186,4 +186,22 @@ async fn redis_stays_in_use_when_actix_workers_are_lost() {
         }
     }
     handle.stop(false).await;
+}
+
+async fn what_an_outage_refused_is_not_charged_afterwards(rig: &Rig) {
+    let gate = rig.gate(
+        "limits = { a.rate = '10/day', b = { rate = '100/day', on_outage = 'refuse' } }
+         routes.'*'.limits = ['a', 'b']",
+    );
+    let server = rig.serve_site(crate::harness::Site::behind(&gate));
+    let set_maxmemory = |bytes: u64| {
+        let mut command = limiter_testkit::redis::cmd("CONFIG");
+        command.arg("SET").arg("maxmemory").arg(bytes).exec(&mut rig.redis().connection()).unwrap();
+    };
+    assert_eq!(server.get("/").times(4).await, [200; 4]);
+    set_maxmemory(1);
+    assert_eq!(server.get("/").times(6).await, [503; 6]);
+    set_maxmemory(0);
+    gate.ready().await.unwrap();
+    assert_eq!(server.get("/").await.left_of(), (5, 10));
 }

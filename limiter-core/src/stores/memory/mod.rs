@@ -100,6 +100,16 @@ impl Place<'_> {
         self.update(now, |bucket, now| bucket.correct(correction, now));
     }
 
+    /// Whether a charge now would stay out of the overflow buckets.
+    #[cfg(feature = "redis")]
+    pub(crate) fn has_own_bucket(self, now: Moment) -> bool {
+        let Self { table, digest, .. } = self;
+        let has_room = || table.keys() < table.max_keys.load(Relaxed);
+        has_room()
+            || table.shard(digest).lock().find(digest).is_some()
+            || (table.sweep_next(now) && has_room())
+    }
+
     /// An overflow bucket is left alone: filling it would forgive everyone who shares it.
     pub(crate) fn reset(self) {
         if let Some(state) = self.table.shard(self.digest).lock().find(self.digest) {

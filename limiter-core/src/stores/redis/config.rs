@@ -262,7 +262,7 @@ impl StoreConfig {
 /// A secret kept in a file usually ends in a line break that is no part of it.
 fn variable(field: &str, name: &Secret) -> Result<String, ConfigError> {
     let is_plain =
-        name.0.bytes().all(|b| b.is_ascii_uppercase() || b.is_ascii_digit() || b == b'_');
+        name.0.contains('_') && name.0.bytes().all(|b| b.is_ascii_uppercase() || b == b'_');
     let shown = if is_plain { &name.0 } else { "that it names" };
     let value = env::var(&name.0).ok().filter(|value| !value.trim().is_empty());
     let unset =

@@ -7,6 +7,8 @@ local SILENT_SECONDS = 5
 local now = tonumber(redis.call('TIME')[1])
 local sizes = {}
 for index, key in ipairs(KEYS) do
+  -- Also before the write, so that an ACL which forbids it leaves no key behind.
+  redis.call('EXPIRE', key, SILENT_SECONDS + 1)
   redis.call('ZADD', key, string.format('%d', now), ARGV[1])
   redis.call('EXPIRE', key, SILENT_SECONDS + 1)
   redis.call('ZREMRANGEBYSCORE', key, '-inf', string.format('(%d', now - SILENT_SECONDS))

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -26,6 +26,7 @@ pub(super) struct Health {
 #[derive(Debug, Default)]
 struct Trouble {
     last_strike: Option<Instant>,
+    last_warning: Option<Instant>,
     outage: Option<StoreError>,
 }
 
@@ -75,6 +76,19 @@ impl Health {
         if before.is_none_or(|before| before.kind() != error.kind() && !error.may_be_chance()) {
             let server = &self.endpoint.address;
             tracing::warn!(%server, %error, "Redis is unavailable; limits follow on_outage");
+        }
+    }
+
+    /// Takes note of requests that got no verdict, which need not mean an outage.
+    pub(super) fn missed(&self, error: &StoreError) {
+        const WARN_EVERY: Duration = Duration::from_secs(60);
+        let mut trouble = self.trouble.lock();
+        if trouble.outage.is_none()
+            && trouble.last_warning.is_none_or(|last| last.elapsed() >= WARN_EVERY)
+        {
+            trouble.last_warning = Some(Instant::now());
+            drop(trouble);
+            tracing::warn!(%error, "some requests followed on_outage; if this recurs, raise store.timeout");
         }
     }
 

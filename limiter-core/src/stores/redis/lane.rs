@@ -24,6 +24,9 @@ use super::stopwatch::Stopwatch;
 pub(super) const MOST_WAITING: usize = 32_768;
 /// Calls in flight. With two, Redis works on one while the next fills; more only makes them smaller.
 const DEPTH: usize = 2;
+/// Once a request has queued for a twentieth of its time, more go out, so that a distant server
+/// costs it one round trip, not two.
+const URGENT_DEPTH: usize = 32;
 /// Timeouts in a row after which the connection is taken for dead, even if the server is not.
 const TIMEOUTS_BEFORE_REDIAL: u32 = 2;
 
@@ -136,8 +139,8 @@ impl Lane {
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let now = self.watch.advance();
-        let inbox_closed = self.take_arrivals(cx);
         self.drive(cx);
+        let inbox_closed = self.take_arrivals(cx);
         self.expire(now);
         if let Err(outage) = self.health.check() {
             self.fail_queue(&outage);
@@ -167,6 +170,7 @@ impl Lane {
             if self.queue.len() < MOST_WAITING {
                 self.queue.push_back(waiter);
             } else {
+                self.health.missed(&queue_full());
                 waiter.answer(Err(queue_full()));
             }
         }
@@ -222,6 +226,7 @@ impl Lane {
                         *timeouts = 0;
                     }
                     self.health.answered();
+                    self.watch.saw_reply();
                     return waiters.iter_mut().zip(readings).for_each(|(w, r)| w.answer(Ok(r)));
                 }
                 Err(error) => error,
@@ -255,6 +260,7 @@ impl Lane {
             return;
         }
         let error = self.health.endpoint.timed_out();
+        self.health.missed(&error);
         let sent = self.flights.iter_mut().flat_map(|flight| &mut flight.waiters);
         for waiter in sent.filter(|waiter| waiter.deadline <= now) {
             waiter.answer(Err(error.clone().after_sending()));
@@ -289,10 +295,16 @@ impl Lane {
 
     fn send(&mut self, now: Instant, cx: &mut Context<'_>) {
         let Link::Open { connection, .. } = &mut self.link else { return };
-        // A cluster takes one slot per call, so its calls are many and small.
-        let depth = if self.health.endpoint.in_cluster { MOST_CALLS } else { DEPTH };
+        let urgent =
+            |oldest: &Waiter| oldest.deadline <= self.watch.elapsed + self.timeout * 19 / 20;
+        let depth = match self.queue.front() {
+            // A cluster takes one slot per call, so its calls are many and small.
+            _ if self.health.endpoint.in_cluster => MOST_CALLS,
+            Some(oldest) if urgent(oldest) => URGENT_DEPTH,
+            _ => DEPTH,
+        };
         let before = self.flights.len();
-        for (route, batch, waiters) in next_calls(&mut self.queue, depth - before) {
+        for (route, batch, waiters) in next_calls(&mut self.queue, depth.saturating_sub(before)) {
             let command = batch.command(std::mem::take(&mut self.send_source).then_some(SOURCE));
             let mut reply = match route.asking {
                 true => connection.send_asking(command).boxed(),

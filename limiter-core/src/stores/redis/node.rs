@@ -100,7 +100,12 @@ impl Node {
     /// Runs the real script with a real write, since replicas and full servers answer anything less.
     pub(super) async fn probe(&self, batch: &Batch) -> Result<(), StoreError> {
         let began = Instant::now();
-        let reply = self.control(batch.command(Some(SOURCE))).await;
+        let reply = match self.control(batch.command(None)).await {
+            Err(error) if error.to_string().contains("NOSCRIPT") => {
+                self.control(batch.command(Some(SOURCE))).await
+            }
+            reply => reply,
+        };
         let verdict = reply.and_then(|(value, took)| match batch.readings(&value) {
             Ok(_) if took > self.timeout => Err(self.health.endpoint.timed_out()),
             readings => readings.map(drop),

@@ -12,6 +12,8 @@ use tokio::time::Sleep;
 pub(super) struct Stopwatch {
     pub(super) elapsed: Duration,
     last_poll: Instant,
+    /// What the last poll added.
+    lap: Duration,
     /// A busy lane asks to be polled this often.
     tick: Duration,
     timer: Pin<Box<Sleep>>,
@@ -22,6 +24,7 @@ impl Stopwatch {
         Self {
             elapsed: Duration::ZERO,
             last_poll: Instant::now(),
+            lap: Duration::ZERO,
             tick: (timeout / 20).max(Duration::from_millis(2)),
             timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
         }
@@ -29,9 +32,16 @@ impl Stopwatch {
 
     pub(super) fn advance(&mut self) -> Instant {
         let now = Instant::now();
-        self.elapsed += (now - self.last_poll).min(2 * self.tick);
+        self.lap = (now - self.last_poll).min(2 * self.tick);
+        self.elapsed += self.lap;
         self.last_poll = now;
         now
+    }
+
+    /// A moment that ended in a reply counts for an eighth. A burst that Redis is busily working
+    /// through thus gets time to drain: falling back would over-admit just when it matters.
+    pub(super) fn saw_reply(&mut self) {
+        self.elapsed -= std::mem::take(&mut self.lap) * 7 / 8;
     }
 
     pub(super) fn wake_by(&mut self, deadline: Duration, cx: &mut Context<'_>) {

@@ -94,7 +94,7 @@ impl Store {
         let keys = (0..1_000_000).map(|n| StoredKey::new(&stem, &EncodedKey::of(n)));
         let mut keys = keys.filter(|key| shard.slots.contains(&Slot::of(key.as_bytes())));
         let mut batch = Batch::default();
-        for op in [op, Op::Peek].into_iter().take(if self.topology.is_cluster() { 1 } else { 2 }) {
+        for op in [op, Op::Reset].into_iter().take(if self.topology.is_cluster() { 1 } else { 2 }) {
             if let Some(key) = keys.next() {
                 batch.push(&[Step { key, rule: Rule { quota, op, backdate: true } }]);
             }

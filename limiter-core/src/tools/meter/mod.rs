@@ -70,6 +70,9 @@ pub(crate) struct Charge {
     demand: Option<Demand>,
     #[cfg(feature = "redis")]
     remote: Option<Remote>,
+    /// It was made to a share, and Redis is to be told.
+    #[cfg(feature = "redis")]
+    owing: bool,
     /// `None` until a store has been asked.
     found: Option<(Home, Reading)>,
     taken: bool,
@@ -89,6 +92,8 @@ impl Charge {
             demand,
             #[cfg(feature = "redis")]
             remote: None,
+            #[cfg(feature = "redis")]
+            owing: false,
             found: None,
             taken: false,
         }
@@ -118,6 +123,10 @@ impl Charge {
             && let Some(demand) = self.demand_in(home)
         {
             self.taken = false;
+            #[cfg(feature = "redis")]
+            self.change_debt(|owed| {
+                owed.saturating_sub(self.demand.map_or(0, |d| self.tier.quota.tokens_in(d.amount)))
+            });
             self.correct(home, decision.withdrawal(demand.amount, found.now));
         }
     }

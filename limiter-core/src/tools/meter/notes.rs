@@ -9,7 +9,7 @@ use dashmap::{DashMap, Entry};
 use crate::stores::memory::Digest;
 use crate::values::time::Moment;
 
-/// Past this many, new notes are not kept. Nothing depends on a note being there.
+/// Past this many, new notes are not kept.
 const MOST_NOTES: usize = 65_536;
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 

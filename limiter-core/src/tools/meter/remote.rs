@@ -107,7 +107,7 @@ fn fall_back(errands: &mut [Errand<'_>]) -> Result<(), StoreError> {
     };
     let local = errands.iter_mut().filter(|errand| follows(errand, OnOutage::Local));
     reserve_in_memory(local.map(|errand| &mut *errand.charge).collect());
-    for Errand { charge, failure, .. } in &*errands {
+    for Errand { charge, failure, .. } in &mut *errands {
         if failure.as_ref().is_some_and(|error| !error.may_have_run()) {
             charge.owe();
         }

@@ -1,6 +1,8 @@
 //! One charge to a bucket in Redis, and what this replica remembers about such buckets.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::notes::Notes;
@@ -17,6 +19,9 @@ use crate::values::time::{Clock, Moment};
 /// replica can take effect.
 const REFUSAL_MEMORY: Duration = Duration::from_secs(1);
 
+/// How long after an outage the replicas are given to report what they granted.
+const SETTLING: Duration = Duration::from_secs(10);
+
 /// A meter's place in Redis.
 #[derive(Debug)]
 pub(crate) struct Shared {
@@ -28,6 +33,7 @@ pub(crate) struct Shared {
     empty: Notes<Sighting>,
     /// Tokens granted during an outage, which Redis has yet to be told of.
     owed: Notes<u64>,
+    unsettled_until: AtomicU64,
 }
 
 /// A bucket as Redis had it, some time between `asked` and `heard`.
@@ -48,6 +54,7 @@ impl Shared {
             clock: Clock::system(),
             empty: Notes::new(),
             owed: Notes::new(),
+            unsettled_until: 0.into(),
         }
     }
 }
@@ -135,25 +142,36 @@ impl Charge {
             let seen = Sighting { quota, backlog: found.backlog, asked, heard };
             shared.empty.put(self.digest, asked, REFUSAL_MEMORY, |_| seen);
         }
-        if self.on_outage() == Some(OnOutage::Local) {
-            // An outage then starts from what is left, not from a fresh burst. Just after one,
-            // Redis lacks what other replicas granted, so its word never refills the share.
+        if self.on_outage() == Some(OnOutage::Local)
+            && self.place().has_own_bucket(self.meter.clock.now())
+        {
+            // An outage then starts from what is left, not from a fresh burst. Just after one, Redis
+            // may not have heard from the other replicas yet, and must not refill the share.
             let backlog = found.backlog + if taken { demand.amount } else { 0 };
             let backlog = backlog.min(self.tier.quota.most_backlog());
+            let unsettled = asked.0 < shared.unsettled_until.load(Relaxed);
             self.place().update(self.meter.clock.now(), |bucket, now| {
-                bucket.full_at = bucket.full_at.max(now + backlog);
+                bucket.full_at = (now + backlog).max(if unsettled { bucket.full_at } else { 0 });
             });
         }
     }
 
     /// Takes note of a charge to this replica's share that Redis has certainly not seen.
-    pub(super) fn owe(&self) {
-        if let (true, Some(demand), Some(shared)) = (self.taken, self.demand, &self.meter.shared) {
+    pub(super) fn owe(&mut self) {
+        if let (true, Some(demand)) = (self.taken, self.demand) {
+            self.owing = true;
+            let tokens = self.tier.quota.tokens_in(demand.amount);
+            self.change_debt(|owed| owed.saturating_add(tokens));
+        }
+    }
+
+    /// Does nothing unless this charge is owed.
+    pub(super) fn change_debt(&self, change: impl FnOnce(u64) -> u64) {
+        if let (true, Some(shared)) = (self.owing, &self.meter.shared) {
             let (quota, now) = (&self.tier.quota, shared.clock.now());
-            let more = |owed: Option<u64>| {
-                owed.unwrap_or(0).saturating_add(quota.tokens_in(demand.amount))
-            };
-            shared.owed.put(self.digest, now, quota.duration_of(quota.room) * 2, more);
+            let span = quota.duration_of(quota.room) * 2;
+            shared.owed.put(self.digest, now, span, |owed| change(owed.unwrap_or(0)));
+            shared.unsettled_until.store((now + SETTLING).0, Relaxed);
         }
     }
 
