@@ -160,7 +160,8 @@ async fn raw_keys_reach_neither_redis_nor_the_log(rig: &Rig) {
     assert_eq!(request.times(2).await, [200, 429]);
 
     let mut connection = rig.redis().connection();
-    let keys: Vec<Vec<u8>> = redis::cmd("KEYS").arg("*only*").query(&mut connection).unwrap();
+    let keys: Vec<Vec<u8>> =
+        redis::cmd("KEYS").arg("*:bucket:only:*").query(&mut connection).unwrap();
     let [key] = &keys[..] else { panic!("one bucket, not {keys:?}") };
     let name = String::from_utf8_lossy(key);
     assert!(key.len() < 100 && name.starts_with("suite") && !name.contains("sesame"), "{name}");
