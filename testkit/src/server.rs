@@ -102,7 +102,13 @@ impl RedisServer {
     }
 
     fn replication<T: FromRedisValue>(&self, field: &str) -> Option<T> {
-        self.query::<InfoDict>("INFO replication").get(field)
+        let mut info: Option<InfoDict> = None;
+        // A sentinel that changes a server's role also closes its clients' connections.
+        eventually("INFO is answered", PATIENCE, || {
+            info = redis::cmd("INFO").arg("replication").query(&mut self.connection()).ok();
+            info.is_some()
+        });
+        info?.get(field)
     }
 
     /// Ends the process as a crash would. The port stays reserved for [`restart`](Self::restart).

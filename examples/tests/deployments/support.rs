@@ -104,11 +104,11 @@ impl Site {
         Self(Gate::from_toml(&format!("{rules}\n[store]\n{store}\n{location}")).unwrap())
     }
 
-    async fn get(&self, target: &str) -> Response<impl Sized> {
+    async fn get(&self, target: &str) -> Response<()> {
         let peer = SocketAddr::from(([192, 0, 2, 1], 4_000));
         let request = Request::get(target).extension(peer).body(Body::empty()).unwrap();
         let handler = service_fn(async |_| Ok::<_, Infallible>(Response::new(Body::empty())));
-        GateLayer::new(&self.0).layer(handler).oneshot(request).await.unwrap()
+        GateLayer::new(&self.0).layer(handler).oneshot(request).await.unwrap().map(drop)
     }
 
     pub(crate) async fn status(&self, target: &str) -> u16 {
