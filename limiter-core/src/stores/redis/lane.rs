@@ -240,6 +240,15 @@ impl Lane {
                 if self.health.endpoint.in_cluster
                     && let Some(to) = Redirect::of(&error) =>
             {
+                // Redis 6.2 says ASK when only some keys have moved, and following it would create
+                // the others a second time.
+                let mut keys = waiters.iter().flat_map(|w| &w.job.steps).map(|step| &step.key);
+                let several = keys.next().is_some_and(|first| keys.any(|key| key != first));
+                let to = if several && matches!(to, Redirect::Ask { .. }) {
+                    Redirect::TryAgain
+                } else {
+                    to
+                };
                 return waiters.iter_mut().for_each(|waiter| {
                     let steps = std::mem::take(&mut waiter.job.steps);
                     waiter.send(Answer::Elsewhere(Box::new((steps, to.clone()))));
