@@ -8,7 +8,7 @@ use crate::row::{Mean, Outcome, Row, Score, Target, Unit};
 const COLUMNS: [(&str, usize); 7] = [
     ("Work", 52),
     ("Ours", 9),
-    ("Best peer", 29),
+    ("Best peer", 38),
     ("Ratio", 7),
     ("Target", 8),
     ("Met", 3),
