@@ -24,6 +24,8 @@ use super::stopwatch::Stopwatch;
 pub(super) const MOST_WAITING: usize = 32_768;
 /// Calls in flight. With two, Redis works on one while the next fills; more only makes them smaller.
 const DEPTH: usize = 2;
+/// Fewer requests than this are not worth the fixed cost of a second call.
+const LEAST_SPLIT: usize = 12;
 /// Once a request has queued for a twentieth of its time, more go out, so that a distant server
 /// costs it one round trip, not two.
 const URGENT_DEPTH: usize = 32;
@@ -211,6 +213,13 @@ impl Lane {
             && let Some(flight) = self.flights.pop_front()
         {
             self.land(flight, reply);
+            // The requests just answered run first, so that Redis works on their next call while the
+            // next reply is handed out. A reply left unread must not be taken for a timeout.
+            let in_time = self.next_deadline().is_some_and(|next| self.watch.elapsed < next);
+            if !unusable && in_time && !self.flights.is_empty() && !self.health.endpoint.in_cluster
+            {
+                return cx.waker().wake_by_ref();
+            }
         }
         if unusable {
             self.hang_up();
@@ -313,7 +322,15 @@ impl Lane {
             _ => DEPTH,
         };
         let before = self.flights.len();
-        for (route, batch, waiters) in next_calls(&mut self.queue, depth.saturating_sub(before)) {
+        // An idle lane sends a crowd as two calls, which then take turns.
+        let size = if before == 0 {
+            self.queue.len().div_ceil(DEPTH).max(LEAST_SPLIT)
+        } else {
+            usize::MAX
+        };
+        for (route, batch, waiters) in
+            next_calls(&mut self.queue, depth.saturating_sub(before), size)
+        {
             let command = batch.command(std::mem::take(&mut self.send_source).then_some(SOURCE));
             let mut reply = match route.asking {
                 true => connection.send_asking(command).boxed(),
@@ -346,7 +363,11 @@ impl Lane {
 }
 
 /// Packs the oldest requests into at most `most` calls.
-fn next_calls(queue: &mut VecDeque<Waiter>, most: usize) -> Vec<(Route, Batch, Vec<Waiter>)> {
+fn next_calls(
+    queue: &mut VecDeque<Waiter>,
+    most: usize,
+    size: usize,
+) -> Vec<(Route, Batch, Vec<Waiter>)> {
     let mut calls: Vec<(Route, Batch, Vec<Waiter>)> = Vec::new();
     while let Some(waiter) = queue.pop_front() {
         let Job { steps, route, reply } = &waiter.job;
@@ -355,8 +376,9 @@ fn next_calls(queue: &mut VecDeque<Waiter>, most: usize) -> Vec<(Route, Batch, V
             continue;
         }
         let latest = calls.iter().rposition(|(own, ..)| own == route && !route.alone);
-        let index =
-            latest.filter(|index| calls[*index].1.has_room_for(steps)).unwrap_or(calls.len());
+        let index = latest
+            .filter(|index| calls[*index].2.len() < size && calls[*index].1.has_room_for(steps))
+            .unwrap_or(calls.len());
         if index == most {
             queue.push_front(waiter);
             break;
