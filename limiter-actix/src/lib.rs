@@ -12,10 +12,12 @@
 //! # Ok(()) }
 //! ```
 
+mod body;
 mod middleware;
 mod request;
 
 pub use limiter_core::*;
 
+pub use self::body::GateBody;
 pub use self::middleware::{GateMiddleware, GateService};
 pub use self::request::extension;

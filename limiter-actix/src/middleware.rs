@@ -5,16 +5,17 @@ use std::marker::PhantomData;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
-use actix_web::body::EitherBody;
+use actix_web::body::MessageBody;
 use actix_web::dev::{Payload, Service, ServiceRequest, ServiceResponse, Transform};
 use actix_web::http::StatusCode;
 use actix_web::http::header::{HeaderName, HeaderValue};
 use actix_web::{Error, HttpMessage, HttpResponse};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use limiter_core::adapter::{self, Adapter, Asker, Field, Passage, Upload};
+use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, Passage, Upload};
 use limiter_core::{Gate, RequestView, header_name};
 
+use crate::body::GateBody;
 use crate::request::{Stub, View};
 
 /// Puts a [`Gate`] in front of a whole app, a scope or one resource.
@@ -35,8 +36,9 @@ impl GateMiddleware {
 impl<S, B> Transform<S, ServiceRequest> for GateMiddleware
 where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
+    B: MessageBody,
 {
-    type Response = ServiceResponse<EitherBody<B>>;
+    type Response = ServiceResponse<GateBody<B>>;
     type Error = Error;
     type Transform = GateService<S>;
     type InitError = ();
@@ -58,8 +60,9 @@ pub struct GateService<S> {
 impl<S, B> Service<ServiceRequest> for GateService<S>
 where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
+    B: MessageBody,
 {
-    type Response = ServiceResponse<EitherBody<B>>;
+    type Response = ServiceResponse<GateBody<B>>;
     type Error = Error;
     type Future = Passage<Actix<S, B>>;
 
@@ -80,11 +83,12 @@ pub struct Actix<S, B>(PhantomData<(S, B)>);
 impl<S, B> Adapter for Actix<S, B>
 where
     S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
+    B: MessageBody,
 {
     type Service = Rc<S>;
     type Request = ServiceRequest;
     type Future = S::Future;
-    type Output = Result<ServiceResponse<EitherBody<B>>, Error>;
+    type Output = Result<ServiceResponse<GateBody<B>>, Error>;
     type Stub = Stub;
 
     #[inline]
@@ -125,7 +129,7 @@ where
 
     #[inline]
     fn output(result: Result<ServiceResponse<B>, Error>) -> Self::Output {
-        result.map(ServiceResponse::map_into_left_body)
+        result.map(|response| response.map_body(|_, body| GateBody::inner(body)))
     }
 
     fn respond(
@@ -139,9 +143,9 @@ where
             Asker::Stub(stub) | Asker::Output(stub, Err(_)) => stub.into_request(),
         };
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let response = HttpResponse::with_body(status, body).map_into_boxed_body();
+        let response = HttpResponse::with_body(status, GateBody::own(body));
 
-        Ok(ServiceResponse::new(request, response).map_into_right_body())
+        Ok(ServiceResponse::new(request, response))
     }
 
     fn mark(output: &mut Self::Output) {
@@ -163,10 +167,13 @@ where
     }
 
     #[inline]
-    fn header<'a>(output: &'a Self::Output, name: &'static str) -> Option<&'a [u8]> {
-        // Responses have few headers, so comparing names is faster than parsing and hashing one.
-        let mut headers = output.as_ref().ok()?.headers().iter();
-        headers.find(|(own, _)| own.as_str() == name).map(|(_, value)| value.as_bytes())
+    fn headers(output: &Self::Output) -> impl Iterator<Item = (&str, &[u8])> {
+        let headers = output.iter().flat_map(|response| response.headers().iter());
+        headers.map(|(name, value)| (name.as_str(), value.as_bytes()))
+    }
+
+    fn watch_body(output: Self::Output, watch: BodyWatch) -> Self::Output {
+        output.map(|response| response.map_body(|_, body| body.watched(watch)))
     }
 
     #[inline(always)]

@@ -33,11 +33,13 @@ impl RequestView for View<'_> {
         Some(self.0.peer_addr().map_or(Peer::Unix, |peer| Peer::Ip(peer.ip())))
     }
 
-    fn header_lines<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
-        // Looking a name up would allocate it.
-        let lines =
-            self.0.headers().iter().filter(|(own, _)| own.as_str().eq_ignore_ascii_case(name));
-        lines.for_each(|(_, line)| visit(line.as_bytes()));
+    fn authority(&self) -> Option<&str> {
+        self.0.uri().authority().map(|authority| authority.as_str())
+    }
+
+    #[inline]
+    fn headers<'a>(&'a self, visit: &mut dyn FnMut(&'a str, &'a [u8])) {
+        self.0.headers().iter().for_each(|(name, line)| visit(name.as_str(), line.as_bytes()));
     }
 
     fn identity(&self) -> Option<Identity> {

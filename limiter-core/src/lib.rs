@@ -29,14 +29,18 @@ mod gate;
 
 pub use decisions::breaker::{BreakerConfig, BreakerState, Outcome};
 pub use decisions::decision::Decision;
+pub use decisions::slots::{Concurrency, Priority};
 pub use gate::Gate;
 pub use gate::builder::GateBuilder;
 pub use gate::config::{ClientConfig, Config, KeyPart, Limit, QuotaHeaders, Route};
+pub use gate::head::RequestHead;
 pub use gate::reply::Reply;
 pub use gate::request::{Identity, Peer, RequestView};
+pub use gate::stale::Audience;
+pub use gate::ticket::Answer;
 #[cfg(feature = "redis")]
 pub use stores::redis::{OnOutage, Redis, StoreConfig, TlsConfig};
-pub use tools::backend::{Backend, BackendConfig, CallError};
+pub use tools::backend::{Backend, BackendConfig, CallError, Load};
 pub use tools::limiter::{Limiter, LimiterBuilder};
 #[cfg(feature = "redis")]
 pub use tools::redis_limiter::RedisLimiter;
@@ -51,6 +55,7 @@ pub use values::time::{Clock, ManualClock};
 /// For those who connect the gate to another web framework.
 pub mod adapter {
     pub use crate::gate::adapter::{Adapter, Asker, Field};
+    pub use crate::gate::body::{BodyShape, BodyWatch};
     pub use crate::gate::passage::Passage;
     pub use crate::gate::{serve, start_worker};
     pub use crate::tools::backend::Upload;

@@ -1,11 +1,11 @@
 //! Bodies on their way through the gate.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use limiter_core::adapter::Upload;
+use limiter_core::adapter::{BodyShape, BodyWatch, Upload};
 use pin_project_lite::pin_project;
 
 pin_project! {
@@ -21,7 +21,7 @@ pin_project! {
     #[derive(Debug)]
     #[project = Projection]
     enum Kind<B> {
-        Inner { #[pin] body: B },
+        Inner { #[pin] body: B, watch: Option<Box<BodyWatch>> },
         Own { bytes: Bytes },
     }
 }
@@ -29,11 +29,23 @@ pin_project! {
 impl<B> GateBody<B> {
     #[inline]
     pub(crate) fn inner(body: B) -> Self {
-        Self { kind: Kind::Inner { body } }
+        Self { kind: Kind::Inner { body, watch: None } }
     }
 
     pub(crate) fn own(bytes: Bytes) -> Self {
         Self { kind: Kind::Own { bytes } }
+    }
+}
+
+impl<B: Body> GateBody<B> {
+    pub(crate) fn watched(self, watch: BodyWatch) -> Self {
+        let Kind::Inner { body, .. } = self.kind else { return self };
+        let shape = match body.size_hint().exact() {
+            _ if body.is_end_stream() => BodyShape::Empty,
+            Some(size) => BodyShape::Sized(size),
+            None => BodyShape::Stream,
+        };
+        Self { kind: Kind::Inner { body, watch: watch.follow(shape) } }
     }
 }
 
@@ -52,7 +64,25 @@ impl<B: Body<Data = Bytes>> Body for GateBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         match self.project().kind.project() {
-            Projection::Inner { body } => body.poll_frame(cx),
+            Projection::Inner { mut body, watch } => {
+                let next = ready!(body.as_mut().poll_frame(cx));
+                match (&next, watch.as_mut()) {
+                    (_, None) => {}
+                    (Some(Ok(frame)), Some(watch)) => {
+                        match frame.data_ref() {
+                            Some(chunk) => watch.data(chunk),
+                            None => watch.trailers(),
+                        }
+                        // The server does not poll a body that says it has ended.
+                        if body.is_end_stream() {
+                            watch.end();
+                        }
+                    }
+                    (None, Some(watch)) => watch.end(),
+                    (Some(Err(_)), Some(_)) => *watch = None,
+                }
+                Poll::Ready(next)
+            }
             Projection::Own { bytes } if bytes.is_empty() => Poll::Ready(None),
             Projection::Own { bytes } => Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes))))),
         }
@@ -60,14 +90,14 @@ impl<B: Body<Data = Bytes>> Body for GateBody<B> {
 
     fn is_end_stream(&self) -> bool {
         match &self.kind {
-            Kind::Inner { body } => body.is_end_stream(),
+            Kind::Inner { body, .. } => body.is_end_stream(),
             Kind::Own { bytes } => bytes.is_empty(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.kind {
-            Kind::Inner { body } => body.size_hint(),
+            Kind::Inner { body, .. } => body.size_hint(),
             Kind::Own { bytes } => SizeHint::with_exact(bytes.len() as u64),
         }
     }

@@ -37,10 +37,13 @@ impl<B> RequestView for View<'_, B> {
         other_peer(extensions)
     }
 
-    fn header_lines<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
-        if !self.0.headers().is_empty() {
-            self.0.headers().get_all(name).iter().for_each(|line| visit(line.as_bytes()));
-        }
+    fn authority(&self) -> Option<&str> {
+        self.0.uri().authority().map(|authority| authority.as_str())
+    }
+
+    #[inline]
+    fn headers<'a>(&'a self, visit: &mut dyn FnMut(&'a str, &'a [u8])) {
+        self.0.headers().iter().for_each(|(name, line)| visit(name.as_str(), line.as_bytes()));
     }
 
     fn identity(&self) -> Option<Identity> {

@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
-use limiter_core::adapter::{self, Adapter, Asker, Field, Passage, Upload};
+use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, Passage, Upload};
 use limiter_core::{Gate, RequestView, header_name};
 use tower_layer::Layer;
 use tower_service::Service;
@@ -51,6 +51,7 @@ impl<S, In, Out> Service<Request<In>> for GateService<S>
 where
     S: Service<Request<In>, Response = Response<Out>> + Clone,
     In: Body + 'static,
+    Out: Body,
 {
     type Response = Response<GateBody<Out>>;
     type Error = S::Error;
@@ -78,6 +79,7 @@ impl<S, In, Out> Adapter for Tower<S, In, Out>
 where
     S: Service<Request<In>, Response = Response<Out>> + Clone,
     In: Body + 'static,
+    Out: Body,
 {
     type Service = S;
     type Request = Request<In>;
@@ -143,10 +145,13 @@ where
     }
 
     #[inline]
-    fn header<'a>(output: &'a Self::Output, name: &'static str) -> Option<&'a [u8]> {
-        // Responses have few headers, so comparing names is faster than hashing one.
-        let mut headers = output.as_ref().ok()?.headers().iter();
-        headers.find(|(own, _)| own.as_str() == name).map(|(_, value)| value.as_bytes())
+    fn headers(output: &Self::Output) -> impl Iterator<Item = (&str, &[u8])> {
+        let headers = output.iter().flat_map(|response| response.headers().iter());
+        headers.map(|(name, value)| (name.as_str(), value.as_bytes()))
+    }
+
+    fn watch_body(output: Self::Output, watch: BodyWatch) -> Self::Output {
+        output.map(|response| response.map(|body| body.watched(watch)))
     }
 
     #[inline(always)]

@@ -8,6 +8,8 @@ use crate::values::time::{Moment, nanos};
 
 /// The window slides in this many steps.
 const SLICES: usize = 10;
+/// A breaker that keeps reopening stays open for up to 2^4 times `open_for`.
+const MOST_DOUBLINGS: u32 = 4;
 const LONGEST_SPAN: Duration = Duration::from_secs(365 * 86_400);
 
 /// Fails unless `span` is a usable timeout or window.
@@ -128,18 +130,48 @@ pub(crate) struct Breaker {
     generation: Generation,
     phase: Phase,
     window: Window,
+    /// The openings since it was last closed.
+    openings: u32,
+    jitter: fastrand::Rng,
 }
 
 #[derive(Debug, Clone, Copy)]
 enum Phase {
     Closed,
-    Open { until: Moment },
-    HalfOpen { running: u64, passed: u64 },
+    Open {
+        until: Moment,
+    },
+    HalfOpen {
+        running: u64,
+        passed: u64,
+    },
+    /// Held there by an operator.
+    Forced {
+        open: bool,
+    },
 }
 
 impl Breaker {
-    pub(crate) fn new(config: BreakerConfig) -> Self {
-        Self { config, generation: Generation(1), phase: Phase::Closed, window: Window::default() }
+    /// `seed` must differ between replicas, so that they do not probe in step.
+    pub(crate) fn new(config: BreakerConfig, seed: u64) -> Self {
+        let (generation, jitter) = (Generation(1), fastrand::Rng::with_seed(seed));
+        Self {
+            config,
+            generation,
+            phase: Phase::Closed,
+            window: Window::default(),
+            openings: 0,
+            jitter,
+        }
+    }
+
+    /// Holds it open or closed; `None` lets it start afresh, closed.
+    pub(crate) fn force(&mut self, open: Option<bool>) {
+        match (open, self.phase) {
+            (Some(open), _) => self.enter(Phase::Forced { open }),
+            (None, Phase::Forced { .. }) => self.enter(Phase::Closed),
+            (None, _) => {}
+        }
     }
 
     pub(crate) fn generation(&self) -> Generation {
@@ -148,8 +180,8 @@ impl Breaker {
 
     pub(crate) fn state(&self) -> BreakerState {
         match self.phase {
-            Phase::Closed => BreakerState::Closed,
-            Phase::Open { .. } => BreakerState::Open,
+            Phase::Closed | Phase::Forced { open: false } => BreakerState::Closed,
+            Phase::Open { .. } | Phase::Forced { open: true } => BreakerState::Open,
             Phase::HalfOpen { .. } => BreakerState::HalfOpen,
         }
     }
@@ -162,7 +194,8 @@ impl Breaker {
             Phase::HalfOpen { running, passed } if running + passed >= self.config.probes => {
                 return Err(Refusal::SOON);
             }
-            Phase::HalfOpen { .. } | Phase::Closed => {}
+            Phase::Forced { open: true } => return Err(self.config.open_for),
+            Phase::HalfOpen { .. } | Phase::Closed | Phase::Forced { open: false } => {}
         }
         Ok(())
     }
@@ -193,7 +226,7 @@ impl Breaker {
         self.step_aside(&mut permit);
         let failed = outcome == Outcome::Failure;
         let opens = match &mut self.phase {
-            Phase::Open { .. } => false,
+            Phase::Open { .. } | Phase::Forced { .. } => false,
             Phase::Closed if outcome == Outcome::Ignore => false,
             Phase::Closed => {
                 self.window.slide(now, self.config.window / SLICES as u32);
@@ -210,7 +243,19 @@ impl Breaker {
             }
         };
         if opens {
-            self.enter(Phase::Open { until: now + self.config.open_for });
+            let until = now + self.next_wait();
+            self.enter(Phase::Open { until });
+        }
+    }
+
+    /// One failed probe may be bad luck. From the second, the wait doubles, less up to a quarter.
+    fn next_wait(&mut self) -> Duration {
+        self.openings = self.openings.saturating_add(1);
+        match self.openings.saturating_sub(2).min(MOST_DOUBLINGS) {
+            0 => self.config.open_for,
+            doublings => {
+                (self.config.open_for * (1 << doublings)).mul_f64(1.0 - self.jitter.f64() / 4.0)
+            }
         }
     }
 
@@ -231,6 +276,9 @@ impl Breaker {
     }
 
     fn enter(&mut self, phase: Phase) {
+        if let Phase::Closed = phase {
+            self.openings = 0;
+        }
         self.phase = phase;
         self.generation.0 += 1;
         self.window = Window::default();

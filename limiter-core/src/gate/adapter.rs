@@ -5,6 +5,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 
+use super::body::BodyWatch;
 use super::request::RequestView;
 use crate::tools::backend::Upload;
 
@@ -118,12 +119,21 @@ pub trait Adapter {
     /// `None` for an error that will not become a response.
     fn status(output: &Self::Output) -> Option<u16>;
 
-    /// The first line of a response header.
-    fn header<'a>(output: &'a Self::Output, name: &'static str) -> Option<&'a [u8]>;
+    /// The name, in lower case, and the value of each of a response's header lines.
+    fn headers(output: &Self::Output) -> impl Iterator<Item = (&str, &[u8])>;
+
+    /// Has the body of the service's response report to `watch`.
+    fn watch_body(output: Self::Output, watch: BodyWatch) -> Self::Output;
 
     /// Replaces a header.
     fn set_header(output: &mut Self::Output, field: Field, value: Bytes);
 
     /// Adds a header line, unless HTTP forbids its name or value.
     fn append_header(output: &mut Self::Output, name: &str, value: Bytes);
+}
+
+/// The first line of a response header. Responses have few, so comparing beats hashing the name.
+#[inline]
+pub(super) fn header<'a, A: Adapter>(output: &'a A::Output, name: &str) -> Option<&'a [u8]> {
+    A::headers(output).find(|(own, _)| *own == name).map(|(_, value)| value)
 }

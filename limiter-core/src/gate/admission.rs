@@ -10,13 +10,14 @@ use super::headers::Report;
 use super::hints::Hints;
 use super::identity::Caller;
 use super::limit::{Level, LimitRule};
-use super::reply::{Reply, problem_body};
+use super::plan::{Cost, Guards, Plan};
 use super::request::RequestView;
 use super::routes::Matches;
-use super::rules::{Cost, Guards, Plan, Rules};
+use super::rules::Rules;
 use crate::decisions::bucket::Demand;
 use crate::decisions::decision::Decision;
 use crate::stores::memory::{Place, Request, reserve_all};
+use crate::tools::backend::Slot;
 use crate::tools::meter::{Charge, Pending};
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::Moment;
@@ -26,6 +27,8 @@ pub(super) struct Verdict {
     pub(super) refusal: Option<Refusal>,
     pub(super) guards: Guards,
     pub(super) report: Option<Report>,
+    /// Set if the request has waited for one.
+    pub(super) slot: Option<Slot>,
 }
 
 impl Verdict {
@@ -43,11 +46,12 @@ impl Verdict {
             refusal: decision.reason().map(refusal),
             guards,
             report: rules.families.any().then(report),
+            slot: None,
         }
     }
 
     fn refusing(refusal: Refusal, guards: Guards) -> Self {
-        Self { refusal: Some(refusal), guards, report: None }
+        Self { refusal: Some(refusal), guards, report: None, slot: None }
     }
 }
 
@@ -65,7 +69,7 @@ impl From<Verdict> for Admission {
     #[inline(always)]
     fn from(verdict: Verdict) -> Self {
         match verdict {
-            Verdict { refusal: None, guards, report } if guards == Guards::default() => {
+            Verdict { refusal: None, guards, report, .. } if guards == Guards::default() => {
                 Self::Open(report)
             }
             _ => Self::Now(verdict),
@@ -95,7 +99,7 @@ impl<'a> Tightest<'a> {
     fn verdict(&self, rules: &Rules, guards: Guards) -> Verdict {
         match &self.0 {
             Some((limit, level, decision)) => Verdict::of(rules, limit, level, decision, guards),
-            None => Verdict { refusal: None, guards, report: None },
+            None => Verdict { refusal: None, guards, report: None, slot: None },
         }
     }
 }
@@ -132,8 +136,14 @@ impl Rules {
     ) -> Admission {
         let mut merged = Plan::default();
         let plan = Plan::of(caller.matches, &mut merged);
-        self.charge(caller, plan, now)
-            .unwrap_or_else(|refusal| Verdict::refusing(refusal, plan.guards).into())
+        let mut guards = plan.guards;
+        if let (Some(_), Some(hook)) = (guards.backend, &self.context.hooks.priority) {
+            guards.priority = hook(caller.request).or(guards.priority);
+        }
+        self.charge(caller, plan, guards, now).unwrap_or_else(|refusal| {
+            // It is uncharged, so a stand-in would be unthrottled.
+            Verdict::refusing(refusal, Guards::default()).into()
+        })
     }
 
     #[inline(always)]
@@ -141,11 +151,15 @@ impl Rules {
         self: &Arc<Self>,
         caller: &Caller<'_, '_, impl RequestView>,
         plan: &Plan,
+        guards: Guards,
         now: Moment,
     ) -> Result<Admission, Refusal> {
-        let guards = plan.guards;
-        if let (Some(backend), None) = (self.backend(guards), guards.fallback) {
-            backend.check(now)?;
+        let has_stand_in = || self.has_stand_in(guards, caller.request);
+        if guards.fallback.is_none() {
+            let backend =
+                self.backend(guards).map(|b| b.check(guards.priority.unwrap_or_default(), now));
+            let unserved = guards.switch().and(backend.unwrap_or(Ok(())));
+            unserved.or_else(|refusal| if has_stand_in() { Ok(()) } else { Err(refusal) })?;
         }
 
         // Memory goes first: what it refuses never reaches Redis.
@@ -198,7 +212,8 @@ impl Rules {
                 Charge::like(&self.limits[limit].meter, request).taken_at(request.found),
             );
         }
-        Ok(Admission::Later(Box::pin(self.clone().wait(held, guards))))
+        let degradable = guards.fallback.is_some() || (guards.stale.is_some() && has_stand_in());
+        Ok(Admission::Later(Box::pin(self.clone().wait(held, guards, degradable))))
     }
 
     #[inline(always)]
@@ -231,12 +246,17 @@ impl Rules {
         Ok(Charge::new(limit.meter.clone(), limit.level.tier, digest, demand).remote(remote))
     }
 
-    async fn wait(self: Arc<Self>, #[allow(unused_mut)] mut held: Held, guards: Guards) -> Verdict {
+    async fn wait(
+        self: Arc<Self>,
+        #[allow(unused_mut)] mut held: Held,
+        guards: Guards,
+        degradable: bool,
+    ) -> Verdict {
         #[cfg(feature = "redis")]
         let outage = {
             use crate::tools::meter::{charge_queues, charge_remote};
             let outage = charge_remote(&mut held.charges.0).await.is_err();
-            if !outage || guards.fallback.is_some() {
+            if !outage || degradable {
                 charge_queues(&mut held.charges.0);
             }
             outage
@@ -252,7 +272,7 @@ impl Rules {
         }
         let verdict = tightest.verdict(&self, guards);
         // A degraded answer is throttled like any other, as far as that is possible.
-        if verdict.refusal.is_none() && (!outage || guards.fallback.is_some()) {
+        if verdict.refusal.is_none() && (!outage || degradable) {
             if let Some(delay) = held.charges.delay() {
                 self.context.clock.timer(self.context.clock.now() + delay).await;
             }
@@ -263,28 +283,6 @@ impl Rules {
             return Verdict::refusing(refusal, guards);
         }
         verdict
-    }
-
-    /// The route's degraded answer if it has one for this refusal, else the refusal's own reply.
-    pub(super) fn reply(&self, refusal: &Refusal, guards: Guards) -> Reply {
-        let reason = refusal.reason();
-        if let Some(fallback) = self.fallback(guards).filter(|_| reason.is_degradable()) {
-            return fallback.clone().degraded(reason);
-        }
-        let limit = refusal.name().filter(|_| reason == Reason::RateLimited);
-        let limit = limit.and_then(|name| self.limit(name));
-        let body = limit.map_or_else(|| problem_body(refusal), |limit| limit.problem.clone());
-        let reply = Reply::problem(refusal, body);
-        match &self.context.hooks.reply {
-            Some(hook) => Reply { retry_after: reply.retry_after, ..hook(refusal, reply) },
-            None => reply,
-        }
-    }
-
-    pub(super) fn limit(&self, name: &str) -> Option<&LimitRule> {
-        let lower = |name| str::bytes(name).map(|byte| byte.to_ascii_lowercase());
-        let at = self.limits.binary_search_by(|limit| lower(&limit.meter.name).cmp(lower(name)));
-        self.limits.get(at.ok()?)
     }
 }
 

@@ -6,10 +6,15 @@ use std::sync::Arc;
 
 use super::Gate;
 use super::config::{ClientConfig, Config, Limit, QuotaHeaders, Route};
+use super::degrade::FallbackFn;
+use super::head::RequestHead;
 use super::identity::KeyFn;
 use super::reply::Reply;
 use super::request::RequestView;
 use super::rules::{Context, Rules};
+use super::ticket::Answer;
+use crate::decisions::breaker::Outcome;
+use crate::decisions::slots::Priority;
 #[cfg(feature = "redis")]
 use crate::stores::redis::{Redis, StoreConfig};
 use crate::tools::backend::BackendConfig;
@@ -18,6 +23,8 @@ use crate::values::refusal::Refusal;
 use crate::values::time::Clock;
 
 type ReplyFn = Box<dyn Fn(&Refusal, Reply) -> Reply + Send + Sync>;
+type PriorityFn = Box<dyn Fn(&dyn RequestView) -> Option<Priority> + Send + Sync>;
+pub(super) type FailureFn = Box<dyn Fn(&Answer<'_>) -> Option<Outcome> + Send + Sync>;
 
 /// The user's closures.
 #[derive(Default)]
@@ -25,6 +32,10 @@ pub(super) struct Hooks {
     /// By name, in lower case.
     pub(super) keys: BTreeMap<String, KeyFn>,
     pub(super) reply: Option<ReplyFn>,
+    pub(super) priority: Option<PriorityFn>,
+    pub(super) failure: Option<FailureFn>,
+    /// With the patterns of their routes, as typed.
+    pub(super) fallbacks: Vec<(String, FallbackFn)>,
 }
 
 /// Builds a [`Gate`]: from settings in code, or from a file's [`Config`] with hooks added.
@@ -108,6 +119,41 @@ impl GateBuilder {
         reply: impl Fn(&Refusal, Reply) -> Reply + Send + Sync + 'static,
     ) -> Self {
         self.hooks.reply = Some(Box::new(reply));
+        self
+    }
+
+    /// Sets a request's priority, such as from its user; `None` leaves the route's.
+    pub fn priority_fn(
+        mut self,
+        priority: impl Fn(&dyn RequestView) -> Option<Priority> + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.priority = Some(Box::new(priority));
+        self
+    }
+
+    /// Decides what a handler's answer tells the breaker; `None` leaves it to the usual rule, by
+    /// which a 5xx or an error is a failure.
+    pub fn failure_fn(
+        mut self,
+        failure: impl Fn(&Answer<'_>) -> Option<Outcome> + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.failure = Some(Box::new(failure));
+        self
+    }
+
+    /// Gives the route with this `pattern` a fallback in code. It runs if there is no stale copy.
+    /// If it gives `None`, or nothing within 5 s, the route's fixed fallback or the refusal is sent.
+    pub fn fallback_fn<F>(
+        mut self,
+        pattern: impl Into<String>,
+        fallback: impl Fn(RequestHead, Refusal) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Option<Reply>> + Send + 'static,
+    {
+        let fallback: FallbackFn =
+            Arc::new(move |request, refusal| Box::pin(fallback(request, refusal)));
+        self.hooks.fallbacks.push((pattern.into(), fallback));
         self
     }
 

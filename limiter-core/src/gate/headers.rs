@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::adapter::{Adapter, Field};
+use super::adapter::{Adapter, Field, header};
 use super::config::QuotaHeaders;
 use crate::decisions::decision::Decision;
 use crate::values::quota::gcd;
@@ -87,7 +87,7 @@ impl Report {
     /// A limit that refused is the tightest, whatever it has left.
     #[inline(always)]
     fn is_tighter_than<A: Adapter>(&self, output: &A::Output, field: Field) -> bool {
-        A::header(output, field.name()).is_none_or(|theirs| self.beats::<A>(output, theirs))
+        header::<A>(output, field.name()).is_none_or(|theirs| self.beats::<A>(output, theirs))
     }
 
     #[cold]
@@ -95,7 +95,8 @@ impl Report {
         let read = |text: &str| text.split(';').next()?.trim().parse::<u64>().ok();
         let theirs = str::from_utf8(theirs).ok().and_then(|text| read(text.rsplit(";a=").next()?));
         let refills_later = || {
-            let reset = A::header(output, Field::Reset.name()).and_then(|v| str::from_utf8(v).ok());
+            let reset =
+                header::<A>(output, Field::Reset.name()).and_then(|v| str::from_utf8(v).ok());
             reset.and_then(read).is_some_and(|reset| self.reset > reset)
         };
         theirs.is_none_or(|theirs| {

@@ -8,9 +8,10 @@ use bytes::Bytes;
 use super::config::{KeyPart, Limit};
 use super::hints::IdentityHint;
 use super::identity::{Caller, Networks, Source};
+use super::plan::Rule;
 use super::reply::problem_body;
 use super::request::{RequestView, is_token};
-use super::rules::{Context, Rule};
+use super::rules::Context;
 use crate::stores::memory::{Table, Tier, require_max_keys};
 #[cfg(feature = "redis")]
 use crate::stores::redis::OnOutage;

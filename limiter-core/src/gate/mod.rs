@@ -2,17 +2,24 @@
 
 pub(crate) mod adapter;
 mod admission;
+pub(crate) mod body;
 pub(crate) mod builder;
 pub(crate) mod config;
+mod degrade;
+mod describe;
+pub(crate) mod head;
 mod headers;
 mod hints;
 mod identity;
 mod limit;
 pub(crate) mod passage;
+mod plan;
 pub(crate) mod reply;
 pub(crate) mod request;
 mod routes;
 mod rules;
+pub(crate) mod stale;
+pub(crate) mod ticket;
 
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

@@ -7,15 +7,20 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use futures_util::future::BoxFuture;
 use pin_project_lite::pin_project;
 
 use super::adapter::{Adapter, Asker, Field};
 use super::admission::{Admission, Verdict, Wait};
+use super::degrade::StandIn;
+use super::head::RequestHead;
 use super::headers::{Report, number};
+use super::plan::Guards;
 use super::reply::Reply;
-use super::rules::{Guards, Rules};
-use crate::decisions::breaker::Outcome;
-use crate::tools::backend::{Backend, Call};
+use super::request::RequestView;
+use super::rules::Rules;
+use super::ticket::Ticket;
+use crate::tools::backend::{Call, Entry};
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::Timer;
 
@@ -36,9 +41,11 @@ pin_project! {
         // The handler runs, and only headers are left to add.
         Open { #[pin] future: A::Future, report: Option<Report> },
         // The handler runs under a breaker, a timeout or a fallback.
-        Guarded { #[pin] future: A::Future, #[pin] timer: Option<Timer>, ticket: Ticket<A> },
-        // The only state that allocates.
+        Guarded { #[pin] future: A::Future, #[pin] timer: Option<Timer>, ticket: Ticket, stub: A::Stub },
+        // Redis, a leaky bucket or a slot is awaited.
         Waiting { waiting: Box<Waiting<A>> },
+        // A fallback in code runs.
+        Degrading { degrading: Box<Degrading<A>> },
         Answered { output: A::Output },
         Finished,
     }
@@ -53,13 +60,17 @@ struct Waiting<A: Adapter> {
     request: A::Request,
 }
 
-/// What a guarded request holds while its handler runs.
-struct Ticket<A: Adapter> {
-    rules: Arc<Rules>,
-    guards: Guards,
+/// A request that is not served.
+struct Unserved<A: Adapter> {
+    refusal: Refusal,
     report: Option<Report>,
-    call: Option<Call<Backend>>,
-    stub: A::Stub,
+    asker: AskerOf<A>,
+}
+
+struct Degrading<A: Adapter> {
+    rules: Arc<Rules>,
+    reply: BoxFuture<'static, Option<Reply>>,
+    unserved: Unserved<A>,
 }
 
 impl<A: Adapter> Passage<A> {
@@ -90,14 +101,47 @@ impl<A: Adapter> State<A> {
         service: &mut A::Service,
         request: A::Request,
     ) -> Self {
-        let Verdict { refusal, guards, report } = verdict;
-        match refusal {
-            None if guards == Guards::default() => {
+        let Verdict { refusal, guards, report, slot } = verdict;
+        let backend = rules.backend(guards).map(|backend| (backend, rules.context.clock.now()));
+        let entry = match (refusal.map_or_else(|| guards.switch(), Err), backend) {
+            (Err(refusal), _) => Err(refusal),
+            (Ok(()), Some((backend, now))) if slot.is_none() => {
+                backend.enter(guards.priority.unwrap_or_default(), now)
+            }
+            (Ok(()), _) => Ok(Entry::Now(slot)),
+        };
+        let call = match entry {
+            Ok(Entry::Now(slot)) => {
+                backend.map(|(backend, now)| Call::start(backend.clone(), slot, now)).transpose()
+            }
+            Ok(Entry::Queued(queued)) => {
+                let wait = Box::pin(async move {
+                    let (slot, refusal) = match queued.slot().await {
+                        Ok(slot) => (Some(slot), None),
+                        Err(refusal) => (None, Some(refusal)),
+                    };
+                    Verdict { refusal, guards, report, slot }
+                });
+                return Self::waiting(rules, wait, service, request);
+            }
+            Err(refusal) => Err(refusal),
+        };
+        match call {
+            Ok(None) if guards == Guards::default() => {
                 Self::Open { future: A::call(service, request), report }
             }
-            None => Self::guarded(rules, guards, report, service, request),
-            Some(refusal) => {
-                Self::refused(rules, &refusal, guards, report, Asker::Request(request))
+            Ok(call) => Self::guarded(
+                Ticket { rules: rules.clone(), guards, report, call, head: None },
+                service,
+                request,
+            ),
+            Err(refusal) => {
+                let stand_in = rules.stand_in(&refusal, guards, Some(&A::view(&request)));
+                Self::unserved(
+                    rules,
+                    stand_in,
+                    Unserved { refusal, report, asker: Asker::Request(request) },
+                )
             }
         }
     }
@@ -116,40 +160,63 @@ impl<A: Adapter> State<A> {
     }
 
     #[inline]
-    fn guarded(
-        rules: &Arc<Rules>,
-        guards: Guards,
-        report: Option<Report>,
-        service: &mut A::Service,
-        mut request: A::Request,
-    ) -> Self {
-        let start = |backend: &Backend| Call::start(backend.clone(), rules.context.clock.now());
-        let mut call = match rules.backend(guards).map(start).transpose() {
-            Ok(call) => call,
-            Err(refusal) => {
-                return Self::refused(rules, &refusal, guards, report, Asker::Request(request));
-            }
-        };
+    fn guarded(mut ticket: Ticket, service: &mut A::Service, mut request: A::Request) -> Self {
+        if ticket.rules.needs_head(ticket.guards) {
+            let head = RequestHead::of(&A::view(&request));
+            ticket.head = Some(Box::new((head, ticket.rules.context.clock.now())));
+        }
         let stub = A::stub(&request);
-        let future = match &mut call {
+        let future = match &mut ticket.call {
             Some(call) => {
                 A::watch_upload(&mut request, || call.watch_upload());
                 call.run(|| A::call(service, request))
             }
             None => A::call(service, request),
         };
-        let ticket = Ticket { rules: rules.clone(), guards, report, call, stub };
-        Self::Guarded { future, timer: None, ticket }
+        Self::Guarded { future, timer: None, ticket, stub }
     }
 
-    fn refused(
-        rules: &Rules,
-        refusal: &Refusal,
-        guards: Guards,
-        report: Option<Report>,
-        asker: AskerOf<A>,
-    ) -> Self {
-        Self::answered(respond::<A>(asker, rules.reply(refusal, guards)), report)
+    /// `Err` is the timeout.
+    fn concluded(mut ticket: Ticket, stub: A::Stub, result: Result<A::Output, Refusal>) -> Self {
+        let (refusal, asker) = match result {
+            Ok(output) if ticket.judge::<A>(&output) => {
+                (Refusal::new(Reason::HandlerFailed), Asker::Output(stub, output))
+            }
+            Ok(output) => return Self::answered(ticket.watch_body::<A>(output), ticket.report),
+            Err(refusal) => (refusal, Asker::Stub(stub)),
+        };
+        let head = ticket.head.as_ref().map(|head| &head.0 as &dyn RequestView);
+        match (ticket.rules.stand_in(&refusal, ticket.guards, head), asker) {
+            (StandIn::None, Asker::Output(_, output)) => {
+                Self::answered(ticket.watch_body::<A>(output), ticket.report)
+            }
+            (stand_in, asker) => Self::unserved(
+                &ticket.rules,
+                stand_in,
+                Unserved { refusal, report: ticket.report, asker },
+            ),
+        }
+    }
+
+    #[inline]
+    fn unserved(rules: &Arc<Rules>, stand_in: StandIn, unserved: Unserved<A>) -> Self {
+        let output = match (stand_in, unserved) {
+            (StandIn::Later(reply), unserved) => {
+                return Self::Degrading {
+                    degrading: Box::new(Degrading { rules: rules.clone(), reply, unserved }),
+                };
+            }
+            (StandIn::None, Unserved { asker: Asker::Output(_, output), report, .. }) => {
+                (output, report)
+            }
+            (StandIn::None, Unserved { refusal, report, asker }) => {
+                (respond::<A>(asker, rules.reply(&refusal)), report)
+            }
+            (StandIn::Now(reply), Unserved { report, asker, .. }) => {
+                (respond::<A>(asker, reply), report)
+            }
+        };
+        Self::answered(output.0, output.1)
     }
 
     #[inline]
@@ -164,13 +231,14 @@ impl<A: Adapter> State<A> {
     #[inline(never)]
     fn poll_step(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self> {
         match self.as_mut().project() {
-            Projection::Guarded { future, timer, ticket } => {
+            Projection::Guarded { future, timer, ticket, .. } => {
                 let result = match &mut ticket.call {
                     Some(call) => ready!(call.poll(future, timer, cx)),
                     None => Ok(ready!(future.poll(cx))),
                 };
-                if let Replaced::Guarded { ticket, .. } = self.project_replace(Self::Finished) {
-                    return Poll::Ready(ticket.conclude(result.map(A::output)));
+                if let Replaced::Guarded { ticket, stub, .. } = self.project_replace(Self::Finished)
+                {
+                    return Poll::Ready(Self::concluded(ticket, stub, result.map(A::output)));
                 }
             }
             Projection::Waiting { waiting } => {
@@ -190,43 +258,20 @@ impl<A: Adapter> State<A> {
                     return Poll::Ready(Self::enter(&rules, verdict, &mut service, request));
                 }
             }
+            Projection::Degrading { degrading } => {
+                let stand_in =
+                    ready!(degrading.reply.as_mut().poll(cx)).map_or(StandIn::None, StandIn::Now);
+                if let Replaced::Degrading { degrading } = self.project_replace(Self::Finished) {
+                    return Poll::Ready(Self::unserved(
+                        &degrading.rules,
+                        stand_in,
+                        degrading.unserved,
+                    ));
+                }
+            }
             Projection::Open { .. } | Projection::Answered { .. } | Projection::Finished => {}
         }
         Poll::Pending
-    }
-}
-
-impl<A: Adapter> Ticket<A> {
-    /// `Err` is the timeout.
-    fn conclude(self, result: Result<A::Output, Refusal>) -> State<A> {
-        let Self { rules, guards, report, mut call, stub } = self;
-        let output = match result {
-            Ok(output) => output,
-            Err(refusal) => {
-                return State::refused(&rules, &refusal, guards, report, Asker::Stub(stub));
-            }
-        };
-        let failed = A::status(&output).is_none_or(|status| status >= 500);
-        if let Some(call) = &mut call {
-            call.finish(match failed {
-                _ if is_from_a_gate::<A>(&output) => Outcome::Ignore,
-                true => Outcome::Failure,
-                false => Outcome::Success,
-            });
-        }
-        if failed && guards.fallback.is_some() {
-            let refusal = Refusal::new(Reason::HandlerFailed);
-            return State::refused(&rules, &refusal, guards, report, Asker::Output(stub, output));
-        }
-        State::answered(output, report)
-    }
-}
-
-/// Whether `output` is the refusal of a gate further in, which says nothing about the backend.
-fn is_from_a_gate<A: Adapter>(output: &A::Output) -> bool {
-    match A::status(output) {
-        Some(429) => A::header(output, Field::RetryAfter.name()).is_some(),
-        _ => A::is_marked(output),
     }
 }
 

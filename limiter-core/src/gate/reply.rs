@@ -96,6 +96,8 @@ pub(super) fn problem_body(refusal: &Refusal) -> Bytes {
         Reason::RateLimited => "Too many requests. Try again after the time in Retry-After.",
         Reason::CostTooHigh => "The request costs more than the limit ever allows.",
         Reason::BreakerOpen => "The backend is failing, and is being given time to recover.",
+        Reason::Overloaded => "The backend is too busy.",
+        Reason::SwitchedOff => "This is switched off for now.",
         Reason::StoreUnavailable => "The rate limit cannot be checked just now.",
         Reason::Timeout => "The backend did not answer in time.",
         Reason::HandlerFailed => "The backend failed.",

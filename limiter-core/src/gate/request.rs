@@ -45,6 +45,9 @@ pub trait RequestView {
     /// The method, such as `GET`.
     fn method(&self) -> &str;
 
+    /// The host and port in the URI, as HTTP/2 sends them.
+    fn authority(&self) -> Option<&str>;
+
     /// The whole path as the client sent it, also inside a nested router.
     fn path(&self) -> &str;
 
@@ -54,8 +57,17 @@ pub trait RequestView {
     /// `None` if the server did not pass it on.
     fn peer(&self) -> Option<Peer>;
 
+    /// Calls `visit` with the name, in lower case, and the value of each header line.
+    fn headers<'a>(&'a self, visit: &mut dyn FnMut(&'a str, &'a [u8]));
+
     /// Calls `visit` with each line of the header `name`, first to last.
-    fn header_lines<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8]));
+    fn header_lines<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
+        self.headers(&mut |own, line| {
+            if own.eq_ignore_ascii_case(name) {
+                visit(line);
+            }
+        });
+    }
 
     /// The identity in the request's extensions.
     fn identity(&self) -> Option<Identity>;

@@ -1,18 +1,19 @@
 //! A configuration, checked and made ready for requests. The file and the builder both end here.
 
-use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use smallvec::SmallVec;
 
 use super::builder::Hooks;
-use super::config::{Config, Route, field};
+use super::config::{Config, KeyPart, Route, field};
 use super::headers::Families;
 use super::identity::Clients;
 use super::limit::LimitRule;
-use super::reply::Reply;
-use super::routes::{Matches, Pattern, Routes};
+use super::plan::{Cost, Guards, Plan, Rule};
+use super::request::is_token;
+use super::routes::{Pattern, Routes};
+use super::stale::Copies;
+use crate::decisions::breaker::require_span;
 use crate::stores::memory::Digester;
 #[cfg(feature = "redis")]
 use crate::stores::redis::Redis;
@@ -32,6 +33,7 @@ pub(super) struct Rules {
     pub(super) limits: Vec<LimitRule>,
     pub(super) backends: Vec<Backend>,
     pub(super) routes: Routes,
+    pub(super) copies: Arc<Copies>,
     pub(super) digester: Digester,
     pub(super) context: Context,
 }
@@ -43,74 +45,6 @@ pub(super) struct Context {
     pub(super) hooks: Arc<Hooks>,
     #[cfg(feature = "redis")]
     pub(super) redis: Option<Redis>,
-}
-
-/// One entry of `[routes]`.
-#[derive(Debug)]
-pub(crate) struct Rule {
-    pub(super) pattern: Pattern,
-    pub(super) exempt: bool,
-    pub(super) plan: Plan,
-    /// Set if the whole plan is one limit that answers at once, from memory.
-    pub(super) sole_cost: Option<Cost>,
-    pub(super) fallback: Option<Reply>,
-}
-
-impl Rule {
-    pub(super) fn lists(&self, limit: usize) -> bool {
-        self.plan.costs.iter().any(|cost| cost.limit == limit)
-    }
-}
-
-/// What one rule, or all that match a request, ask for.
-#[derive(Debug, Default, Clone)]
-pub(super) struct Plan {
-    /// Sorted by limit, each once.
-    pub(super) costs: SmallVec<[Cost; 4]>,
-    pub(super) guards: Guards,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Cost {
-    /// An index into [`Rules::limits`].
-    pub(super) limit: usize,
-    pub(super) tokens: u64,
-}
-
-/// The settings for which the most specific rule wins.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Guards {
-    /// An index into [`Rules::backends`].
-    pub(super) backend: Option<u16>,
-    /// The index of the rule whose fallback applies.
-    pub(super) fallback: Option<u16>,
-}
-
-impl Plan {
-    #[inline]
-    fn add(&mut self, cost: Cost) {
-        match self.costs.binary_search_by_key(&cost.limit, |known| known.limit) {
-            Ok(at) => self.costs[at].tokens = self.costs[at].tokens.max(cost.tokens),
-            Err(at) => self.costs.insert(at, cost),
-        }
-    }
-
-    /// The plan of all `matches`. `merged` is used if there is more than one.
-    #[inline]
-    pub(super) fn of<'a, 'r: 'a>(matches: &Matches<'r>, merged: &'a mut Self) -> &'a Self {
-        if let Some(only) = matches.only() {
-            return &only.plan;
-        }
-        for Rule { plan, .. } in matches.rules() {
-            plan.costs.iter().for_each(|cost| merged.add(*cost));
-            let Guards { backend, fallback } = merged.guards;
-            merged.guards = Guards {
-                backend: backend.or(plan.guards.backend),
-                fallback: fallback.or(plan.guards.fallback),
-            };
-        }
-        merged
-    }
 }
 
 /// The names of one table, which are compared without letter case.
@@ -160,7 +94,10 @@ impl Rules {
             Names::build("backend", &config.backends, |_, name, backend| {
                 Backend::with_clock(name, *backend, context.clock.clone())
             })?;
+        let copies =
+            Copies::new(config.stale_max_bytes, credentials(config)?, context.clock.clone())?;
         let mut rules = Self {
+            copies: Arc::new(copies),
             clients,
             families: Families::new(&config.headers),
             limits,
@@ -175,7 +112,7 @@ impl Rules {
         require(config.routes.len() <= MOST_ROUTES, "routes", "must have at most 10,000 entries")?;
         for (pattern, route) in &config.routes {
             rules
-                .rule(pattern, route, &limit_names, &backend_names)
+                .compile(pattern, route, &limit_names, &backend_names)
                 .and_then(|rule| rules.routes.add(rule))
                 .map_err(|error| error.within(field("routes", pattern)))?;
         }
@@ -185,18 +122,44 @@ impl Rules {
             let within = |error: ConfigError| error.within(field("limits", &limit.meter.name));
             limit.check_params(rules.routes.rules()).map_err(within)?;
         }
+        rules.check_references()?;
         Ok(rules)
     }
 
-    fn rule(
+    /// Finds settings that no request could bring into effect.
+    fn check_references(&self) -> Result<(), ConfigError> {
+        let rules = self.routes.rules();
+        let guarded: Vec<_> =
+            rules.iter().filter(|rule| rule.plan.guards.backend.is_some()).collect();
+        for Rule { pattern, plan, .. } in rules {
+            let has_backend = || {
+                plan.guards.backend.is_some()
+                    || guarded.iter().any(|rule| rule.pattern.overlaps(pattern))
+            };
+            let fix =
+                "ranks requests for a backend's slots, but this route has no backend; add one";
+            require(plan.guards.priority.is_none() || has_backend(), "priority", fix)
+                .map_err(|error| error.within(field("routes", &pattern.text)))?;
+        }
+        self.context.hooks.fallbacks.iter().try_for_each(|(typed, _)| {
+            let text = typed.parse::<Pattern>().map_err(|error| error.within("fallback_fn"))?.text;
+            let known = rules.iter().map(|rule| rule.pattern.text.as_str());
+            match known.clone().any(|known| known == text) {
+                true => Ok(()),
+                false => Err(ConfigError::unknown("fallback_fn", "route", &text, known)),
+            }
+        })
+    }
+
+    fn compile(
         &self,
         pattern: &str,
         route: &Route,
         limits: &Names<'_>,
         backends: &Names<'_>,
     ) -> Result<Rule, ConfigError> {
-        let pattern = pattern.parse()?;
-        let mut plan = Plan::default();
+        let pattern: Pattern = pattern.parse()?;
+        let (mut plan, index) = (Plan::default(), Some(self.routes.rules().len() as u16));
         for (name, tokens) in &route.limits {
             let limit = limits.find("limits", name)?;
             self.limits[limit].check_cost(*tokens)?;
@@ -207,8 +170,19 @@ impl Rules {
         }
         if let Some(fallback) = &route.fallback {
             fallback.validate().map_err(|error| error.within("fallback"))?;
-            plan.guards.fallback = Some(self.routes.rules().len() as u16);
         }
+        let is_own =
+            |typed: &str| typed.parse::<Pattern>().is_ok_and(|typed| typed.text == pattern.text);
+        let fallback_fn = self.context.hooks.fallbacks.iter().rfind(|(typed, _)| is_own(typed));
+        let fallback_fn = fallback_fn.map(|(_, code)| code.clone());
+        if let Some(stale) = &route.stale {
+            let only_get = "only answers to GET are kept; remove it, or make this a GET route";
+            require(matches!(pattern.method, None | Some("GET")), "stale", only_get)?;
+            require_span(stale.max_age, "stale.max_age")?;
+        }
+        plan.guards.fallback = index.filter(|_| route.fallback.is_some() || fallback_fn.is_some());
+        plan.guards.stale = route.stale.and(index);
+        (plan.guards.priority, plan.guards.degraded) = (route.priority, route.degraded);
         let is_all = |cost: &Cost| {
             plan.costs.len() == 1
                 && plan.guards == Guards::default()
@@ -221,6 +195,8 @@ impl Rules {
             plan,
             sole_cost,
             fallback: route.fallback.clone(),
+            fallback_fn,
+            stale: route.stale,
         })
     }
 
@@ -230,37 +206,29 @@ impl Rules {
     }
 
     #[inline]
-    pub(super) fn fallback(&self, guards: Guards) -> Option<&Reply> {
-        self.routes.rules().get(usize::from(guards.fallback?))?.fallback.as_ref()
+    pub(super) fn rule(&self, index: Option<u16>) -> Option<&Rule> {
+        self.routes.rules().get(usize::from(index?))
+    }
+
+    pub(super) fn limit(&self, name: &str) -> Option<&LimitRule> {
+        let lower = |name| str::bytes(name).map(|byte| byte.to_ascii_lowercase());
+        let at = self.limits.binary_search_by(|limit| lower(&limit.meter.name).cmp(lower(name)));
+        self.limits.get(at.ok()?)
     }
 }
 
-/// Each route with all that applies to it, what it inherits included.
-impl Display for Rules {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for rule in self.routes.rules() {
-            let (matches, mut merged) = (self.routes.find_for(&rule.pattern), Plan::default());
-            let Plan { costs, guards } = Plan::of(&matches, &mut merged);
-            writeln!(f, "{}{}", rule.pattern.text, if rule.exempt { "  (exempt)" } else { "" })?;
-            if costs.is_empty() {
-                writeln!(f, "  no limits")?;
-            }
-            for Cost { limit, tokens } in costs {
-                write!(f, "  limit {}", self.limits[*limit])?;
-                if *tokens == 1 { writeln!(f) } else { writeln!(f, ", cost {tokens}") }?;
-            }
-            if let Some(backend) = self.backend(*guards) {
-                writeln!(f, "  backend {backend}")?;
-            }
-            if let Some(reply) = self.fallback(*guards) {
-                writeln!(f, "  fallback {}, {} bytes", reply.status, reply.body.len())?;
-            }
-        }
-        for limit in &self.limits {
-            if !self.routes.rules().iter().any(|rule| rule.lists(limit.index)) {
-                writeln!(f, "named by no route: limit {limit}")?;
-            }
-        }
-        Ok(())
-    }
+/// The configured headers that make a request someone's: those named so, and those that are keys.
+fn credentials(config: &Config) -> Result<Vec<String>, ConfigError> {
+    let named = config.client.credential_headers.iter().map(|name| name.trim());
+    require(
+        named.clone().all(is_token),
+        "client.credential_headers",
+        "each must be a header's name",
+    )?;
+    let keys =
+        config.limits.iter().flat_map(|(_, limit)| &limit.key).filter_map(|part| match part {
+            KeyPart::Header(name) => Some(name.as_str()),
+            _ => None,
+        });
+    Ok(named.chain(keys).map(str::to_ascii_lowercase).collect())
 }

@@ -14,6 +14,10 @@ pub enum Reason {
     CostTooHigh,
     /// The backend's breaker is open: 503.
     BreakerOpen,
+    /// The backend has no free slot: 503.
+    Overloaded,
+    /// The route has `degraded = true`: 503.
+    SwitchedOff,
     /// Redis is away and `on_outage` is `"refuse"`: 503.
     StoreUnavailable,
     /// The backend's `timeout` passed: 504.
@@ -35,6 +39,8 @@ impl Reason {
             Self::RateLimited => "rate_limited",
             Self::CostTooHigh => "cost_too_high",
             Self::BreakerOpen => "breaker_open",
+            Self::Overloaded => "overloaded",
+            Self::SwitchedOff => "switched_off",
             Self::StoreUnavailable => "store_unavailable",
             Self::Timeout => "timeout",
             Self::HandlerFailed => "handler_failed",
@@ -55,7 +61,9 @@ impl Reason {
             Self::AmbiguousKey | Self::KeyTooLong => 400,
             Self::RateLimited | Self::CostTooHigh => 429,
             Self::HandlerFailed | Self::NoClientAddress => 500,
-            Self::BreakerOpen | Self::StoreUnavailable => 503,
+            Self::BreakerOpen | Self::Overloaded | Self::SwitchedOff | Self::StoreUnavailable => {
+                503
+            }
             Self::Timeout => 504,
         }
     }

@@ -8,7 +8,9 @@ use super::limit::Size;
 use super::reader::{Document, Item, Result, Table};
 use super::{ClientConfig, Config, Limit, QuotaHeaders, Route};
 use crate::decisions::breaker::BreakerConfig;
+use crate::decisions::slots::{Concurrency, Priority};
 use crate::gate::reply::Reply;
+use crate::gate::stale::{Audience, Stale};
 use crate::tools::backend::BackendConfig;
 use crate::values::error::{ConfigError, require};
 
@@ -65,18 +67,20 @@ fn needs_redis(item: &Item<'_>) -> Result<()> {
 }
 
 fn client(item: &Item<'_>) -> Result<ClientConfig> {
-    let table = item.table(&["trusted_proxies", "header", "ipv6_prefix"])?;
+    let table = item.table(&["trusted_proxies", "header", "ipv6_prefix", "credential_headers"])?;
     let mut client = ClientConfig::new();
     table.set("trusted_proxies", &mut client.trusted_proxies, Item::texts)?;
     table.set("header", &mut client.header, Item::text)?;
     table.set("ipv6_prefix", &mut client.ipv6_prefix, Item::count)?;
+    table.set("credential_headers", &mut client.credential_headers, Item::texts)?;
     Ok(client)
 }
 
 fn responses(item: &Item<'_>, config: &mut Config) -> Result<()> {
     const FAMILIES: [(&str, QuotaHeaders); 2] =
         [("x-ratelimit", QuotaHeaders::XRateLimit), ("ietf-draft-12", QuotaHeaders::IetfDraft12)];
-    let table = item.table(&["headers"])?;
+    let table = item.table(&["headers", "stale_max_bytes"])?;
+    table.set("stale_max_bytes", &mut config.stale_max_bytes, Item::count)?;
     table.set("headers", &mut config.headers, |item| item.list(|item| item.choice(&FAMILIES)))
 }
 
@@ -118,11 +122,19 @@ fn size(table: &Table<'_>) -> Result<Size> {
 }
 
 fn backend(item: &Item<'_>) -> Result<BackendConfig> {
-    let table = item.table(&["timeout", "breaker"])?;
+    let table = item.table(&["timeout", "concurrency", "max_hold", "breaker"])?;
     let mut backend = BackendConfig::new();
     table.set("timeout", &mut backend.timeout, Item::duration)?;
     table.set("breaker", &mut backend.breaker, breaker)?;
+    table.set("concurrency", &mut backend.concurrency, concurrency)?;
+    table.set("max_hold", &mut backend.max_hold, Item::duration)?;
     Ok(backend)
+}
+
+fn concurrency(item: &Item<'_>) -> Result<Concurrency> {
+    let fixed = item.count().map(|slots| Concurrency::Fixed(slots.try_into().unwrap_or(u32::MAX)));
+    let concurrency = fixed.or_else(|_| item.choice(&[("auto", Concurrency::Auto)]));
+    concurrency.map_err(|_| item.error(r#"expected a whole number above zero, or "auto""#))
 }
 
 fn breaker(item: &Item<'_>) -> Result<Option<BreakerConfig>> {
@@ -142,13 +154,29 @@ fn breaker(item: &Item<'_>) -> Result<Option<BreakerConfig>> {
 }
 
 fn route(item: &Item<'_>) -> Result<Route> {
-    let table = item.table(&["limits", "backend", "fallback", "exempt"])?;
+    let table =
+        item.table(&["limits", "backend", "fallback", "stale", "priority", "degraded", "exempt"])?;
     let mut route = Route::new();
     table.set("limits", &mut route.limits, |item| item.list(charge))?;
     table.set("backend", &mut route.backend, Item::text)?;
     table.set("fallback", &mut route.fallback, fallback)?;
     table.set("exempt", &mut route.exempt, Item::flag)?;
+    table.set("stale", &mut route.stale, stale)?;
+    let priorities =
+        [("low", Priority::Low), ("normal", Priority::Normal), ("high", Priority::High)];
+    table.set("priority", &mut route.priority, |item| item.choice(&priorities))?;
+    table.set("degraded", &mut route.degraded, Item::flag)?;
     Ok(route)
+}
+
+fn stale(item: &Item<'_>) -> Result<Stale> {
+    let table = item.table(&["max_age", "audience"])?;
+    let audiences = [("public", Audience::Public), ("user", Audience::User)];
+    let audience = table.get("audience", |item| item.choice(&audiences))?.ok_or_else(|| {
+        let fix = r#"is required, as a copy skips the handler's checks; set "public" or "user""#;
+        item.place(ConfigError::new("audience", fix))
+    })?;
+    Ok(Stale { max_age: table.require("max_age", Item::duration)?, audience })
 }
 
 fn charge(item: &Item<'_>) -> Result<(String, u64)> {

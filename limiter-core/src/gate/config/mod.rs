@@ -26,6 +26,7 @@ pub struct Config {
     pub(super) store: Option<StoreConfig>,
     pub(super) client: ClientConfig,
     pub(super) headers: Vec<QuotaHeaders>,
+    pub(super) stale_max_bytes: u64,
     pub(super) limits: Vec<(String, Limit)>,
     pub(super) backends: Vec<(String, BackendConfig)>,
     pub(super) routes: Vec<(String, Route)>,
@@ -47,6 +48,7 @@ impl Config {
             store: None,
             client: ClientConfig::new(),
             headers: vec![QuotaHeaders::XRateLimit],
+            stale_max_bytes: 64 << 20,
             limits: Vec::new(),
             backends: Vec::new(),
             routes: Vec::new(),
@@ -68,6 +70,11 @@ impl Config {
     /// Sets the quota headers to send; `[]` for none. Default [`QuotaHeaders::XRateLimit`].
     pub fn headers(self, headers: impl IntoIterator<Item = QuotaHeaders>) -> Self {
         Self { headers: headers.into_iter().collect(), ..self }
+    }
+
+    /// Caps the memory of all stale copies. Default 64 MiB.
+    pub fn stale_max_bytes(self, stale_max_bytes: u64) -> Self {
+        Self { stale_max_bytes, ..self }
     }
 
     /// Defines a limit for routes to name.
@@ -132,12 +139,18 @@ pub struct ClientConfig {
     pub(super) trusted_proxies: Vec<String>,
     pub(super) header: Option<String>,
     pub(super) ipv6_prefix: u64,
+    pub(super) credential_headers: Vec<String>,
 }
 
 impl ClientConfig {
     /// The client is the socket's peer, and no header is believed.
     pub fn new() -> Self {
-        Self { trusted_proxies: Vec::new(), header: None, ipv6_prefix: 64 }
+        Self {
+            trusted_proxies: Vec::new(),
+            header: None,
+            ipv6_prefix: 64,
+            credential_headers: Vec::new(),
+        }
     }
 
     /// The peers whose forwarding header is believed: networks, single addresses, or `"unix"`.
@@ -149,6 +162,12 @@ impl ClientConfig {
     /// holds a single address, such as `cf-connecting-ip`.
     pub fn header(self, name: impl Into<String>) -> Self {
         Self { header: Some(name.into()), ..self }
+    }
+
+    /// Headers that keep a request from public stale copies, beside `authorization`, `cookie` and
+    /// `x-api-key`.
+    pub fn credential_headers(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { credential_headers: names.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// The leading bits of an IPv6 address that make one client. Default 64.

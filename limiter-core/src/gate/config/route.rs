@@ -1,6 +1,10 @@
 //! A `[routes."PATTERN"]` table.
 
+use std::time::Duration;
+
+use crate::decisions::slots::Priority;
 use crate::gate::reply::Reply;
+use crate::gate::stale::{Audience, Stale};
 
 /// What applies to the requests that match a pattern.
 ///
@@ -12,6 +16,9 @@ pub struct Route {
     pub(crate) limits: Vec<(String, u64)>,
     pub(crate) backend: Option<String>,
     pub(crate) fallback: Option<Reply>,
+    pub(crate) stale: Option<Stale>,
+    pub(crate) priority: Option<Priority>,
+    pub(crate) degraded: Option<bool>,
     pub(crate) exempt: bool,
 }
 
@@ -40,6 +47,21 @@ impl Route {
     /// The answer in place of a 503, a 504 or the handler's own 5xx.
     pub fn fallback(self, reply: Reply) -> Self {
         Self { fallback: Some(reply), ..self }
+    }
+
+    /// Keeps good answers for `max_age`, to send before the fallback. Narrower rules do not inherit it.
+    pub fn stale(self, max_age: Duration, audience: Audience) -> Self {
+        Self { stale: Some(Stale { max_age, audience }), ..self }
+    }
+
+    /// Who is shed first when the backend's slots run out. Default [`Priority::Normal`].
+    pub fn priority(self, priority: Priority) -> Self {
+        Self { priority: Some(priority), ..self }
+    }
+
+    /// The manual switch: answer as if the breaker were open.
+    pub fn degraded(self, degraded: bool) -> Self {
+        Self { degraded: Some(degraded), ..self }
     }
 
     /// Cuts the route off from broader rules, for the exact spelling of its path only.

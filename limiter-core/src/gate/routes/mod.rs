@@ -12,11 +12,11 @@ use smallvec::SmallVec;
 
 pub(super) use self::pattern::Pattern;
 use self::pattern::{Segment, decode};
+use super::plan::Rule;
 use super::request::RequestView;
-use super::rules::Rule;
 use crate::values::error::ConfigError;
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(super) struct Routes {
     rules: Vec<Rule>,
     root: Node,
@@ -31,7 +31,7 @@ struct Node {
     takes_rest: Vec<usize>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Clone, Copy)]
 struct Match<'a> {
     rule: &'a Rule,
     /// A bit for each segment of the pattern that matched an empty one, as axum's parameters do.
@@ -39,7 +39,7 @@ struct Match<'a> {
 }
 
 /// The rules that apply to a request, most specific first.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Matches<'a>(SmallVec<[Match<'a>; 6]>);
 
 impl Routes {

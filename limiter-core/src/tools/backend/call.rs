@@ -6,8 +6,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::{Backend, Shared, Upload};
+use super::{Backend, Shared, Slot, Upload};
 use crate::decisions::breaker::{Outcome, Permit};
+use crate::decisions::slots::Ending;
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::{Moment, Timer};
 
@@ -20,6 +21,7 @@ pub(crate) struct Call<B: Borrow<Backend>> {
     backend: B,
     /// Taken when the call is judged.
     permit: Option<Permit>,
+    slot: Option<Slot>,
     started: Moment,
     /// Set while the user's code runs, so that finding it set on drop means a panic.
     running: bool,
@@ -28,11 +30,23 @@ pub(crate) struct Call<B: Borrow<Backend>> {
 
 impl<B: Borrow<Backend>> Call<B> {
     #[inline]
-    pub(crate) fn start(backend: B, started: Moment) -> Result<Self, Refusal> {
-        let shared = backend.borrow();
-        let permit = shared.0.circuit.as_ref().map(|circuit| circuit.admit(started)).transpose();
-        let permit = permit.map_err(|wait| shared.refusal(Reason::BreakerOpen).retry_in(wait))?;
-        Ok(Self { backend, permit, started, running: false, upload: None })
+    pub(crate) fn start(
+        backend: B,
+        mut slot: Option<Slot>,
+        started: Moment,
+    ) -> Result<Self, Refusal> {
+        let Shared { circuit, config, .. } = &*backend.borrow().0;
+        let permit = circuit.admit(started).map_err(|wait| backend.borrow().open(wait))?;
+        let permit = config.breaker.map(|_| permit);
+        if let Some(slot) = &mut slot {
+            slot.ending = Ending::GaveUp;
+        }
+        Ok(Self { backend, permit, slot, started, running: false, upload: None })
+    }
+
+    /// For a call whose work goes on after it is judged.
+    pub(crate) fn take_slot(&mut self) -> Option<Slot> {
+        self.slot.take()
     }
 
     pub(crate) fn backend(&self) -> &Backend {
@@ -77,12 +91,12 @@ impl<B: Borrow<Backend>> Call<B> {
                 ready!(running.poll(cx));
                 timer.set(None);
             }
-            let Shared { clock, timeout, slow_call, circuit, .. } = &*self.backend.borrow().0;
-            let (now, timeout, slow_call) = (clock.now(), *timeout, *slow_call);
+            let Shared { clock, config, circuit, .. } = &*self.backend.borrow().0;
+            let (now, timeout, slow_call) =
+                (clock.now(), config.timeout, config.breaker.map(|b| b.slow_call));
             let elapsed = now.since(self.started);
             let mut lease = None;
-            if let (Some(permit), Some(upload), Some(circuit)) =
-                (&mut self.permit, &self.upload, circuit)
+            if let (Some(permit), Some(upload)) = (&mut self.permit, &self.upload)
                 && permit.probing
             {
                 match PROBE_LEASE.saturating_sub(upload.waited(now)) {
@@ -90,7 +104,7 @@ impl<B: Borrow<Backend>> Call<B> {
                     left => lease = Some(elapsed + left),
                 }
             }
-            let slow_call = self.permit.map(|_| slow_call);
+            let slow_call = self.permit.and(slow_call);
             let Some(limit) = [timeout, slow_call, lease].into_iter().flatten().min() else {
                 return Poll::Pending;
             };
@@ -108,10 +122,18 @@ impl<B: Borrow<Backend>> Call<B> {
     /// Judges a call that has ended with `outcome`.
     #[inline]
     pub(crate) fn finish(&mut self, outcome: Outcome) {
-        if self.permit.is_none() {
-            return;
+        if let Some(slot) = &mut self.slot {
+            slot.ending = Ending::Served;
         }
-        let (now, slow_call) = (self.backend().0.clock.now(), self.backend().0.slow_call);
+        self.judge(outcome);
+    }
+
+    #[inline]
+    fn judge(&mut self, outcome: Outcome) {
+        let (Some(_), Some(breaker)) = (self.permit, &self.backend().0.config.breaker) else {
+            return;
+        };
+        let (now, slow_call) = (self.backend().0.clock.now(), breaker.slow_call);
         let outcome = match outcome {
             _ if self.upload.as_ref().is_some_and(Upload::is_broken) => Outcome::Ignore,
             Outcome::Failure => Outcome::Failure,
@@ -131,8 +153,8 @@ impl<B: Borrow<Backend>> Call<B> {
 
     #[inline]
     fn report(&mut self, outcome: Outcome, now: Moment) {
-        if let (Some(permit), Some(circuit)) = (self.permit.take(), &self.backend().0.circuit) {
-            circuit.record(permit, outcome, now);
+        if let Some(permit) = self.permit.take() {
+            self.backend().0.circuit.record(permit, outcome, now);
         }
     }
 }
@@ -140,6 +162,6 @@ impl<B: Borrow<Backend>> Call<B> {
 impl<B: Borrow<Backend>> Drop for Call<B> {
     #[inline]
     fn drop(&mut self) {
-        self.finish(if self.running { Outcome::Failure } else { Outcome::Ignore });
+        self.judge(if self.running { Outcome::Failure } else { Outcome::Ignore });
     }
 }

@@ -31,7 +31,7 @@ struct OwnLine(AtomicU64);
 
 impl Circuit {
     pub(super) fn new(name: Arc<str>, config: BreakerConfig) -> Self {
-        let breaker = Breaker::new(config);
+        let breaker = Breaker::new(config, fastrand::u64(..));
         Self {
             name,
             closed: breaker.generation().0.into(),
@@ -75,6 +75,10 @@ impl Circuit {
         } else {
             self.locked(|breaker| breaker.record(permit, outcome, now));
         }
+    }
+
+    pub(super) fn force(&self, open: Option<bool>) {
+        self.locked(|breaker| breaker.force(open));
     }
 
     pub(super) fn step_aside(&self, permit: &mut Permit) {

@@ -2,6 +2,8 @@
 
 mod call;
 mod circuit;
+mod config;
+mod slots;
 mod upload;
 
 use std::future::{Future, poll_fn};
@@ -11,48 +13,17 @@ use std::time::Duration;
 
 pub(crate) use self::call::Call;
 use self::circuit::Circuit;
+pub use self::config::BackendConfig;
+pub use self::slots::Load;
+use self::slots::Slots;
+pub(crate) use self::slots::{Entry, Slot};
 pub use self::upload::Upload;
-use crate::decisions::breaker::{BreakerConfig, BreakerState, Outcome, require_span};
+use crate::decisions::breaker::{BreakerState, Outcome};
+use crate::decisions::slots::{Concurrency, Priority};
 use crate::values::error::ConfigError;
 use crate::values::rate::Span;
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::{Clock, Moment};
-
-/// The settings of a [`Backend`]: a `[backends.NAME]` table.
-#[derive(Debug, Clone, Copy, PartialEq)]
-#[must_use]
-pub struct BackendConfig {
-    pub(crate) timeout: Option<Duration>,
-    pub(crate) breaker: Option<BreakerConfig>,
-}
-
-impl BackendConfig {
-    /// The default breaker and no timeout.
-    pub fn new() -> Self {
-        Self { timeout: None, breaker: Some(BreakerConfig::new()) }
-    }
-
-    /// Cancels a call that has not answered in this time. Default none.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
-    }
-
-    /// Sets the breaker; `None` turns it off.
-    pub fn breaker(self, breaker: impl Into<Option<BreakerConfig>>) -> Self {
-        Self { breaker: breaker.into(), ..self }
-    }
-
-    pub(crate) fn validate(&self) -> Result<(), ConfigError> {
-        self.timeout.map_or(Ok(()), |timeout| require_span(timeout, "timeout"))?;
-        self.breaker.map_or(Ok(()), |breaker| breaker.validate().map_err(|e| e.within("breaker")))
-    }
-}
-
-impl Default for BackendConfig {
-    fn default() -> Self {
-        Self::new()
-    }
-}
 
 /// Why [`Backend::call`] gave no value.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -65,7 +36,7 @@ pub enum CallError<E> {
     Failed(E),
 }
 
-/// A circuit breaker and a timeout around any future. Clones share them.
+/// A circuit breaker, a limit on concurrency and a timeout around any future. Clones share them.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -84,9 +55,10 @@ pub struct Backend(Arc<Shared>);
 struct Shared {
     name: Arc<str>,
     clock: Clock,
-    timeout: Option<Duration>,
-    slow_call: Duration,
-    circuit: Option<Circuit>,
+    config: BackendConfig,
+    /// There even if the breaker is off, so that it can be forced open.
+    circuit: Circuit,
+    slots: Option<Arc<Slots>>,
 }
 
 impl Backend {
@@ -112,15 +84,17 @@ impl Backend {
         config.validate()?;
         let name = Arc::<str>::from(name);
         Ok(Self(Arc::new(Shared {
-            circuit: config.breaker.map(|breaker| Circuit::new(name.clone(), breaker)),
-            slow_call: config.breaker.unwrap_or_default().slow_call,
-            timeout: config.timeout,
+            circuit: Circuit::new(name.clone(), config.breaker.unwrap_or_default()),
+            slots: config
+                .concurrency
+                .map(|n| Slots::new(name.clone(), n, config.max_hold, clock.clone())),
+            config,
             name,
             clock,
         })))
     }
 
-    /// Runs `future` unless the breaker is open. An `Err`, a panic, a timeout and a call past
+    /// Runs `future` unless the breaker is open or no slot is free. An `Err`, a panic, a timeout and a call past
     /// `slow_call` are failures. Needs a Tokio runtime with timers.
     ///
     /// # Errors
@@ -135,22 +109,32 @@ impl Backend {
             Ok(_) => Outcome::Success,
             Err(_) => Outcome::Failure,
         };
-        self.call_judged(future, judge)
+        self.call_as(Priority::Normal, future, judge)
     }
 
-    /// Like [`call`](Self::call), with `judge` saying which results are the backend's fault: "no
-    /// such row" is an error, but no failure.
+    /// Like [`call`](Self::call), at a `priority`, and with `judge` saying which results are the
+    /// backend's fault: "no such row" is an error, but no failure.
     ///
     /// # Errors
     ///
     /// The refusal, or the future's own error.
     #[inline]
-    pub async fn call_judged<T, E>(
+    pub async fn call_as<T, E>(
         &self,
+        priority: Priority,
         future: impl Future<Output = Result<T, E>>,
         judge: impl FnOnce(&Result<T, E>) -> Outcome,
     ) -> Result<T, CallError<E>> {
-        let mut call = Call::start(self, self.0.clock.now()).map_err(CallError::Refused)?;
+        let mut now = self.0.clock.now();
+        let slot = match self.enter(priority, now).map_err(CallError::Refused)? {
+            Entry::Now(slot) => slot,
+            Entry::Queued(queued) => {
+                let slot = Box::pin(queued.slot()).await.map_err(CallError::Refused)?;
+                now = self.0.clock.now();
+                Some(slot)
+            }
+        };
+        let mut call = Call::start(self, slot, now).map_err(CallError::Refused)?;
         let (mut future, mut timer) = (pin!(future), pin!(None));
         let result = poll_fn(|cx| call.poll(future.as_mut(), timer.as_mut(), cx)).await;
         let result = result.map_err(CallError::Refused)?;
@@ -163,28 +147,64 @@ impl Backend {
         &self.0.name
     }
 
-    /// The breaker's state; always closed if there is none.
+    /// The breaker's state.
     pub fn breaker_state(&self) -> BreakerState {
-        let state = |circuit: &Circuit| circuit.state(self.0.clock.now());
-        self.0.circuit.as_ref().map_or(BreakerState::Closed, state)
+        self.0.circuit.state(self.0.clock.now())
     }
 
-    /// Whether a call would be let through, without taking a permit.
+    /// Refuses every call until [`unforce`](Self::unforce).
+    pub fn force_open(&self) {
+        self.0.circuit.force(Some(true));
+    }
+
+    /// Keeps the breaker closed, whatever fails, until [`unforce`](Self::unforce).
+    pub fn force_closed(&self) {
+        self.0.circuit.force(Some(false));
+    }
+
+    /// Lets a forced breaker judge for itself again, starting closed.
+    pub fn unforce(&self) {
+        self.0.circuit.force(None);
+    }
+
+    /// The use of its slots.
+    pub fn load(&self) -> Load {
+        self.0.slots.as_ref().map(Slots::load).unwrap_or_default()
+    }
+
+    /// Whether a call would be let through, without taking a slot or a permit.
     #[inline]
-    pub(crate) fn check(&self, now: Moment) -> Result<(), Refusal> {
-        let verdict = self.0.circuit.as_ref().map_or(Ok(()), |circuit| circuit.check(now));
-        verdict.map_err(|wait| self.refusal(Reason::BreakerOpen).retry_in(wait))
+    pub(crate) fn check(&self, priority: Priority, now: Moment) -> Result<(), Refusal> {
+        self.0.circuit.check(now).map_err(|wait| self.open(wait))?;
+        self.0.slots.as_ref().map_or(Ok(()), |slots| slots.check(priority, now))
     }
 
-    pub(crate) fn refusal(&self, reason: Reason) -> Refusal {
+    /// Asks for a slot.
+    #[inline]
+    pub(crate) fn enter(&self, priority: Priority, now: Moment) -> Result<Entry, Refusal> {
+        let Some(slots) = &self.0.slots else { return Ok(Entry::Now(None)) };
+        self.0.circuit.check(now).map_err(|wait| self.open(wait))?;
+        slots.enter(priority, now)
+    }
+
+    fn open(&self, wait: Duration) -> Refusal {
+        self.refusal(Reason::BreakerOpen).retry_in(wait)
+    }
+
+    fn refusal(&self, reason: Reason) -> Refusal {
         Refusal::new(reason).by(&self.0.name)
     }
 }
 
 impl std::fmt::Display for Backend {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let breaker = if self.0.circuit.is_some() { "breaker" } else { "no breaker" };
-        write!(f, "{}: {breaker}", self.0.name)?;
-        self.0.timeout.map_or(Ok(()), |timeout| write!(f, ", timeout {}", Span(timeout)))
+        let BackendConfig { timeout, breaker, concurrency, .. } = self.0.config;
+        write!(f, "{}: {}", self.0.name, if breaker.is_some() { "breaker" } else { "no breaker" })?;
+        match concurrency {
+            Some(Concurrency::Fixed(slots)) => write!(f, ", concurrency {slots}")?,
+            Some(Concurrency::Auto) => f.write_str(", concurrency auto")?,
+            None => {}
+        }
+        timeout.map_or(Ok(()), |timeout| write!(f, ", timeout {}", Span(timeout)))
     }
 }

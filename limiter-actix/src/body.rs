@@ -1,0 +1,94 @@
+//! A response body on its way through the gate.
+
+use std::error::Error;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use actix_web::body::{BodySize, MessageBody};
+use bytes::Bytes;
+use limiter_core::adapter::{BodyShape, BodyWatch};
+use pin_project_lite::pin_project;
+
+pin_project! {
+    /// The service's response body, or one of the gate's own.
+    #[derive(Debug)]
+    pub struct GateBody<B> {
+        #[pin]
+        kind: Kind<B>,
+    }
+}
+
+pin_project! {
+    #[derive(Debug)]
+    #[project = Projection]
+    enum Kind<B> {
+        Inner { #[pin] body: B, watch: Option<Box<BodyWatch>> },
+        Own { bytes: Bytes },
+    }
+}
+
+impl<B: MessageBody> GateBody<B> {
+    #[inline]
+    pub(crate) fn inner(body: B) -> Self {
+        Self { kind: Kind::Inner { body, watch: None } }
+    }
+
+    pub(crate) fn own(bytes: Bytes) -> Self {
+        Self { kind: Kind::Own { bytes } }
+    }
+
+    pub(crate) fn watched(self, mut watch: BodyWatch) -> Self {
+        let Kind::Inner { body, .. } = self.kind else { return self };
+        if matches!(body.size(), BodySize::None | BodySize::Sized(0)) {
+            return Self { kind: Kind::Inner { body, watch: watch.follow(BodyShape::Empty) } };
+        }
+        match body.try_into_bytes() {
+            Ok(bytes) => {
+                watch.data(&bytes);
+                watch.end();
+                Self::own(bytes)
+            }
+            Err(body) => {
+                Self { kind: Kind::Inner { body, watch: watch.follow(BodyShape::Stream) } }
+            }
+        }
+    }
+}
+
+impl<B: MessageBody> MessageBody for GateBody<B> {
+    type Error = Box<dyn Error>;
+
+    fn size(&self) -> BodySize {
+        match &self.kind {
+            Kind::Inner { body, .. } => body.size(),
+            Kind::Own { bytes } => bytes.size(),
+        }
+    }
+
+    fn poll_next(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Bytes, Self::Error>>> {
+        match self.project().kind.project() {
+            Projection::Own { bytes } => Pin::new(bytes).poll_next(cx).map_err(Into::into),
+            Projection::Inner { body, watch } => {
+                let next = ready!(body.poll_next(cx));
+                match (&next, watch.as_mut()) {
+                    (_, None) => {}
+                    (Some(Ok(chunk)), Some(watch)) => watch.data(chunk),
+                    (None, Some(watch)) => watch.end(),
+                    (Some(Err(_)), Some(_)) => *watch = None,
+                }
+                Poll::Ready(next).map_err(Into::into)
+            }
+        }
+    }
+
+    fn try_into_bytes(self) -> Result<Bytes, Self> {
+        match self.kind {
+            Kind::Own { bytes } => Ok(bytes),
+            Kind::Inner { body, watch: None } => body.try_into_bytes().map_err(Self::inner),
+            kind => Err(Self { kind }),
+        }
+    }
+}

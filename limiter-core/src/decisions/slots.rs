@@ -1,0 +1,193 @@
+//! Who gets one of a backend's slots.
+//!
+//! No slot is kept idle for a higher priority. Instead, when all are taken, a request that outranks
+//! others may wait a moment for the next one.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::adaptive::Controller;
+use super::congestion::Sample;
+use crate::values::time::Moment;
+
+/// How long a lower priority counts as being about after it last asked.
+const RECENT: Duration = Duration::from_secs(1);
+/// Leases are grouped by start into this many cohorts per `max_hold`, so that expiring them takes
+/// neither a timer nor memory per request. One may last a cohort's span longer than `max_hold`.
+const COHORTS: u32 = 64;
+
+/// How many calls a backend may have in flight.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Concurrency {
+    /// This many.
+    Fixed(u32),
+    /// As many as it serves without a long queue, found from its latency.
+    Auto,
+}
+
+/// Who is shed first when a backend's slots run out.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Priority {
+    /// First.
+    Low,
+    /// In between.
+    #[default]
+    Normal,
+    /// Last.
+    High,
+}
+
+#[derive(Debug)]
+enum Capacity {
+    Fixed(u32),
+    Auto(Controller),
+}
+
+/// The right to one slot.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Lease {
+    cohort: u64,
+    started: Moment,
+    in_flight: u32,
+}
+
+/// How a lease ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Served,
+    GaveUp,
+    /// The backend was never called.
+    Unused,
+}
+
+#[derive(Debug)]
+struct Cohort {
+    first: Moment,
+    latest: Moment,
+    leases: u32,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pool {
+    capacity: Capacity,
+    max_hold: Duration,
+    in_flight: u32,
+    /// Oldest first; the first is number `first_cohort`.
+    cohorts: VecDeque<Cohort>,
+    first_cohort: u64,
+    expired: u64,
+    low_last_asked: Option<Moment>,
+    typical_hold: Option<Duration>,
+}
+
+impl Pool {
+    pub(crate) fn new(concurrency: Concurrency, max_hold: Duration) -> Self {
+        Self {
+            capacity: match concurrency {
+                Concurrency::Fixed(slots) => Capacity::Fixed(slots),
+                Concurrency::Auto => Capacity::Auto(Controller::new()),
+            },
+            max_hold,
+            in_flight: 0,
+            cohorts: VecDeque::with_capacity(COHORTS as usize + 2),
+            first_cohort: 0,
+            expired: 0,
+            low_last_asked: None,
+            typical_hold: None,
+        }
+    }
+
+    pub(crate) fn limit(&self) -> u32 {
+        match &self.capacity {
+            Capacity::Fixed(slots) => *slots,
+            Capacity::Auto(controller) => controller.limit(),
+        }
+    }
+
+    pub(crate) fn in_flight(&self) -> u32 {
+        self.in_flight
+    }
+
+    /// Leases that were taken back at `max_hold`.
+    pub(crate) fn expired(&self) -> u64 {
+        self.expired
+    }
+
+    pub(crate) fn has_room(&self) -> bool {
+        self.in_flight < self.limit()
+    }
+
+    /// Takes note of a request, and says whether there is room for it.
+    pub(crate) fn ask(&mut self, priority: Priority, now: Moment) -> bool {
+        if priority == Priority::Low {
+            self.low_last_asked = Some(now);
+        }
+        let full = !self.has_room();
+        if let Capacity::Auto(controller) = &mut self.capacity {
+            controller.on_request(full, now);
+        }
+        self.has_room()
+    }
+
+    /// How long a request may wait for a slot behind `queued` of its own priority.
+    pub(crate) fn patience(
+        &self,
+        priority: Priority,
+        queued: usize,
+        now: Moment,
+    ) -> Option<Duration> {
+        let outranks = self.low_last_asked.is_some_and(|last| now.since(last) < RECENT);
+        let (holds, longest, places) = match priority {
+            Priority::High => (3, Duration::from_secs(1), self.limit().saturating_mul(2).max(16)),
+            Priority::Normal if outranks => (1, Duration::from_millis(250), self.limit()),
+            Priority::Normal | Priority::Low => return None,
+        };
+        let wait = self.typical_hold.map_or(longest, |hold| hold * holds);
+        (queued < places as usize).then(|| wait.clamp(Duration::from_millis(5), longest))
+    }
+
+    /// Needs [`Self::has_room`].
+    pub(crate) fn lease(&mut self, now: Moment) -> Lease {
+        match self.cohorts.back_mut() {
+            Some(open) if now.since(open.first) < self.max_hold / COHORTS => {
+                (open.latest, open.leases) = (open.latest.max(now), open.leases + 1);
+            }
+            _ => self.cohorts.push_back(Cohort { first: now, latest: now, leases: 1 }),
+        }
+        self.in_flight += 1;
+        let cohort = self.first_cohort + self.cohorts.len() as u64 - 1;
+        Lease { cohort, started: now, in_flight: self.in_flight }
+    }
+
+    pub(crate) fn release(&mut self, lease: Lease, ending: Ending, now: Moment) {
+        let index = lease.cohort.checked_sub(self.first_cohort);
+        // An expired lease has been taken back already.
+        let Some(cohort) = index.and_then(|index| self.cohorts.get_mut(index as usize)) else {
+            return;
+        };
+        cohort.leases -= 1;
+        self.in_flight -= 1;
+        if ending == Ending::Unused {
+            return;
+        }
+        let Lease { started, in_flight, .. } = lease;
+        let latency = now.since(started);
+        self.typical_hold =
+            Some(self.typical_hold.map_or(latency, |hold| (hold * 31 + latency) / 32));
+        if let Capacity::Auto(controller) = &mut self.capacity {
+            let sample = Sample { in_flight, started, latency, gave_up: ending == Ending::GaveUp };
+            controller.on_sample(&sample, self.in_flight, now);
+        }
+    }
+
+    /// Takes back the leases that have reached `max_hold`.
+    pub(crate) fn expire(&mut self, now: Moment) {
+        let over =
+            |cohort: &mut Cohort| cohort.leases == 0 || now.since(cohort.latest) >= self.max_hold;
+        while let Some(cohort) = self.cohorts.pop_front_if(over) {
+            self.first_cohort += 1;
+            self.in_flight -= cohort.leases;
+            self.expired += u64::from(cohort.leases);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What a request still holds while its response body is on its way.
+
+use std::fmt;
+
+use super::stale::Capture;
+use crate::decisions::slots::Ending;
+use crate::tools::backend::Slot;
+
+/// What is known of a response body before it is read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BodyShape {
+    /// It has no data.
+    Empty,
+    /// It has this size, and may or may not be a stream.
+    Sized(u64),
+    /// It is a stream.
+    Stream,
+}
+
+/// Follows a response body to its end. Dropping it earlier means that the client left.
+#[derive(Default)]
+pub struct BodyWatch {
+    pub(super) slot: Option<Slot>,
+    pub(super) capture: Option<Box<Capture>>,
+    /// The bytes still to come, if known: a server may stop reading there.
+    pub(super) remaining: Option<u64>,
+}
+
+impl BodyWatch {
+    /// Lets go of whatever a body of this shape does not need. `None` if that is everything.
+    #[inline]
+    pub fn follow(mut self, shape: BodyShape) -> Option<Box<Self>> {
+        /// A body that knows its size is nearly always in memory, and if this small cannot keep a
+        /// backend busy. A larger one shows what it is when first read.
+        const SMALL: u64 = 64 << 10;
+        match shape {
+            BodyShape::Empty => {
+                self.end();
+                return None;
+            }
+            BodyShape::Sized(..=SMALL) => self.produced(),
+            BodyShape::Sized(_) | BodyShape::Stream => {}
+        }
+        if let BodyShape::Sized(size) = shape {
+            self.remaining = Some(size);
+        }
+        (self.slot.is_some() || self.capture.is_some()).then(|| Box::new(self))
+    }
+
+    /// Takes note of a chunk of the body.
+    pub fn data(&mut self, chunk: &[u8]) {
+        self.capture.take_if(|capture| !capture.push(chunk));
+        self.remaining = self.remaining.map(|left| left.saturating_sub(chunk.len() as u64));
+        if self.remaining == Some(0) {
+            self.end();
+        }
+    }
+
+    /// Takes note of trailers, which a stale copy could not replay.
+    pub fn trailers(&mut self) {
+        self.capture = None;
+        self.end();
+    }
+
+    /// The body has ended well.
+    #[inline]
+    pub fn end(&mut self) {
+        self.produced();
+        if let Some(capture) = self.capture.take() {
+            capture.keep();
+        }
+    }
+
+    /// The handler has no more work to do.
+    #[inline]
+    fn produced(&mut self) {
+        if let Some(mut slot) = self.slot.take() {
+            slot.ending = Ending::Served;
+        }
+    }
+}
+
+impl fmt::Debug for BodyWatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BodyWatch").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,108 @@
+//! What a guarded request holds while its handler runs, and the judging of the handler's answer.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::adapter::{Adapter, Field, header};
+use super::body::BodyWatch;
+use super::head::RequestHead;
+use super::headers::Report;
+use super::plan::Guards;
+use super::rules::Rules;
+use crate::decisions::breaker::Outcome;
+use crate::tools::backend::{Backend, Call};
+use crate::values::time::Moment;
+
+/// A handler's answer, as the hook of [`GateBuilder::failure_fn`](crate::GateBuilder::failure_fn)
+/// sees it.
+pub struct Answer<'a> {
+    backend: &'a str,
+    status: Option<u16>,
+    header: &'a dyn Fn(&str) -> Option<&'a [u8]>,
+}
+
+impl Answer<'_> {
+    /// The name of the backend that is being judged.
+    pub fn backend(&self) -> &str {
+        self.backend
+    }
+
+    /// `None` if the service gave an error instead of a response.
+    pub fn status(&self) -> Option<u16> {
+        self.status
+    }
+
+    /// The first line of the header `name`, if it is UTF-8.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        str::from_utf8((self.header)(&name.to_ascii_lowercase())?).ok()
+    }
+}
+
+impl fmt::Debug for Answer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut answer = f.debug_struct("Answer");
+        answer.field("backend", &self.backend).field("status", &self.status).finish_non_exhaustive()
+    }
+}
+
+pub(super) struct Ticket {
+    pub(super) rules: Arc<Rules>,
+    pub(super) guards: Guards,
+    pub(super) report: Option<Report>,
+    pub(super) call: Option<Call<Backend>>,
+    /// The request and when it began, if a stand-in or a stale copy needs them.
+    pub(super) head: Option<Box<(RequestHead, Moment)>>,
+}
+
+impl Ticket {
+    /// Reports to the breaker, and says whether the handler failed.
+    pub(super) fn judge<A: Adapter>(&mut self, output: &A::Output) -> bool {
+        let status = A::status(output);
+        let failed = status.is_none_or(|status| status >= 500);
+        if let Some(call) = &mut self.call {
+            let hook = |hook: &super::builder::FailureFn| {
+                let header = &|name: &str| header::<A>(output, name);
+                hook(&Answer { backend: call.backend().name(), status, header })
+            };
+            let usual = if failed { Outcome::Failure } else { Outcome::Success };
+            let outcome = match is_from_a_gate::<A>(output) {
+                true => Outcome::Ignore,
+                false => self.rules.context.hooks.failure.as_ref().and_then(hook).unwrap_or(usual),
+            };
+            call.finish(outcome);
+        }
+        failed
+    }
+
+    /// Hands what is still held to the body of the handler's answer.
+    pub(super) fn watch_body<A: Adapter>(&mut self, output: A::Output) -> A::Output {
+        let mut watch = BodyWatch {
+            slot: self.call.as_mut().and_then(Call::take_slot),
+            ..BodyWatch::default()
+        };
+        let status = A::status(&output);
+        if let (Some(head), Some(status)) = (&self.head, status)
+            && let Some(stale) = self.rules.rule(self.guards.stale).and_then(|rule| rule.stale)
+        {
+            let headers = A::headers(&output);
+            let capture = self.rules.copies.offer(&head.0, head.1, stale.audience, status, headers);
+            watch.capture = capture.map(Box::new);
+        }
+        // After an upgrade the connection is no longer a request.
+        if status == Some(101) || (watch.slot.is_none() && watch.capture.is_none()) {
+            watch.end();
+            return output;
+        }
+        let length = header::<A>(&output, "content-length");
+        watch.remaining = length.and_then(|length| str::from_utf8(length).ok()?.parse().ok());
+        A::watch_body(output, watch)
+    }
+}
+
+/// Whether `output` is the refusal of a gate further in, which says nothing about the backend.
+fn is_from_a_gate<A: Adapter>(output: &A::Output) -> bool {
+    match A::status(output) {
+        Some(429) => header::<A>(output, Field::RetryAfter.name()).is_some(),
+        _ => A::is_marked(output),
+    }
+}
