@@ -3,6 +3,7 @@
 //! A copy skips the handler and every check in it, so who may see it is part of its key. Keys are
 //! compared whole, never by digest.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,9 @@ const LARGEST_COPY: usize = 1 << 20;
 const MOST_VARIANTS: usize = 8;
 /// What a copy or a header weighs beyond its text, roughly.
 const OVERHEAD: usize = 96;
+/// Keys share this many times of denial, so that a flood of 404s takes bounded room. Sharing can
+/// only make a copy go unkept.
+const DENIAL_GROUPS: u64 = 1 << 14;
 const CREDENTIALS: [&str; 4] = ["authorization", "proxy-authorization", "cookie", "x-api-key"];
 /// Headers about one connection, one moment or one client's quota.
 const NOT_REPLAYED: [&str; 17] = [
@@ -102,8 +106,6 @@ impl Variant {
 struct Entry {
     /// Newest first.
     variants: Vec<Arc<Variant>>,
-    /// An answer to a request from before this must not bring the copy back.
-    removed: Moment,
 }
 
 #[derive(Clone)]
@@ -117,8 +119,10 @@ impl Weighter<Key, Entry> for ByBytes {
 
 pub(super) struct Copies {
     cache: Cache<Key, Entry, ByBytes, ahash::RandomState>,
-    /// Changes to an entry read it first.
-    writing: parking_lot::Mutex<()>,
+    /// The latest denial in each group of keys: an answer to a request from before it leaves no
+    /// copy. Locked for every change to `cache`, since a change reads the entry first.
+    denials: parking_lot::Mutex<HashMap<u64, Moment>>,
+    hasher: ahash::RandomState,
     /// Headers that make a request someone's, in lower case.
     credentials: Vec<String>,
     clock: Clock,
@@ -140,7 +144,12 @@ impl Copies {
         let options = options.build().map_err(|error| ConfigError::new(field, error))?;
         let cache =
             Cache::with_options(options, ByBytes, Default::default(), DefaultLifecycle::default());
-        Ok(Self { cache, writing: ().into(), credentials, clock })
+        let (denials, hasher) = Default::default();
+        Ok(Self { cache, denials, hasher, credentials, clock })
+    }
+
+    fn denial_group(&self, key: &Key) -> u64 {
+        self.hasher.hash_one(key) % DENIAL_GROUPS
     }
 
     /// `None` if the request may neither leave nor get a copy.
@@ -199,13 +208,9 @@ impl Copies {
     ) -> Option<Capture> {
         let key = self.key(request, audience)?;
         if matches!(status, 401 | 403 | 404 | 410) {
-            let _writing = self.writing.lock();
-            // Only where there is a copy, or a flood of 404s would crowd the copies out.
-            drop(self.cache.replace(
-                key,
-                Entry { removed: self.clock.now(), ..Entry::default() },
-                false,
-            ));
+            let mut denials = self.denials.lock();
+            denials.insert(self.denial_group(&key), self.clock.now());
+            self.cache.remove(&key);
             return None;
         }
         if status != 200 || request.method() != "GET" {
@@ -265,13 +270,14 @@ impl Capture {
             return;
         }
         variant.reply.body = body.into_boxed_slice().into();
-        let _writing = copies.writing.lock();
+        let denials = copies.denials.lock();
+        let denied = denials.get(&copies.denial_group(&key)).is_some_and(|&at| at > variant.made);
         let mut entry = copies.cache.peek(&key).unwrap_or_default();
         let is_twin =
             |other: &Arc<Variant>| other.vary == variant.vary && other.values == variant.values;
         let outdated =
             entry.variants.iter().any(|other| is_twin(other) && other.made > variant.made);
-        if variant.made >= entry.removed && !outdated {
+        if !denied && !outdated {
             // Under another `Vary`, an older copy would match requests that it no longer should.
             entry.variants.retain(|other| other.vary == variant.vary && !is_twin(other));
             entry.variants.truncate(MOST_VARIANTS - 1);
