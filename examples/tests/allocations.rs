@@ -173,6 +173,18 @@ on_both! {
         pending_once: true,
         ..PLAIN
     };
+    a_backend_with_slots: Case {
+        file: "backends.db.concurrency = 1
+               routes.'*' = { limits = ['main'], backend = 'db', priority = 'low' }",
+        pending_once: true,
+        ..PLAIN
+    };
+    a_backend_with_an_adaptive_limit: Case {
+        file: "backends.db.concurrency = 'auto'
+               routes.'*' = { limits = ['main'], backend = 'db' }",
+        pending_once: true,
+        ..PLAIN
+    };
 }
 
 #[test]

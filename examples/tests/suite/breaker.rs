@@ -1,9 +1,11 @@
 //! A backend's breaker and timeout, as requests meet them.
 
 use limiter_testkit::eventually_async;
-use limiter_tower::{Backend, BreakerState};
+use limiter_tower::BreakerState;
 
-use crate::harness::{Layer, PATIENCE, Rig, SECOND, Server, Site, at_once, in_turn, one_limit};
+use crate::harness::{
+    Layer, PATIENCE, Rig, SECOND, Server, Site, at_once, in_turn, one_backend, one_limit,
+};
 
 cases!(memory:
     it_opens_at_the_ratio_for_every_route_of_its_backend,
@@ -23,6 +25,9 @@ cases!(memory:
     a_slow_handler_fails_also_after_an_upload,
     the_refusals_of_an_inner_gate_count_for_nothing,
     it_can_be_turned_off,
+    it_can_be_forced_either_way,
+    it_waits_longer_when_it_keeps_reopening,
+    a_shed_request_takes_no_probe_and_counts_for_nothing,
 );
 cases!(both_stores: an_open_breaker_refuses_uncharged, a_throttled_request_takes_no_probe);
 cases!(redis: one_sick_replica_does_not_cut_off_the_rest);
@@ -30,15 +35,6 @@ cases!(redis: one_sick_replica_does_not_cut_off_the_rest);
 /// Opens at the first failure, for five seconds, and closes after one probe.
 const TOUCHY: &str =
     "breaker = { min_calls = 1, failure_ratio = 0.01, probes = 1, slow_call = '3s' }";
-
-fn rules(backend: &str) -> String {
-    format!("backends.db = {{ {backend} }}\nroutes.'*'.backend = 'db'\n")
-}
-
-fn serve(rig: &Rig, rules: &str) -> (Server, Backend) {
-    let gate = rig.gate(rules);
-    (rig.serve_site(Site::behind(&gate)), gate.backend("db").unwrap())
-}
 
 async fn make_half_open(rig: &Rig, server: &Server) {
     assert_eq!(server.get("/").answer(500).times(2).await, [500, 503]);
@@ -61,20 +57,20 @@ async fn it_opens_at_the_ratio_for_every_route_of_its_backend(rig: &Rig) {
 }
 
 async fn a_4xx_is_no_failure(rig: &Rig) {
-    let server = rig.serve(&rules(TOUCHY));
+    let server = rig.serve(&one_backend(TOUCHY));
     let statuses = [400, 404, 429, 200];
     assert_eq!(in_turn(statuses.map(|status| server.get("/").answer(status))).await, statuses);
 }
 
 async fn a_panic_is_a_failure(rig: &Rig) {
-    let server = rig.serve(&rules(TOUCHY));
+    let server = rig.serve(&one_backend(TOUCHY));
     assert!(server.get("/").panic().try_send().await.is_err());
     server.handler.until("the request is dropped", |seen| seen.departed == 1).await;
     server.get("/").await.assert_problem(503, "breaker_open");
 }
 
 async fn only_the_probes_run_and_all_must_succeed(rig: &Rig) {
-    let (server, db) = serve(rig, &rules("breaker = { min_calls = 1, probes = 2 }"));
+    let (server, db) = rig.serve_db(&one_backend("breaker = { min_calls = 1, probes = 2 }"));
     make_half_open(rig, &server).await;
     let first = server.begin(server.get("/").hold("first")).await;
     let second = server.begin(server.get("/").hold("second")).await;
@@ -88,14 +84,14 @@ async fn only_the_probes_run_and_all_must_succeed(rig: &Rig) {
 }
 
 async fn a_failed_probe_opens_it_again(rig: &Rig) {
-    let server = rig.serve(&rules("breaker = { min_calls = 1, probes = 2 }"));
+    let server = rig.serve(&one_backend("breaker = { min_calls = 1, probes = 2 }"));
     make_half_open(rig, &server).await;
     assert_eq!(in_turn([server.get("/"), server.get("/").answer(500)]).await, [200, 500]);
     assert_eq!(server.get("/").await.number("retry-after"), 5);
 }
 
 async fn a_probe_whose_client_leaves_is_replaced(rig: &Rig) {
-    let (server, db) = serve(rig, &rules(TOUCHY));
+    let (server, db) = rig.serve_db(&one_backend(TOUCHY));
     make_half_open(rig, &server).await;
     server.hang_up(server.begin(server.get("/").hold("for ever")).await).await;
     assert_eq!(db.breaker_state(), BreakerState::HalfOpen);
@@ -103,7 +99,7 @@ async fn a_probe_whose_client_leaves_is_replaced(rig: &Rig) {
 }
 
 async fn a_hung_probe_fails_at_slow_call(rig: &Rig) {
-    let (server, db) = serve(rig, &rules(TOUCHY));
+    let (server, db) = rig.serve_db(&one_backend(TOUCHY));
     make_half_open(rig, &server).await;
     let hung = server.begin(server.get("/").hold("hung")).await;
     rig.time.advance(3 * SECOND);
@@ -115,7 +111,7 @@ async fn a_hung_probe_fails_at_slow_call(rig: &Rig) {
 }
 
 async fn a_client_that_leaves_early_counts_for_nothing(rig: &Rig) {
-    let (server, db) = serve(rig, &rules(TOUCHY));
+    let (server, db) = rig.serve_db(&one_backend(TOUCHY));
     for (stay, state) in [(2, BreakerState::Closed), (3, BreakerState::Open)] {
         let request = server.begin(server.get("/").hold("for ever")).await;
         rig.time.advance(stay * SECOND);
@@ -125,7 +121,7 @@ async fn a_client_that_leaves_early_counts_for_nothing(rig: &Rig) {
 }
 
 async fn a_result_from_before_the_last_change_is_ignored(rig: &Rig) {
-    let (server, db) = serve(rig, &rules("breaker = { min_calls = 1, probes = 1 }"));
+    let (server, db) = rig.serve_db(&one_backend("breaker = { min_calls = 1, probes = 1 }"));
     let success = server.begin(server.get("/").hold("success")).await;
     let failure = server.begin(server.get("/").hold("failure").answer(500)).await;
     make_half_open(rig, &server).await;
@@ -141,8 +137,8 @@ async fn a_result_from_before_the_last_change_is_ignored(rig: &Rig) {
 }
 
 async fn a_timeout_cancels_the_handler_and_is_a_failure(rig: &Rig) {
-    let rules = rules(&format!("timeout = '2s', {TOUCHY}")) + &one_limit("rate = '5/day'");
-    let (server, db) = serve(rig, &rules);
+    let rules = one_backend(&format!("timeout = '2s', {TOUCHY}")) + &one_limit("rate = '5/day'");
+    let (server, db) = rig.serve_db(&rules);
     let request = server.begin(server.get("/").hold("for ever")).await;
     rig.time.advance(2 * SECOND);
     let response = request.response().await;
@@ -153,7 +149,7 @@ async fn a_timeout_cancels_the_handler_and_is_a_failure(rig: &Rig) {
 }
 
 async fn a_stream_is_judged_at_its_head(rig: &Rig) {
-    let (server, db) = serve(rig, &rules(&format!("timeout = '2s', {TOUCHY}")));
+    let (server, db) = rig.serve_db(&one_backend(&format!("timeout = '2s', {TOUCHY}")));
     make_half_open(rig, &server).await;
     let stream = server.get("/").stream("body").open().await.unwrap();
     assert_eq!(db.breaker_state(), BreakerState::Closed);
@@ -165,7 +161,7 @@ async fn a_stream_is_judged_at_its_head(rig: &Rig) {
 
 async fn a_slow_upload_is_not_the_backends_failure(rig: &Rig) {
     for (timeout, status) in [("", 200), ("timeout = '2s',", 504)] {
-        let (server, db) = serve(rig, &rules(&format!("{timeout} {TOUCHY}")));
+        let (server, db) = rig.serve_db(&one_backend(&format!("{timeout} {TOUCHY}")));
         let (request, stall) = server.post("/").slow_upload();
         let request = server.begin(request).await;
         server.handler.until("the handler reads", |seen| seen.running == 1).await;
@@ -177,7 +173,7 @@ async fn a_slow_upload_is_not_the_backends_failure(rig: &Rig) {
 }
 
 async fn a_stalled_upload_does_not_keep_the_probe(rig: &Rig) {
-    let (server, db) = serve(rig, &rules("breaker = { min_calls = 1, probes = 1 }"));
+    let (server, db) = rig.serve_db(&one_backend("breaker = { min_calls = 1, probes = 1 }"));
     assert_eq!(server.get("/").answer(500).status().await, 500);
     rig.time.advance(5 * SECOND);
     let (request, _stall) = server.post("/").slow_upload();
@@ -192,14 +188,14 @@ async fn a_stalled_upload_does_not_keep_the_probe(rig: &Rig) {
 }
 
 async fn a_broken_upload_is_not_the_backends_failure(rig: &Rig) {
-    let (server, db) = serve(rig, &rules(TOUCHY));
+    let (server, db) = rig.serve_db(&one_backend(TOUCHY));
     let (request, _stall) = server.post("/").slow_upload();
     server.hang_up(server.begin(request).await).await;
     assert_eq!(db.breaker_state(), BreakerState::Closed);
 }
 
 async fn a_slow_handler_fails_also_after_an_upload(rig: &Rig) {
-    let (server, db) = serve(rig, &rules(&format!("timeout = '2s', {TOUCHY}")));
+    let (server, db) = rig.serve_db(&one_backend(&format!("timeout = '2s', {TOUCHY}")));
     let (request, _) = server.post("/").hold("for ever").slow_upload();
     let request = server.begin(request).await;
     server.handler.until("the upload is read", |seen| seen.uploads_read == 1).await;
@@ -208,7 +204,7 @@ async fn a_slow_handler_fails_also_after_an_upload(rig: &Rig) {
 }
 
 async fn the_refusals_of_an_inner_gate_count_for_nothing(rig: &Rig) {
-    let outer = rig.gate(&rules(TOUCHY));
+    let outer = rig.gate(&one_backend(TOUCHY));
     let inner = rig.gate(
         "limits.once.rate = '1/day'
          backends.mail.breaker = { min_calls = 1, open_for = '1h' }
@@ -222,19 +218,20 @@ async fn the_refusals_of_an_inner_gate_count_for_nothing(rig: &Rig) {
 }
 
 async fn it_can_be_turned_off(rig: &Rig) {
-    let server = rig.serve(&rules("breaker = false"));
+    let server = rig.serve(&one_backend("breaker = false"));
     assert_eq!(server.get("/").answer(500).times(25).await, [500; 25]);
 }
 
 async fn an_open_breaker_refuses_uncharged(rig: &Rig) {
-    let server = rig.serve(&(rules(TOUCHY) + &one_limit("rate = '3/day'")));
+    let server = rig.serve(&(one_backend(TOUCHY) + &one_limit("rate = '3/day'")));
     assert_eq!(server.get("/").answer(500).times(5).await, [500, 503, 503, 503, 503]);
     rig.time.advance(5 * SECOND);
     assert_eq!(server.get("/").await.left_of(), (1, 3));
 }
 
 async fn a_throttled_request_takes_no_probe(rig: &Rig) {
-    let (server, db) = serve(rig, &(rules(TOUCHY) + &one_limit("rate = '1/day', key = 'user'")));
+    let (server, db) =
+        rig.serve_db(&(one_backend(TOUCHY) + &one_limit("rate = '1/day', key = 'user'")));
     make_half_open(rig, &server).await;
     assert_eq!(server.get("/").times(3).await, [429; 3]);
     assert_eq!(db.breaker_state(), BreakerState::HalfOpen);
@@ -243,8 +240,42 @@ async fn a_throttled_request_takes_no_probe(rig: &Rig) {
 }
 
 async fn one_sick_replica_does_not_cut_off_the_rest(rig: &Rig) {
-    let rules = rules(TOUCHY) + &one_limit("rate = '9/day'");
+    let rules = one_backend(TOUCHY) + &one_limit("rate = '9/day'");
     let (sick, well) = (rig.serve(&rules), rig.serve(&rules));
     assert_eq!(sick.get("/").answer(500).times(2).await, [500, 503]);
     assert_eq!(well.get("/").await.left_of(), (7, 9));
+}
+
+async fn it_can_be_forced_either_way(rig: &Rig) {
+    let (server, db) = rig.serve_db(&one_backend(TOUCHY));
+    db.force_open();
+    rig.time.advance(3_600 * SECOND);
+    let refused = server.get("/").await;
+    refused.assert_problem(503, "breaker_open");
+    assert!((1..=3_600).contains(&refused.number("retry-after")), "{refused:?}");
+    db.force_closed();
+    assert_eq!(server.get("/").answer(500).times(3).await, [500; 3]);
+    db.unforce();
+    assert_eq!(server.get("/").answer(500).times(2).await, [500, 503]);
+}
+
+async fn it_waits_longer_when_it_keeps_reopening(rig: &Rig) {
+    let server = rig.serve(&one_backend("breaker = { min_calls = 1, open_for = '4s' }"));
+    for seconds in [4..=4, 4..=4, 6..=8, 12..=16, 24..=32, 48..=64, 48..=64] {
+        assert_eq!(server.get("/").answer(500).status().await, 500);
+        let wait = server.get("/").await.number("retry-after");
+        assert!(seconds.contains(&wait), "{wait} is outside {seconds:?}");
+        rig.time.advance(u32::try_from(wait).unwrap() * SECOND);
+    }
+}
+
+async fn a_shed_request_takes_no_probe_and_counts_for_nothing(rig: &Rig) {
+    let (server, db) = rig.serve_db(&one_backend(&format!("concurrency = 1, {TOUCHY}")));
+    let stream = server.get("/").answer(500).stream("body").open().await.unwrap();
+    rig.time.advance(5 * SECOND);
+    server.get("/").await.assert_problem(503, "overloaded");
+    assert_eq!(db.breaker_state(), BreakerState::HalfOpen);
+    server.handler.release("body");
+    stream.finish().await.unwrap();
+    assert_eq!((server.get("/").status().await, db.breaker_state()), (200, BreakerState::Closed));
 }

@@ -1,4 +1,4 @@
-//! A route's fixed fallback.
+//! A route's fixed fallback, and its `degraded` switch.
 
 use crate::harness::{Rig, SECOND, in_turn};
 
@@ -7,6 +7,8 @@ cases!(memory:
     it_stands_in_for_a_timeout,
     it_needs_no_backend_and_leaves_other_statuses_alone,
     the_most_specific_rule_supplies_it,
+    it_stands_in_for_a_missing_slot_and_is_charged,
+    the_switch_skips_the_handler_of_its_route_only,
 );
 cases!(both_stores: it_is_throttled_and_never_stands_in_for_a_429);
 
@@ -76,4 +78,27 @@ async fn the_most_specific_rule_supplies_it(rig: &Rig) {
     ] {
         request.answer(500).await.assert_degraded("handler_failed", pattern);
     }
+}
+
+async fn it_stands_in_for_a_missing_slot_and_is_charged(rig: &Rig) {
+    let server = rig.serve(&RULES.replace("timeout", "concurrency = 1, timeout"));
+    let _busy = server.begin(server.get("/products").hold("for ever")).await;
+    server.get("/products").await.assert_degraded("overloaded", EMPTY);
+    assert_eq!(server.get("/products").times(2).await, [200, 429]);
+}
+
+async fn the_switch_skips_the_handler_of_its_route_only(rig: &Rig) {
+    let server = rig.serve(&format!(
+        "{RULES}degraded = true
+         [routes]
+         '/bare/{{*rest}}' = {{ backend = 'db', limits = ['few'], degraded = true }}
+         '/bare/on'.degraded = false"
+    ));
+    for _ in 0..5 {
+        server.get("/bare/off").await.assert_problem(503, "switched_off");
+    }
+    server.get("/products").await.assert_degraded("switched_off", EMPTY);
+    assert_eq!(server.get("/bare/on").await.left_of(), (1, 3));
+    assert_eq!(server.get("/products").times(2).await, [200, 429]);
+    assert_eq!(server.handler.paths(), ["/bare/on"]);
 }

@@ -11,7 +11,7 @@ use hyper::body::Incoming;
 use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use limiter_tower::{Clock, Gate, GateLayer};
+use limiter_tower::{Clock, Gate, GateLayer, Outcome};
 use tokio::net::TcpListener;
 use tower::buffer::Buffer;
 use tower::limit::ConcurrencyLimit;
@@ -26,6 +26,7 @@ cases!(tower_on_both_stores:
     delayed_requests_ready_the_service_before_calling_it,
     a_waiter_holds_none_of_the_services_capacity,
     the_services_error_is_passed_on_and_is_a_failure,
+    the_services_error_frees_its_slot_and_has_no_status,
 );
 
 type Plain = BoxCloneSyncService<Request<Incoming>, Response<Full<Bytes>>, BoxError>;
@@ -127,4 +128,17 @@ async fn the_services_error_is_passed_on_and_is_a_failure(rig: &Rig) {
     let client = serve(handled).await;
     assert_eq!(client.get("/error").status().await, 418);
     client.get("/").await.assert_problem(503, "breaker_open");
+}
+
+async fn the_services_error_frees_its_slot_and_has_no_status(rig: &Rig) {
+    let rules = "backends.db = { concurrency = 1, breaker.min_calls = 1 }
+                 routes.'*'.backend = 'db'";
+    let builder = rig
+        .builder(rules)
+        .failure_fn(|answer| answer.status().is_none().then_some(Outcome::Ignore));
+    let client = serve(GateLayer::new(&build(builder)).layer(hello())).await;
+    for _ in 0..3 {
+        assert!(client.get("/error").try_send().await.is_err());
+    }
+    assert_eq!(client.get("/").status().await, 200);
 }

@@ -1,4 +1,4 @@
-//! The breaker and the timeout of a `Backend`.
+//! The breaker, the timeout and the slots of a `Backend`.
 
 use std::future::{pending, ready};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use limiter_core::BreakerState::{Closed, HalfOpen, Open};
 use limiter_core::{
-    Backend, BackendConfig, BreakerConfig, CallError, ManualClock, Outcome, Reason, Refusal,
+    Backend, BackendConfig, BreakerConfig, CallError, Concurrency, ManualClock, Outcome, Priority,
+    Reason, Refusal,
 };
 use tokio::sync::oneshot;
 
@@ -131,7 +132,8 @@ fn a_dropped_or_ignored_probe_makes_way_for_the_next() {
     let probe = hang(&db);
     time.advance(ms(10));
     drop(probe);
-    let mut ignored = Started::new(db.call_judged(ready(Err::<(), _>(())), |_| Outcome::Ignore));
+    let mut ignored =
+        Started::new(db.call_as(Priority::Normal, ready(Err::<(), _>(())), |_| Outcome::Ignore));
     assert_eq!(ignored.output(), Some(&Err(CallError::Failed(()))));
     assert_eq!(db.breaker_state(), HalfOpen);
     calls(&db, 1, Ok(()));
@@ -226,6 +228,109 @@ fn without_a_breaker_only_the_timeout_applies() {
     let (db, time) = backend(BackendConfig::new().timeout(HOUR).breaker(None));
     calls(&db, 100, Err(()));
     assert!(hang(&db).ends_after(&time, HOUR));
+}
+
+/// How long each of `count` openings in a row lasts, the first included.
+fn openings(db: &Backend, time: &ManualClock, count: usize) -> Vec<Duration> {
+    let opening = |_| {
+        calls(db, 1, Err(()));
+        let wait = refusal(&mut hang(db)).unwrap().retry_after().unwrap();
+        time.advance(wait - NANO);
+        assert_eq!(db.breaker_state(), Open);
+        time.advance(NANO);
+        wait
+    };
+    (0..count).map(opening).collect()
+}
+
+#[test]
+fn each_reopening_lasts_longer_up_to_a_cap_until_it_closes() {
+    let (db, time) = breaker(touchy());
+    for _ in 0..2 {
+        let waits = openings(&db, &time, 100);
+        assert_eq!(waits[..2], [10 * SECOND; 2]);
+        for (wait, doublings) in waits[2..].iter().zip(1..) {
+            let full = 10 * SECOND * (1 << doublings.min(4));
+            assert!((full * 3 / 4..=full).contains(wait), "{waits:?}");
+        }
+        calls(&db, 1, Ok(()));
+        time.advance(HOUR);
+    }
+}
+
+#[test]
+fn replicas_do_not_probe_in_step() {
+    let [one, other] = [(); 2].map(|()| {
+        let (db, time) = breaker(touchy());
+        openings(&db, &time, 20)
+    });
+    assert_ne!(one, other);
+}
+
+#[test]
+fn a_forced_state_lasts_until_it_is_lifted() {
+    for config in [Some(touchy()), None] {
+        let (db, time) = backend(BackendConfig::new().breaker(config));
+        db.force_open();
+        time.advance(DAY);
+        assert_eq!(refusal(&mut hang(&db)).unwrap().reason(), Reason::BreakerOpen);
+        assert_eq!(db.breaker_state(), Open);
+        db.force_closed();
+        calls(&db, 100, Err(()));
+        assert_eq!(db.breaker_state(), Closed);
+        db.unforce();
+        calls(&db, 1, Ok(()));
+        assert_eq!(db.breaker_state(), Closed, "forced calls are not held against it");
+    }
+}
+
+fn one_slot() -> BackendConfig {
+    BackendConfig::new().concurrency(Concurrency::Fixed(1))
+}
+
+#[test]
+fn a_call_keeps_its_slot_until_any_exit() {
+    let (db, time) = backend(one_slot().timeout(SECOND).breaker(None));
+    let end = begin(&db);
+    let refusal = refusal(&mut hang(&db)).unwrap();
+    assert_eq!((refusal.reason(), refusal.name()), (Reason::Overloaded, Some("db")));
+    assert_eq!((db.load().in_flight, db.load().limit), (1, Some(1)));
+    end(Err(()));
+    for _ in 0..100 {
+        assert!(hang(&db).output().is_none());
+        let call = || Started::<Answer>::new(db.call(async { panic!("on purpose") }));
+        assert!(catch_unwind(AssertUnwindSafe(call)).is_err());
+        assert!(hang(&db).ends_after(&time, SECOND));
+    }
+    calls(&db, 1, Ok(()));
+    assert_eq!((db.load().in_flight, db.load().expired), (0, 0));
+}
+
+#[test]
+fn a_slot_that_expired_is_not_freed_again() {
+    let (db, time) = backend(one_slot().breaker(None));
+    let end = begin(&db);
+    time.advance(MINUTE - SECOND);
+    assert!(refusal(&mut hang(&db)).is_some());
+    time.advance(SECOND);
+    let mut next = hang(&db);
+    assert!(next.output().is_none());
+    end(Ok(()));
+    assert!(refusal(&mut hang(&db)).is_some());
+    assert_eq!((db.load().in_flight, db.load().expired), (1, 1));
+}
+
+#[test]
+fn a_call_that_the_breaker_refuses_keeps_no_slot() {
+    let (db, time) =
+        backend(BackendConfig::new().concurrency(Concurrency::Fixed(2)).breaker(touchy()));
+    calls(&db, 1, Err(()));
+    time.advance(10 * SECOND);
+    let _probe = hang(&db);
+    for _ in 0..3 {
+        assert_eq!(refusal(&mut hang(&db)).unwrap().reason(), Reason::BreakerOpen);
+    }
+    assert_eq!(db.load().in_flight, 1);
 }
 
 #[tokio::test]

@@ -3,8 +3,8 @@
 use std::fs;
 
 use limiter_core::{
-    BackendConfig, BreakerConfig, ClientConfig, Config, ConfigError, Gate, KeyPart, Limit, Reply,
-    Route,
+    Audience, BackendConfig, BreakerConfig, ClientConfig, Concurrency, Config, ConfigError, Gate,
+    KeyPart, Limit, Priority, Reply, Route,
 };
 
 use crate::support::*;
@@ -33,6 +33,8 @@ key = "global"
 [backends.db]
 timeout = "2s"
 breaker = { failure_ratio = 0.25, min_calls = 10, window = "9s", probes = 2 }
+concurrency = 64
+max_hold = "45s"
 
 [routes."*"]
 limits = ["per_ip"]
@@ -41,6 +43,9 @@ limits = ["per_ip"]
 limits = [{ name = "exports", cost = 3 }]
 backend = "db"
 fallback = { status = 200, content_type = "application/json", body = '[]' }
+stale = { max_age = "7min", audience = "public" }
+priority = "low"
+degraded = true
 
 [routes."/healthz"]
 exempt = true
@@ -68,15 +73,17 @@ fn the_file_and_the_builder_give_the_same_gate() {
     let exports = Limit::leaky_bucket("5/min").queue(20).max_wait(2 * MINUTE);
     let fallback = Reply::new(200).with_body("application/json", "[]");
     let products = Route::new().limit_at_cost("exports", 3).backend("db").fallback(fallback);
+    let products = products.stale(7 * MINUTE, Audience::Public).priority(Priority::Low);
+    let db = BackendConfig::new().concurrency(Concurrency::Fixed(64)).max_hold(45 * SECOND);
     let per_ip = Limit::token_bucket("100/s").burst(200).key(key).max_keys(1_000);
     let breaker = BreakerConfig::new().failure_ratio(0.25).min_calls(10).window(9 * SECOND);
     let config = Config::new()
         .client(ClientConfig::new().trusted_proxies(["10.0.0.0/8", "unix"]).ipv6_prefix(56))
         .limit("per_ip", per_ip.except(["192.0.2.0/24"]))
         .limit("exports", exports.key([KeyPart::Global]))
-        .backend("db", BackendConfig::new().timeout(2 * SECOND).breaker(breaker.probes(2)))
+        .backend("db", db.timeout(2 * SECOND).breaker(breaker.probes(2)))
         .route("*", Route::new().limit("per_ip"))
-        .route("GET /products/{id}", products)
+        .route("GET /products/{id}", products.degraded(true))
         .route("/healthz", Route::new().exempt());
     // The summary leaves some settings out, and only a file has an origin.
     let settings = |c: &Config| format!("{c:?}").split_once("origin").unwrap().0.to_owned();
@@ -192,6 +199,30 @@ fn a_zero_a_bare_number_or_a_value_out_of_range_is_told_with_its_fix() {
 }
 
 #[test]
+fn an_overload_setting_that_cannot_work_is_told_with_its_fix() {
+    let products = |key| format!(r#"routes."GET /products/{{id}}".{key}"#);
+    let post = "[routes.'POST /a']\nstale = { max_age = '1s', audience = 'user' }";
+    let after = |line| format!("exempt = true\n{line}");
+    for (right, wrong, field, hint) in [
+        ("= 64", "= 0", "backends.db.concurrency", "1"),
+        ("= 64", "= -1", "backends.db.concurrency", "number"),
+        ("= 64", "= 'atuo'", "backends.db.concurrency", "auto"),
+        ("45s", "0s", "backends.db.max_hold", "1ms"),
+        ("7min", "0s", &products("stale.max_age"), "1ms"),
+        (r#", audience = "public""#, " ", &products("stale.audience"), "public"),
+        ("public", "pubic", &products("stale.audience"), "did you mean `public`"),
+        (r#""low""#, "'hihg'", &products("priority"), "did you mean `high`"),
+        ("degraded = true", "degraded = 1", &products("degraded"), "true or false"),
+        ("exempt = true", &after(post), r#"routes."POST /a".stale"#, "GET"),
+        ("exempt = true", &after("priority = 'high'"), r#"routes."/healthz".priority"#, "backend"),
+        ("[responses]", "[responses]\nstale_max_bytes = 0", "responses.stale_max_bytes", "1"),
+        ("= 56", "= 56\ncredential_headers = ['x token']", "client.credential_headers", "header"),
+    ] {
+        assert_rejected(FILE, right, wrong, field, hint);
+    }
+}
+
+#[test]
 fn a_missing_setting_is_told_where_it_belongs() {
     let rateless = Gate::from_toml(&FILE.replace(r#"rate = "100/s""#, "")).unwrap_err();
     assert_eq!((rateless.line(), rateless.field()), (Some(8), "limits.per_ip.rate"));
@@ -204,16 +235,10 @@ fn a_missing_setting_is_told_where_it_belongs() {
 #[test]
 fn a_key_that_would_have_no_effect_is_rejected() {
     for (table, key, value) in [
-        ("client", "credential_headers", r#"["x-token"]"#),
         ("limits.per_ip", "plans", r#"{ internal = "unlimited" }"#),
         ("limits.per_ip", "shadow", "true"),
         ("limits.per_ip", "charge_on", "[401]"),
         ("limits.per_ip", "metered", "true"),
-        ("backends.db", "concurrency", "64"),
-        ("backends.db", "max_hold", r#""60s""#),
-        (r#"routes."*""#, "stale", r#"{ max_age = "5min", audience = "public" }"#),
-        (r#"routes."*""#, "priority", r#""low""#),
-        (r#"routes."*""#, "degraded", "true"),
     ] {
         let (header, field) = (format!("[{table}]"), format!("{table}.{key}"));
         assert_rejected(

@@ -11,6 +11,7 @@ use futures_util::future::{BoxFuture, join_all};
 use futures_util::stream;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
+use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
@@ -19,7 +20,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::PATIENCE;
-use super::handler::steer;
+use super::handler::{Ending, WEBSOCKET_ACCEPT, steer};
 
 #[derive(Debug, Clone)]
 pub(crate) enum Client {
@@ -94,6 +95,37 @@ impl Request {
         self.header(steer::STREAM, name)
     }
 
+    /// Chooses how a [`stream`](Self::stream) goes on.
+    pub(crate) fn ending(self, ending: Ending) -> Self {
+        self.header(steer::ENDING, (ending as usize).to_string())
+    }
+
+    /// Has the handler add a header, given as `name: value`.
+    pub(crate) fn answer_with(self, line: &str) -> Self {
+        self.header(steer::HEADER, line)
+    }
+
+    /// Has the handler pad its body with spaces to `bytes`.
+    pub(crate) fn size(self, bytes: usize) -> Self {
+        self.header(steer::SIZE, bytes.to_string())
+    }
+
+    /// Replaces the `Host` header.
+    pub(crate) fn host(mut self, host: &str) -> Self {
+        self.headers.remove("host");
+        self.header("host", host)
+    }
+
+    /// Makes the WebSocket handshake. The server then echoes every byte.
+    pub(crate) async fn websocket(self) -> TokioIo<Upgraded> {
+        let request = self.header("connection", "upgrade").header("upgrade", "websocket");
+        let request = request.header("sec-websocket-key", "dGhlIHNhbXBsZSBub25jZQ==");
+        let mut opened = request.header("sec-websocket-version", "13").open().await.unwrap();
+        assert_eq!(opened.response.status(), 101);
+        assert_eq!(opened.response.headers()[WEBSOCKET_ACCEPT.0], WEBSOCKET_ACCEPT.1);
+        TokioIo::new(hyper::upgrade::on(&mut opened.response).await.unwrap())
+    }
+
     /// Announces a body, and sends it when the [`Stall`] is dropped.
     pub(crate) fn slow_upload(self) -> (Self, Stall) {
         let (stall, upload) = watch::channel(());
@@ -154,7 +186,7 @@ async fn exchange(
 ) -> hyper::Result<Streaming> {
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
-    let connection = JoinSet::from_iter([connection]);
+    let connection = JoinSet::from_iter([connection.with_upgrades()]);
     Ok(Streaming { response: sender.send_request(request).await?, _connection: connection })
 }
 
@@ -191,6 +223,11 @@ pub(crate) struct Streaming {
 }
 
 impl Streaming {
+    pub(crate) async fn chunk(&mut self) -> Bytes {
+        let frame = timeout(PATIENCE, self.response.frame()).await.expect("a chunk comes");
+        frame.unwrap().unwrap().into_data().unwrap()
+    }
+
     pub(crate) async fn finish(self) -> hyper::Result<Response> {
         let (head, body) = self.response.into_parts();
         let body = timeout(PATIENCE, body.collect()).await.expect("the body ends")?.to_bytes();

@@ -1,7 +1,7 @@
 //! The one handler, and what a test can see of its work. Both frameworks only translate.
 
 use std::collections::HashSet;
-use std::convert::Infallible;
+use std::io;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -21,6 +21,9 @@ pub(super) mod steer {
     pub(crate) const PANIC: &str = "x-test-panic";
     pub(crate) const HOLD: &str = "x-test-hold";
     pub(crate) const STREAM: &str = "x-test-stream";
+    pub(crate) const ENDING: &str = "x-test-ending";
+    pub(crate) const HEADER: &str = "x-test-header";
+    pub(crate) const SIZE: &str = "x-test-size";
 }
 
 #[derive(Debug, Default)]
@@ -38,6 +41,35 @@ pub(crate) struct Activity {
     released: HashSet<String>,
 }
 
+/// What a streamed body does once it is released.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Ending {
+    /// Sends `, end`.
+    Clean,
+    Error,
+    Panic,
+    /// Sends as much as the client takes.
+    Never,
+}
+
+impl Ending {
+    const ALL: [Self; 4] = [Self::Clean, Self::Error, Self::Panic, Self::Never];
+
+    fn chunks(self) -> BoxStream<'static, io::Result<Bytes>> {
+        match self {
+            Self::Clean => stream::iter([Ok(", end".into())]).boxed(),
+            Self::Error => stream::iter([Err(io::Error::other("told to fail"))]).boxed(),
+            Self::Panic => panic_quietly(),
+            Self::Never => stream::repeat(Bytes::from_static(&[b' '; 1 << 16])).map(Ok).boxed(),
+        }
+    }
+}
+
+/// Unlike `panic!`, this prints nothing.
+fn panic_quietly() -> ! {
+    std::panic::resume_unwind(Box::new("told to panic"))
+}
+
 /// What the handler was asked.
 pub(super) struct Order {
     path: String,
@@ -45,16 +77,25 @@ pub(super) struct Order {
     panic: bool,
     hold: Option<String>,
     stream: Option<String>,
+    ending: Ending,
+    header: Option<(String, String)>,
+    size: usize,
 }
 
 impl Order {
     pub(super) fn read<'a>(path: &str, header: impl Fn(&str) -> Option<&'a str>) -> Self {
+        let number = |name| header(name).map_or(0, |number| number.parse().unwrap());
         Self {
             path: path.to_owned(),
             status: header(steer::STATUS).map_or(200, |status| status.parse().unwrap()),
             panic: header(steer::PANIC).is_some(),
             hold: header(steer::HOLD).map(str::to_owned),
             stream: header(steer::STREAM).map(str::to_owned),
+            ending: Ending::ALL[number(steer::ENDING)],
+            header: header(steer::HEADER)
+                .and_then(|line| line.split_once(": "))
+                .map(|(name, value)| (name.to_owned(), value.to_owned())),
+            size: number(steer::SIZE),
         }
     }
 }
@@ -64,15 +105,19 @@ pub(super) fn identity<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Option<I
     header(steer::USER).map(Identity::new)
 }
 
+/// The answer to the one key that [`Request::websocket`](super::Request::websocket) sends.
+pub(super) const WEBSOCKET_ACCEPT: (&str, &str) =
+    ("sec-websocket-accept", "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
+
 pub(super) struct Answer {
     pub(super) status: u16,
-    pub(super) headers: Vec<(&'static str, String)>,
+    pub(super) headers: Vec<(String, String)>,
     pub(super) body: Content,
 }
 
 pub(super) enum Content {
     Whole(String),
-    Stream(BoxStream<'static, Result<Bytes, Infallible>>),
+    Stream(BoxStream<'static, io::Result<Bytes>>),
 }
 
 /// Shared by a server's workers and its test.
@@ -111,7 +156,9 @@ impl Handler {
     pub(super) async fn escort<F: Future>(&self, response: F) -> F::Output {
         // Declared first, so that the gate has let go of the request by the time this counts it.
         let _departure = OnDrop(self, |activity| activity.departed += 1);
-        after_first_poll(response, || self.0.send_modify(|activity| activity.arrived += 1)).await
+        // A guard, so that a request which panics at once has arrived too.
+        let arrival = OnDrop(self, |activity| activity.arrived += 1);
+        after_first_poll(response, || drop(arrival)).await
     }
 
     /// Reads the whole upload, then does as told. The body is `run N`, and `x-endpoint` names the
@@ -138,21 +185,24 @@ impl Handler {
             self.released(name).await;
         }
         if order.panic {
-            // Unlike `panic!`, this prints nothing.
-            std::panic::resume_unwind(Box::new("told to panic"));
+            panic_quietly();
         }
-        let (text, handler) = (format!("run {number}"), self.clone());
+        let (mut text, handler) = (format!("run {number}"), self.clone());
+        text += &" ".repeat(order.size.saturating_sub(text.len()));
         let body = match order.stream {
             None => Content::Whole(text),
             Some(name) => {
                 let end = async move {
                     handler.released(&name).await;
-                    Ok(", end".into())
+                    order.ending.chunks()
                 };
-                Content::Stream(stream::iter([Ok(text.into())]).chain(stream::once(end)).boxed())
+                let start = stream::iter([Ok(text.into())]);
+                Content::Stream(start.chain(stream::once(end).flatten()).boxed())
             }
         };
-        Answer { status, headers: vec![("x-endpoint", endpoint.to_owned())], body }
+        let mut headers = vec![("x-endpoint".to_owned(), endpoint.to_owned())];
+        headers.extend(order.header);
+        Answer { status, headers, body }
     }
 }
 

@@ -12,9 +12,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use limiter_testkit::RedisServer;
-use limiter_tower::{ClientConfig, Config, Gate, GateBuilder, ManualClock, StoreConfig};
+use limiter_tower::{Backend, ClientConfig, Config, Gate, GateBuilder, ManualClock, StoreConfig};
 
 pub(crate) use self::client::{Client, Request, Response, at_once, in_turn};
+pub(crate) use self::handler::Ending;
 pub(crate) use self::server::Server;
 pub(crate) use self::site::{Endpoint, Layer, Site, Socket};
 
@@ -116,6 +117,12 @@ impl Rig {
         self.serve_built(self.builder(rules).client(client))
     }
 
+    /// Like [`serve`](Self::serve), and gives the backend `db`.
+    pub(crate) fn serve_db(&self, rules: &str) -> (Server, Backend) {
+        let gate = self.gate(rules);
+        (self.serve_site(Site::behind(&gate)), gate.backend("db").unwrap())
+    }
+
     pub(crate) fn serve_built(&self, builder: GateBuilder) -> Server {
         self.serve_site(Site::behind(&build(builder)))
     }
@@ -135,6 +142,11 @@ impl Rig {
 
 pub(crate) fn build(builder: GateBuilder) -> Gate {
     builder.build().unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// Rules with one backend, named `db`, on every path. `settings` is the inside of an inline table.
+pub(crate) fn one_backend(settings: &str) -> String {
+    format!("backends.db = {{ {settings} }}\nroutes.'*'.backend = 'db'\n")
 }
 
 /// Rules with one limit, named `only`, on every path. `settings` is the inside of an inline table.

@@ -14,7 +14,7 @@ use actix_web::{App, Error, HttpMessage, HttpRequest, HttpResponse, HttpServer, 
 use futures_util::future::LocalBoxFuture;
 use limiter_actix::{GateMiddleware, Identity};
 
-use super::handler::{Content, Handler, Order, identity};
+use super::handler::{Content, Handler, Order, WEBSOCKET_ACCEPT, identity};
 use super::server::{Listener, Stop, WORKERS};
 use super::site::{Layer, Site};
 
@@ -82,6 +82,10 @@ fn route(pattern: &str, handler: &Handler) -> Route {
     web::to(move |request: HttpRequest, upload: Payload| {
         let (pattern, handler) = shared.clone();
         async move {
+            if request.headers().contains_key("upgrade") {
+                let mut head = HttpResponse::SwitchingProtocols();
+                return head.upgrade("websocket").insert_header(WEBSOCKET_ACCEPT).streaming(upload);
+            }
             let order = Order::read(request.path(), text(request.headers()));
             let answer = handler.run(&pattern, order, upload).await;
             let mut head = HttpResponse::build(StatusCode::from_u16(answer.status).unwrap());

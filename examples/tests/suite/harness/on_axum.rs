@@ -11,6 +11,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, any, on};
 use axum::serve::ListenerExt;
 use axum::{Router, ServiceExt as _};
+use hyper_util::rt::TokioIo;
 use limiter_tower::{GateLayer, Identity};
 use tokio::net::{TcpListener, UnixListener, unix};
 use tower::layer::layer_fn;
@@ -19,7 +20,7 @@ use tower::{Layer as _, Service, ServiceExt};
 use tower_http::cors::CorsLayer;
 use tower_http::normalize_path::NormalizePath;
 
-use super::handler::{Content, Handler, Order, identity};
+use super::handler::{Content, Handler, Order, WEBSOCKET_ACCEPT, identity};
 use super::server::{Listener, Stop, WORKERS};
 use super::site::{Endpoint, Layer, Site};
 
@@ -72,6 +73,9 @@ fn router(site: &Site, handler: &Handler) -> Router {
 fn method_router(endpoint: &Endpoint, handler: &Handler) -> MethodRouter {
     let (handler, Endpoint { pattern, layers }) = (handler.clone(), endpoint.clone());
     let run = move |request: Request| async move {
+        if request.headers().contains_key("upgrade") {
+            return echo(request);
+        }
         let order = Order::read(request.uri().path(), text(request.headers()));
         let answer = handler.run(&pattern, order, request.into_body().into_data_stream()).await;
         let head = Response::builder().status(answer.status);
@@ -87,6 +91,16 @@ fn method_router(endpoint: &Endpoint, handler: &Handler) -> MethodRouter {
         None => any(run),
     };
     router.layer(layer_fn(move |route| wrap(&layers, boxed(route))))
+}
+
+fn echo(request: Request) -> Response {
+    tokio::spawn(async {
+        let socket = TokioIo::new(hyper::upgrade::on(request).await.unwrap());
+        let (mut incoming, mut outgoing) = tokio::io::split(socket);
+        tokio::io::copy(&mut incoming, &mut outgoing).await
+    });
+    let headers = [("connection", "upgrade"), ("upgrade", "websocket"), WEBSOCKET_ACCEPT];
+    (StatusCode::SWITCHING_PROTOCOLS, headers).into_response()
 }
 
 fn wrap(layers: &[Layer], service: Boxed) -> Boxed {
