@@ -14,13 +14,18 @@ use crate::values::time::Moment;
 const LEAST_CEILING: u32 = 256;
 pub(crate) const MOST_SLOTS: u32 = 1_000_000;
 const CEILING_HALVES_EVERY: Duration = Duration::from_secs(10);
-/// The limit, over what the backend can do at once. The queue that this leaves keeps it busy.
+/// The least limit, over what the backend can do at once. The queue that this leaves keeps it busy.
 const HEADROOM: f64 = 1.5;
+/// The limit during a dip, over what the backend is thought to do at once. Being below 1, it wears
+/// an estimate that is too high down.
+const DIP_DEPTH: f64 = 0.8;
 /// After this long with nothing refused, the overload is over.
 const QUIET: Duration = Duration::from_secs(5);
 const DIP_EVERY: Duration = Duration::from_millis(2_500);
-/// Halving the limit halves latency while there is a queue, and from `HEADROOM` takes off a third.
-const STILL_QUEUEING: f64 = 0.58;
+/// The pause after a dip, over the time that it cost the backend: dips waste about 1%.
+const DIP_PAYBACK: u32 = 100;
+/// A dip that keeps this share of the throughput has not emptied the queue.
+const STILL_QUEUEING: f64 = 0.9;
 
 #[derive(Debug)]
 pub(crate) struct Controller {
@@ -37,8 +42,7 @@ enum Mode {
 
 #[derive(Debug)]
 struct Limiting {
-    /// The unloaded latency, in seconds.
-    base: f64,
+    base: Base,
     window: Stats,
     window_start: Moment,
     /// Calls still to finish that began under another limit.
@@ -47,13 +51,48 @@ struct Limiting {
     dip: Option<Dip>,
 }
 
+/// The backend without a queue.
+#[derive(Debug, Clone, Copy)]
+struct Base {
+    /// In seconds.
+    latency: f64,
+    /// Uneven latency gets more than `HEADROOM`: it is measured less well, and its own tail hides
+    /// a longer queue.
+    headroom: f64,
+    /// How far the next dip goes.
+    depth: f64,
+}
+
+impl Base {
+    fn of(calls: &Stats) -> Self {
+        Self {
+            latency: calls.latency,
+            headroom: HEADROOM + calls.variation().min(1.0),
+            depth: DIP_DEPTH,
+        }
+    }
+
+    /// The foot of a staircase may have queued a little already, so the first dip goes deeper.
+    fn guess(foot: &Stats) -> Self {
+        Self { depth: DIP_DEPTH * DIP_DEPTH, ..Self::of(foot) }
+    }
+
+    fn limit(self, throughput: f64) -> u32 {
+        ((self.headroom * self.latency * throughput).round() as u32).max(2)
+    }
+
+    fn dip_from(self, limit: u32) -> u32 {
+        ((f64::from(limit) / self.headroom * self.depth).round() as u32).max(1)
+    }
+}
+
 #[derive(Debug, Clone, Copy)]
 struct Dip {
     began: Moment,
-    /// At twice the present limit.
-    latency_above: f64,
     /// The best seen since before the dip.
     throughput: f64,
+    /// The relative error of the throughput before the dip.
+    error: f64,
 }
 
 impl Controller {
@@ -89,7 +128,8 @@ impl Controller {
                     Finding::Flat => self.limit.max(sample.in_flight * 16),
                     Finding::Unclear => self.limit.max(sample.in_flight * 2),
                     Finding::Congested { base, throughput } => {
-                        let limit = target(base, throughput).min(sample.in_flight);
+                        let base = Base::guess(&base);
+                        let limit = base.limit(throughput).min(sample.in_flight);
                         self.last_full = now;
                         self.mode = Mode::Limiting(Limiting::new(base, limit, now));
                         limit
@@ -103,12 +143,8 @@ impl Controller {
     }
 }
 
-fn target(base: f64, throughput: f64) -> u32 {
-    ((HEADROOM * base * throughput).round() as u32).max(2)
-}
-
 impl Limiting {
-    fn new(base: f64, limit: u32, now: Moment) -> Self {
+    fn new(base: Base, limit: u32, now: Moment) -> Self {
         Self {
             base,
             window: Stats::default(),
@@ -127,8 +163,7 @@ impl Limiting {
         }
         self.window.add(sample, f64::INFINITY);
         let (window, elapsed) = (self.window, now.since(self.window_start).as_secs_f64());
-        let sure =
-            window.error() < 0.08 * window.latency || elapsed >= (4.0 * window.latency).max(1.0);
+        let sure = window.relative_error() < 0.08 || elapsed >= (4.0 * window.latency).max(1.0);
         if window.count < f64::from(limit.max(12)) || elapsed < 0.05 || !sure {
             return limit;
         }
@@ -140,29 +175,48 @@ impl Limiting {
     }
 
     fn decide(&mut self, window: &Stats, limit: u32, was_full: bool, now: Moment) -> u32 {
-        let (latency, throughput) = (window.latency, window.throughput());
         if let Some(dip) = self.dip.take() {
-            let throughput = throughput.max(dip.throughput);
-            self.base = latency;
-            if was_full && limit > 1 && latency < STILL_QUEUEING * dip.latency_above {
-                self.dip = Some(Dip { latency_above: latency, throughput, ..dip });
-                return limit / 2;
-            }
-            // Dips cost throughput, so they take a small part of the time.
-            self.next_dip = now + (now.since(dip.began) * 6).clamp(DIP_EVERY, 3 * DIP_EVERY);
-            return target(latency, throughput).min(limit * 4);
+            return self.end_dip(dip, window, limit, was_full, now);
         }
-        if latency < 0.8 * self.base {
-            (self.base, self.next_dip) = (latency, now);
+        let (throughput, doubt) = (window.throughput(), 2.0 * window.error());
+        if window.latency + doubt < 0.8 * self.base.latency {
+            (self.base.latency, self.next_dip) = (window.latency, now);
         }
+        let Base { latency: unloaded, headroom, .. } = self.base;
+        let target = self.base.limit(throughput);
         if !was_full {
             limit
-        } else if now >= self.next_dip || latency > 1.5 * HEADROOM * self.base {
+        } else if window.latency < unloaded * headroom.midpoint(1.0) {
+            // With so little queue, the throughput shows the demand and not the capacity.
+            target.clamp(limit + limit.div_ceil(4), limit * 2)
+        } else if now >= self.next_dip || window.latency - doubt > 1.2 * headroom * unloaded {
             // A smaller pool and a slower one look alike from here; only a dip tells them apart.
-            self.dip = Some(Dip { began: now, latency_above: latency, throughput });
-            (limit / 2).max(1)
+            self.dip = Some(Dip { began: now, throughput, error: window.relative_error() });
+            self.base.dip_from(limit)
         } else {
-            target(self.base, throughput).min(limit * 2)
+            target.min(limit * 2)
         }
+    }
+
+    fn end_dip(
+        &mut self,
+        dip: Dip,
+        window: &Stats,
+        limit: u32,
+        was_full: bool,
+        now: Moment,
+    ) -> u32 {
+        let throughput = window.throughput().max(dip.throughput);
+        let surely = window.throughput() / (1.0 + 2.0 * window.relative_error().hypot(dip.error));
+        self.base = Base::of(window);
+        if was_full && limit > 1 && surely > STILL_QUEUEING * dip.throughput {
+            self.dip = Some(Dip { throughput, ..dip });
+            return limit * 2 / 3;
+        }
+        // Calls that take no measurable time have an infinite throughput, which `max` copes with.
+        let idle = (1.0 - window.throughput() / throughput).max(0.0);
+        let lost = now.since(dip.began).mul_f64(idle);
+        self.next_dip = now + (lost * DIP_PAYBACK).clamp(DIP_EVERY, 3 * DIP_EVERY);
+        self.base.limit(throughput).min(limit * 4)
     }
 }

@@ -59,6 +59,16 @@ impl Stats {
         (self.variance / self.count).sqrt()
     }
 
+    /// The standard error of `latency`, and so of the throughput, as a share of it.
+    pub(super) fn relative_error(&self) -> f64 {
+        self.variation() / self.count.sqrt()
+    }
+
+    /// The standard deviation of the latencies, over their mean.
+    pub(super) fn variation(&self) -> f64 {
+        self.variance.sqrt() / self.latency.max(f64::MIN_POSITIVE)
+    }
+
     /// Calls per second, by Little's law.
     pub(super) fn throughput(&self) -> f64 {
         self.in_flight / self.latency.max(f64::MIN_POSITIVE)
@@ -78,9 +88,9 @@ pub(super) enum Finding {
     /// More calls in flight did not make them slower.
     Flat,
     Unclear,
-    /// The latency below the staircase in seconds, and the calls per second at its top.
+    /// The calls below the staircase, and the calls per second at its top.
     Congested {
-        base: f64,
+        base: Stats,
         throughput: f64,
     },
 }
@@ -105,7 +115,10 @@ impl Bands {
             band.stats.count >= LEAST_SAMPLES && sample.started.since(band.latest) < FORGET_AFTER
         };
         let known = top.iter().rev().take_while(usable).count();
-        let [.., below, highest] = &top[top.len() - known..] else { return Finding::Unclear };
+        // A band's first calls are much like the last of the band below, so look one further down.
+        let ([.., below, _, highest] | [below, highest]) = &top[top.len() - known..] else {
+            return Finding::Unclear;
+        };
         let mut pairs = top[top.len() - known..].windows(2).rev();
         let steps =
             pairs.by_ref().take_while(|pair| is_step(&pair[0].stats, &pair[1].stats)).count();
@@ -121,10 +134,7 @@ impl Bands {
         match foot.filter(|_| top.len() > LOWEST_TOP_BAND) {
             Some(foot) => {
                 let served = if highest.stats.gave_up > 0.5 { foot } else { highest };
-                Finding::Congested {
-                    base: foot.stats.latency,
-                    throughput: served.stats.throughput(),
-                }
+                Finding::Congested { base: foot.stats, throughput: served.stats.throughput() }
             }
             None if highest.stats.latency < 1.2 * below.stats.latency => Finding::Flat,
             None => Finding::Unclear,

@@ -56,7 +56,8 @@ pub(crate) struct Lease {
 pub(crate) enum Ending {
     Served,
     GaveUp,
-    /// The backend was never called.
+    Failed,
+    /// The call says nothing about the backend.
     Unused,
 }
 
@@ -138,7 +139,7 @@ impl Pool {
     ) -> Option<Duration> {
         let outranks = self.low_last_asked.is_some_and(|last| now.since(last) < RECENT);
         let (holds, longest, places) = match priority {
-            Priority::High => (3, Duration::from_secs(1), self.limit().saturating_mul(2).max(16)),
+            Priority::High => (6, Duration::from_secs(1), self.limit().saturating_mul(2).max(16)),
             Priority::Normal if outranks => (1, Duration::from_millis(250), self.limit()),
             Priority::Normal | Priority::Low => return None,
         };
@@ -167,17 +168,24 @@ impl Pool {
         };
         cohort.leases -= 1;
         self.in_flight -= 1;
-        if ending == Ending::Unused {
-            return;
-        }
         let Lease { started, in_flight, .. } = lease;
         let latency = now.since(started);
+        // Quick failures would make the backend look fast.
+        if ending == Ending::Unused
+            || (ending == Ending::Failed && Some(latency) < self.typical_hold)
+        {
+            return;
+        }
         self.typical_hold =
             Some(self.typical_hold.map_or(latency, |hold| (hold * 31 + latency) / 32));
         if let Capacity::Auto(controller) = &mut self.capacity {
             let sample = Sample { in_flight, started, latency, gave_up: ending == Ending::GaveUp };
             controller.on_sample(&sample, self.in_flight, now);
         }
+    }
+
+    pub(crate) fn next_expiry(&self) -> Option<Moment> {
+        self.cohorts.front().map(|oldest| oldest.latest + self.max_hold)
     }
 
     /// Takes back the leases that have reached `max_hold`.

@@ -3,7 +3,6 @@
 use std::fmt;
 
 use super::stale::Capture;
-use crate::decisions::slots::Ending;
 use crate::tools::backend::Slot;
 
 /// What is known of a response body before it is read.
@@ -38,7 +37,7 @@ impl BodyWatch {
                 self.end();
                 return None;
             }
-            BodyShape::Sized(..=SMALL) => self.produced(),
+            BodyShape::Sized(..=SMALL) => self.slot = None,
             BodyShape::Sized(_) | BodyShape::Stream => {}
         }
         if let BodyShape::Sized(size) = shape {
@@ -65,17 +64,9 @@ impl BodyWatch {
     /// The body has ended well.
     #[inline]
     pub fn end(&mut self) {
-        self.produced();
+        self.slot = None;
         if let Some(capture) = self.capture.take() {
             capture.keep();
-        }
-    }
-
-    /// The handler has no more work to do.
-    #[inline]
-    fn produced(&mut self) {
-        if let Some(mut slot) = self.slot.take() {
-            slot.ending = Ending::Served;
         }
     }
 }

@@ -16,6 +16,9 @@ use crate::values::refusal::{Reason, Refusal};
 /// A fallback in code that takes longer than this is dropped, as if it had given no reply.
 const FALLBACK_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// All shed load goes to the fallback, so past this many calls at once it is skipped too.
+const MOST_FALLBACKS: usize = 1_024;
+
 pub(super) type FallbackFn =
     Arc<dyn Fn(RequestHead, Refusal) -> BoxFuture<'static, Option<Reply>> + Send + Sync>;
 
@@ -58,7 +61,10 @@ impl Rules {
         }
         let Some(rule) = self.rule(guards.fallback) else { return StandIn::None };
         let fixed = rule.fallback.clone();
-        let (Some(code), Some(request)) = (&rule.fallback_fn, request) else {
+        // Each call holds a clone of the closure.
+        let code =
+            rule.fallback_fn.clone().filter(|code| Arc::strong_count(code) <= MOST_FALLBACKS);
+        let (Some(code), Some(request)) = (code, request) else {
             return fixed.map_or(StandIn::None, |reply| StandIn::Now(reply.degraded(reason)));
         };
         let (reply, clock) =
@@ -69,6 +75,7 @@ impl Rules {
                 Either::Left((reply, _)) => reply,
                 Either::Right(_) => None,
             };
+            drop(code);
             reply.or(fixed).map(|reply| reply.degraded(reason))
         }))
     }

@@ -163,7 +163,7 @@ impl<A: Adapter> State<A> {
     fn guarded(mut ticket: Ticket, service: &mut A::Service, mut request: A::Request) -> Self {
         if ticket.rules.needs_head(ticket.guards) {
             let head = RequestHead::of(&A::view(&request));
-            ticket.head = Some(Box::new((head, ticket.rules.context.clock.now())));
+            ticket.head = Some(Box::new((head, ticket.rules.copies.begin())));
         }
         let stub = A::stub(&request);
         let future = match &mut ticket.call {

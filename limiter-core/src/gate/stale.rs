@@ -3,11 +3,13 @@
 //! A copy skips the handler and every check in it, so who may see it is part of its key. Keys are
 //! compared whole, never by digest.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use quick_cache::sync::{Cache, DefaultLifecycle};
 use quick_cache::{OptionsBuilder, Weighter};
 
@@ -21,17 +23,16 @@ const LARGEST_COPY: usize = 1 << 20;
 const MOST_VARIANTS: usize = 8;
 /// What a copy or a header weighs beyond its text, roughly.
 const OVERHEAD: usize = 96;
-/// Keys share this many times of denial, so that a flood of 404s takes bounded room. Sharing can
+/// Keys share this many records of removal, so that a flood of 404s takes bounded room. Sharing can
 /// only make a copy go unkept.
-const DENIAL_GROUPS: u64 = 1 << 14;
+const REMOVAL_STRIPES: usize = 4_096;
 const CREDENTIALS: [&str; 4] = ["authorization", "proxy-authorization", "cookie", "x-api-key"];
 /// Headers about one connection, one moment or one client's quota.
-const NOT_REPLAYED: [&str; 17] = [
+const NOT_REPLAYED: [&str; 16] = [
     "connection",
     "keep-alive",
     "proxy-connection",
     "te",
-    "trailer",
     "transfer-encoding",
     "upgrade",
     "content-length",
@@ -102,10 +103,15 @@ impl Variant {
     }
 }
 
-#[derive(Debug, Default, Clone)]
-struct Entry {
-    /// Newest first.
-    variants: Vec<Arc<Variant>>,
+/// Newest first.
+type Entry = Vec<Arc<Variant>>;
+
+/// When a request began.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Began {
+    at: Moment,
+    /// The number of removals until then.
+    removals: u64,
 }
 
 #[derive(Clone)]
@@ -113,15 +119,18 @@ struct ByBytes;
 
 impl Weighter<Key, Entry> for ByBytes {
     fn weight(&self, key: &Key, entry: &Entry) -> u64 {
-        (key.0.len() + OVERHEAD + entry.variants.iter().map(|v| v.weight()).sum::<usize>()) as u64
+        (key.0.len() + OVERHEAD + entry.iter().map(|v| v.weight()).sum::<usize>()) as u64
     }
 }
 
 pub(super) struct Copies {
     cache: Cache<Key, Entry, ByBytes, ahash::RandomState>,
-    /// The latest denial in each group of keys: an answer to a request from before it leaves no
-    /// copy. Locked for every change to `cache`, since a change reads the entry first.
-    denials: parking_lot::Mutex<HashMap<u64, Moment>>,
+    /// By stripe: the number of the latest removal, so that an answer to an earlier request cannot
+    /// bring the copy back. Held while an entry is changed.
+    removed: Mutex<Vec<u64>>,
+    removals: AtomicU64,
+    /// The bytes of bodies that are still being collected, which have a cap of the same size.
+    collecting: AtomicU64,
     hasher: ahash::RandomState,
     /// Headers that make a request someone's, in lower case.
     credentials: Vec<String>,
@@ -144,18 +153,26 @@ impl Copies {
         let options = options.build().map_err(|error| ConfigError::new(field, error))?;
         let cache =
             Cache::with_options(options, ByBytes, Default::default(), DefaultLifecycle::default());
-        let (denials, hasher) = Default::default();
-        Ok(Self { cache, denials, hasher, credentials, clock })
+        let (removed, (removals, collecting, hasher)) =
+            (vec![0; REMOVAL_STRIPES].into(), Default::default());
+        Ok(Self { cache, removed, removals, collecting, hasher, credentials, clock })
     }
 
-    fn denial_group(&self, key: &Key) -> u64 {
-        self.hasher.hash_one(key) % DENIAL_GROUPS
+    pub(super) fn begin(&self) -> Began {
+        Began { at: self.clock.now(), removals: self.removals.load(Relaxed) }
+    }
+
+    fn stripe(&self, key: &Key) -> usize {
+        self.hasher.hash_one(key) as usize % REMOVAL_STRIPES
     }
 
     /// `None` if the request may neither leave nor get a copy.
     fn key(&self, request: &dyn RequestView, audience: Audience) -> Option<Key> {
         let (identity, mut key) = (request.identity(), Key::default());
-        if !matches!(request.method(), "GET" | "HEAD") {
+        // The answer may depend on a body, which is not in the key.
+        let has_body = request.header("transfer-encoding").is_some()
+            || request.header("content-length").is_some_and(|length| length != "0");
+        if has_body || !matches!(request.method(), "GET" | "HEAD") {
             return None;
         }
         match (audience, &identity) {
@@ -190,7 +207,7 @@ impl Copies {
 
     pub(super) fn find(&self, request: &dyn RequestView, stale: Stale) -> Option<Reply> {
         let entry = self.cache.get(&self.key(request, stale.audience)?)?;
-        let copy = entry.variants.iter().find(|v| v.values == Key::of_headers(request, &v.vary))?;
+        let copy = entry.iter().find(|v| v.values == Key::of_headers(request, &v.vary))?;
         let age = self.clock.now().since(copy.made);
         (age <= stale.max_age)
             .then(|| copy.reply.clone().with_header("age", age.as_secs().to_string()))
@@ -201,15 +218,15 @@ impl Copies {
     pub(super) fn offer<'h>(
         self: &Arc<Self>,
         request: &dyn RequestView,
-        began: Moment,
+        began: Began,
         audience: Audience,
         status: u16,
         headers: impl Iterator<Item = (&'h str, &'h [u8])>,
     ) -> Option<Capture> {
         let key = self.key(request, audience)?;
         if matches!(status, 401 | 403 | 404 | 410) {
-            let mut denials = self.denials.lock();
-            denials.insert(self.denial_group(&key), self.clock.now());
+            let mut removed = self.removed.lock();
+            removed[self.stripe(&key)] = self.removals.fetch_add(1, Relaxed) + 1;
             self.cache.remove(&key);
             return None;
         }
@@ -224,7 +241,8 @@ impl Copies {
             let forbids =
                 |word| word == "no-store" || (word == "private" && audience == Audience::Public);
             match name {
-                "set-cookie" => return None,
+                "set-cookie" | "trailer" => return None,
+                "content-type" if text.starts_with("text/event-stream") => return None,
                 "cache-control" if words.any(forbids) => return None,
                 "vary" => vary.extend(words.map(str::to_owned)),
                 "content-encoding" => vary.push("accept-encoding".to_owned()),
@@ -235,53 +253,75 @@ impl Copies {
                 reply = reply.with_header(name, Bytes::copy_from_slice(line));
             }
         }
-        if vary.iter().any(|name| name == "*") {
+        if vary.iter().any(|name| name == "*") || length > Some(LARGEST_COPY) {
             return None;
         }
-        let variant = Variant { values: Key::of_headers(request, &vary), vary, reply, made: began };
-        Some(Capture { copies: self.clone(), key, variant, body: Vec::new(), length })
+        let variant =
+            Variant { values: Key::of_headers(request, &vary), vary, reply, made: began.at };
+        Some(Capture {
+            body: Collected { copies: self.clone(), bytes: Vec::new(), counted: 0 },
+            key,
+            variant,
+            began,
+            length,
+        })
     }
 }
 
 /// An answer whose body is still on its way.
 pub(super) struct Capture {
-    copies: Arc<Copies>,
     key: Key,
     variant: Variant,
-    body: Vec<u8>,
+    began: Began,
+    body: Collected,
     /// The declared `Content-Length`.
     length: Option<usize>,
+}
+
+struct Collected {
+    copies: Arc<Copies>,
+    bytes: Vec<u8>,
+    /// Its part of [`Copies::collecting`].
+    counted: u64,
+}
+
+impl Drop for Collected {
+    fn drop(&mut self) {
+        self.copies.collecting.fetch_sub(self.counted, Relaxed);
+    }
 }
 
 impl Capture {
     /// False once the body is too large to keep.
     pub(super) fn push(&mut self, chunk: &[u8]) -> bool {
-        let fits = self.body.len() + chunk.len() <= LARGEST_COPY;
+        let (Collected { copies, bytes, counted }, size) = (&mut self.body, chunk.len() as u64);
+        *counted += size;
+        let all = copies.collecting.fetch_add(size, Relaxed) + size;
+        let fits = bytes.len() + chunk.len() <= LARGEST_COPY && all <= copies.cache.capacity();
         if fits {
-            self.body.extend_from_slice(chunk);
+            bytes.extend_from_slice(chunk);
         }
         fits
     }
 
     /// For a body that has ended.
     pub(super) fn keep(self) {
-        let Self { copies, key, mut variant, body, length } = self;
-        if length.is_some_and(|length| length != body.len()) {
+        let Self { key, mut variant, began, mut body, length } = self;
+        if length.is_some_and(|length| length != body.bytes.len()) {
             return;
         }
-        variant.reply.body = body.into_boxed_slice().into();
-        let denials = copies.denials.lock();
-        let denied = denials.get(&copies.denial_group(&key)).is_some_and(|&at| at > variant.made);
+        variant.reply.body = std::mem::take(&mut body.bytes).into_boxed_slice().into();
+        let copies = &body.copies;
+        let removed = copies.removed.lock();
         let mut entry = copies.cache.peek(&key).unwrap_or_default();
         let is_twin =
             |other: &Arc<Variant>| other.vary == variant.vary && other.values == variant.values;
-        let outdated =
-            entry.variants.iter().any(|other| is_twin(other) && other.made > variant.made);
-        if !denied && !outdated {
+        let outdated = entry.iter().any(|other| is_twin(other) && other.made > variant.made);
+        if began.removals >= removed[copies.stripe(&key)] && !outdated {
             // Under another `Vary`, an older copy would match requests that it no longer should.
-            entry.variants.retain(|other| other.vary == variant.vary && !is_twin(other));
-            entry.variants.truncate(MOST_VARIANTS - 1);
-            entry.variants.insert(0, Arc::new(variant));
+            entry.retain(|other| other.vary == variant.vary && !is_twin(other));
+            entry.truncate(MOST_VARIANTS - 1);
+            entry.insert(0, Arc::new(variant));
             copies.cache.insert(key, entry);
         }
     }

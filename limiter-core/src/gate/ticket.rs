@@ -9,9 +9,9 @@ use super::head::RequestHead;
 use super::headers::Report;
 use super::plan::Guards;
 use super::rules::Rules;
+use super::stale::Began;
 use crate::decisions::breaker::Outcome;
 use crate::tools::backend::{Backend, Call};
-use crate::values::time::Moment;
 
 /// A handler's answer, as the hook of [`GateBuilder::failure_fn`](crate::GateBuilder::failure_fn)
 /// sees it.
@@ -51,7 +51,7 @@ pub(super) struct Ticket {
     pub(super) report: Option<Report>,
     pub(super) call: Option<Call<Backend>>,
     /// The request and when it began, if a stand-in or a stale copy needs them.
-    pub(super) head: Option<Box<(RequestHead, Moment)>>,
+    pub(super) head: Option<Box<(RequestHead, Began)>>,
 }
 
 impl Ticket {
@@ -64,11 +64,23 @@ impl Ticket {
                 let header = &|name: &str| header::<A>(output, name);
                 hook(&Answer { backend: call.backend().name(), status, header })
             };
-            let usual = if failed { Outcome::Failure } else { Outcome::Success };
-            let outcome = match is_from_a_gate::<A>(output) {
-                true => Outcome::Ignore,
-                false => self.rules.context.hooks.failure.as_ref().and_then(hook).unwrap_or(usual),
+            let usual = match status {
+                _ if failed => Outcome::Failure,
+                // The 429 of a gate further in is not marked, and says nothing about the backend.
+                Some(429) if header::<A>(output, Field::RetryAfter.name()).is_some() => {
+                    Outcome::Ignore
+                }
+                _ => Outcome::Success,
             };
+            let outcome = if A::is_marked(output) {
+                Outcome::Ignore
+            } else {
+                self.rules.context.hooks.failure.as_ref().and_then(hook).unwrap_or(usual)
+            };
+            if outcome == Outcome::Failure && !failed {
+                // It must not replace a good stale copy.
+                self.head = None;
+            }
             call.finish(outcome);
         }
         failed
@@ -96,13 +108,5 @@ impl Ticket {
         let length = header::<A>(&output, "content-length");
         watch.remaining = length.and_then(|length| str::from_utf8(length).ok()?.parse().ok());
         A::watch_body(output, watch)
-    }
-}
-
-/// Whether `output` is the refusal of a gate further in, which says nothing about the backend.
-fn is_from_a_gate<A: Adapter>(output: &A::Output) -> bool {
-    match A::status(output) {
-        Some(429) => header::<A>(output, Field::RetryAfter.name()).is_some(),
-        _ => A::is_marked(output),
     }
 }

@@ -123,7 +123,11 @@ impl<B: Borrow<Backend>> Call<B> {
     #[inline]
     pub(crate) fn finish(&mut self, outcome: Outcome) {
         if let Some(slot) = &mut self.slot {
-            slot.ending = Ending::Served;
+            slot.ending = match outcome {
+                Outcome::Success => Ending::Served,
+                Outcome::Failure => Ending::Failed,
+                Outcome::Ignore => Ending::Unused,
+            };
         }
         self.judge(outcome);
     }

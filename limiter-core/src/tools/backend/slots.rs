@@ -110,9 +110,9 @@ impl Slots {
                 state.queue(priority).push_back(waiter);
                 Ok(Entry::Queued(Queued {
                     granted,
-                    clock: self.clock.clone(),
+                    slots: self.clone(),
+                    expiry: state.pool.next_expiry(),
                     deadline: now + patience,
-                    refusal: self.full(),
                 }))
             },
         )
@@ -171,16 +171,25 @@ impl Drop for Slot {
 /// A place in the queue for a slot.
 pub(crate) struct Queued {
     granted: oneshot::Receiver<Slot>,
-    clock: Clock,
+    slots: Arc<Slots>,
+    /// When the oldest slot reaches `max_hold`, which nothing else may be there to notice.
+    expiry: Option<Moment>,
     deadline: Moment,
-    refusal: Refusal,
 }
 
 impl Queued {
-    pub(crate) async fn slot(self) -> Result<Slot, Refusal> {
-        match select(self.granted, std::pin::pin!(self.clock.timer(self.deadline))).await {
-            Either::Left((Ok(slot), _)) => Ok(slot),
-            _ => Err(self.refusal),
+    pub(crate) async fn slot(mut self) -> Result<Slot, Refusal> {
+        let clock = &self.slots.clock;
+        for wake in
+            self.expiry.filter(|expiry| *expiry < self.deadline).into_iter().chain([self.deadline])
+        {
+            if let Either::Left((granted, _)) =
+                select(&mut self.granted, std::pin::pin!(clock.timer(wake))).await
+            {
+                return granted.map_err(|_| self.slots.full());
+            }
+            self.slots.locked(clock.now().max(wake), |_| (), |_| ());
         }
+        self.granted.try_recv().map_err(|_| self.slots.full())
     }
 }
