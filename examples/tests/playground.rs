@@ -58,8 +58,12 @@ struct Playground {
 
 impl Playground {
     fn start(framework: &str, config: Option<&NamedTempFile>) -> Self {
+        Self::start_with(framework, config, &[])
+    }
+
+    fn start_with(framework: &str, config: Option<&NamedTempFile>, flags: &[&str]) -> Self {
         let args = ["--framework", framework, "--listen", "127.0.0.1:0", "--workers", "2"];
-        let child = command(config).args(args).stdout(Stdio::piped()).spawn();
+        let child = command(config).args(args).args(flags).stdout(Stdio::piped()).spawn();
         let mut process = KillOnDrop(child.unwrap());
         let mut line = String::new();
         BufReader::new(process.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
@@ -75,6 +79,13 @@ impl Playground {
 
     fn ask(&self, target: &str, headers: &[&str]) -> Response {
         self.connect().send(target, headers).response()
+    }
+
+    /// Returns once the answer has begun, and leaves its body trickling.
+    fn stream(&self, target: &str) -> Connection {
+        let connection = self.connect().send(target, &["x-demo-stream: 10min"]);
+        connection.0.peek(&mut [0]).unwrap();
+        connection
     }
 }
 
@@ -187,6 +198,37 @@ fn the_default_file_refuses_paces_times_out_and_falls_back() {
         assert_eq!((fallback.status, fallback.body.as_str()), (200, r#"{"items":[]}"#));
         assert!(fallback.header("x-degraded").is_some(), "{fallback:?}");
     });
+}
+
+#[test]
+fn the_default_file_serves_stale_copies_and_sheds_without_a_slot() {
+    on_both(None, |playground| {
+        let fresh = playground.ask("GET /catalog", &[]);
+        let stale = playground.ask("GET /catalog", &["x-demo-status: 500"]);
+        assert_eq!((stale.status, &stale.body), (200, &fresh.body));
+        assert!(stale.header("x-degraded").is_some(), "{stale:?}");
+
+        let _streams = [(); 4].map(|()| playground.stream("GET /thumbnails/1"));
+        assert_eq!(playground.ask("GET /thumbnails/1", &[]).status, 503);
+    });
+}
+
+#[test]
+fn sleeping_handlers_take_turns_on_the_pool() {
+    for framework in FRAMEWORKS {
+        let playground = Playground::start_with(framework, None, &["--pool", "2"]);
+        let start = Instant::now();
+        let sent = [(); 6].map(|()| playground.connect().send("GET /", &["x-demo-sleep: 100ms"]));
+        assert_eq!(sent.map(|connection| connection.response().status), [200; 6]);
+        assert!(start.elapsed() >= Duration::from_millis(300), "{framework} ran more than two");
+    }
+}
+
+#[test]
+fn a_pool_of_none_is_refused() {
+    let exit = run(command(None).args(["--check", "--pool", "0"]));
+    assert_eq!(exit.code, Some(2));
+    assert!(exit.stderr.contains("--pool"), "{}", exit.stderr);
 }
 
 #[test]

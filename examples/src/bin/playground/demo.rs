@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -9,11 +10,12 @@ use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
 use limiter_tower::{Identity, parse_duration};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until};
 
 pub(crate) const HELP: &str = "\
 One handler answers every method and path, and counts its runs in x-served. Request headers steer it:
-  x-demo-sleep: 200ms   wait before answering (at most 10min)
+  x-demo-sleep: 200ms   wait before answering (at most 10min), on a connection of --pool
   x-demo-status: 500    answer with this status (200 to 599)
   x-demo-stream: 2s     trickle the body for this long (at most 10min)
   x-demo-user: ann      the Identity, for limits keyed by user";
@@ -45,12 +47,30 @@ pub(crate) enum Body {
     Trickle(BoxStream<'static, Result<Bytes, Infallible>>),
 }
 
+/// The connections that handlers sleep on. Clones share them.
+#[derive(Clone)]
+pub(crate) struct Pool(Arc<Semaphore>);
+
+impl Pool {
+    /// Without a size, no handler ever queues.
+    pub(crate) fn new(size: Option<usize>) -> Self {
+        Self(Arc::new(Semaphore::new(size.unwrap_or(Semaphore::MAX_PERMITS))))
+    }
+
+    /// Queues for a connection, first come first served, and holds it for `span`.
+    async fn query(&self, span: Duration) {
+        let _connection = self.0.acquire().await.expect("the pool is never closed");
+        sleep(span).await;
+    }
+}
+
 /// Runs outside the gate. It never rejects: the handler does, once the limits are charged.
 pub(crate) fn identify(headers: &impl Headers) -> Option<Identity> {
     user(headers).ok().flatten().map(Identity::new)
 }
 
 pub(crate) async fn handle<E>(
+    pool: &Pool,
     path: &str,
     headers: &impl Headers,
     upload: impl Stream<Item = Result<Bytes, E>>,
@@ -64,7 +84,7 @@ pub(crate) async fn handle<E>(
         Err(bad) => return Answer { status: 400, served, body: Body::Whole(format!("{bad}\n")) },
     };
     if let Some(pause) = pause {
-        sleep(pause).await;
+        pool.query(pause).await;
     }
     let text = format!("path={path} user={} served={served}\n", user.unwrap_or("-"));
     let body = match (status, stream) {

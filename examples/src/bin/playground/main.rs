@@ -20,8 +20,12 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime;
 use tracing::Level;
 
+use crate::demo::Pool;
+
 /// The most that actix-web accepts.
 const MOST_WORKERS: u64 = 512;
+/// Far above any database's, and below what a semaphore holds on every platform.
+const LARGEST_POOL: u64 = 1_000_000;
 /// Room for a load test's connections to arrive all at once.
 const BACKLOG: u32 = 4096;
 
@@ -45,6 +49,11 @@ struct Args {
     #[arg(long, value_name = "N")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_WORKERS))]
     workers: Option<usize>,
+
+    /// Handlers queue for one of N connections while they sleep, like a database pool
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=LARGEST_POOL))]
+    pool: Option<usize>,
 
     /// Validate the file, print what applies to each route, and exit
     #[arg(long)]
@@ -77,16 +86,19 @@ fn run(args: &Args) -> Result<(), Box<dyn Error>> {
     }
     let cores = || thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let workers = args.workers.unwrap_or_else(cores);
+    let pool = Pool::new(args.pool);
     match args.framework {
         Framework::Axum => {
             let runtime = runtime::Builder::new_multi_thread()
                 .worker_threads(workers)
                 .enable_all()
                 .build()?;
-            runtime.block_on(async { on_axum::serve(&gate, open(args, &gate).await?).await })?;
+            runtime
+                .block_on(async { on_axum::serve(&gate, pool, open(args, &gate).await?).await })?;
         }
-        Framework::Actix => actix_web::rt::System::new()
-            .block_on(async { on_actix::serve(&gate, open(args, &gate).await?, workers).await })?,
+        Framework::Actix => actix_web::rt::System::new().block_on(async {
+            on_actix::serve(&gate, pool, open(args, &gate).await?, workers).await
+        })?,
     }
     Ok(())
 }

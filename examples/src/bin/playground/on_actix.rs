@@ -10,19 +10,26 @@ use actix_web::{App, HttpMessage, HttpRequest, HttpResponse, HttpServer, web};
 use limiter_actix::{Gate, GateMiddleware};
 use tokio::net::TcpListener;
 
-use crate::demo::{self, Answer, Body, Headers};
+use crate::demo::{self, Answer, Body, Headers, Pool};
 
-pub(crate) async fn serve(gate: &Gate, listener: TcpListener, workers: usize) -> io::Result<()> {
+pub(crate) async fn serve(
+    gate: &Gate,
+    pool: Pool,
+    listener: TcpListener,
+    workers: usize,
+) -> io::Result<()> {
     let gate = gate.clone();
     let app = move || {
-        App::new().default_service(web::to(handle)).wrap(GateMiddleware::new(&gate)).wrap_fn(
-            |request, inner| {
+        App::new()
+            .app_data(web::ThinData(pool.clone()))
+            .default_service(web::to(handle))
+            .wrap(GateMiddleware::new(&gate))
+            .wrap_fn(|request, inner| {
                 if let Some(identity) = demo::identify(request.headers()) {
                     request.extensions_mut().insert(identity);
                 }
                 inner.call(request)
-            },
-        )
+            })
     };
     HttpServer::new(app)
         .workers(workers)
@@ -34,9 +41,13 @@ pub(crate) async fn serve(gate: &Gate, listener: TcpListener, workers: usize) ->
         .await
 }
 
-async fn handle(request: HttpRequest, upload: web::Payload) -> HttpResponse {
+async fn handle(
+    pool: web::ThinData<Pool>,
+    request: HttpRequest,
+    upload: web::Payload,
+) -> HttpResponse {
     let Answer { status, served, body } =
-        demo::handle(request.path(), request.headers(), upload).await;
+        demo::handle(&pool, request.path(), request.headers(), upload).await;
     let status = StatusCode::from_u16(status).expect("the demo answers with valid statuses");
     let mut response = HttpResponse::build(status);
     response.insert_header((demo::SERVED_HEADER, served)).content_type(demo::CONTENT_TYPE);

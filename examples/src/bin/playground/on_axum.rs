@@ -3,18 +3,19 @@
 use std::io;
 use std::net::SocketAddr;
 
-use axum::extract::Request;
+use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Response, header};
 use axum::response::IntoResponse;
 use axum::{Router, body, middleware};
 use limiter_tower::{Gate, GateLayer};
 use tokio::net::TcpListener;
 
-use crate::demo::{self, Answer, Body, Headers};
+use crate::demo::{self, Answer, Body, Headers, Pool};
 
-pub(crate) async fn serve(gate: &Gate, listener: TcpListener) -> io::Result<()> {
+pub(crate) async fn serve(gate: &Gate, pool: Pool, listener: TcpListener) -> io::Result<()> {
     let app = Router::new()
         .fallback(handle)
+        .with_state(pool)
         .layer(GateLayer::new(gate))
         .layer(middleware::map_request(identify));
     axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await
@@ -27,10 +28,10 @@ async fn identify(mut request: Request) -> Request {
     request
 }
 
-async fn handle(request: Request) -> impl IntoResponse {
+async fn handle(State(pool): State<Pool>, request: Request) -> impl IntoResponse {
     let (head, upload) = request.into_parts();
     let Answer { status, served, body } =
-        demo::handle(head.uri.path(), &head.headers, upload.into_data_stream()).await;
+        demo::handle(&pool, head.uri.path(), &head.headers, upload.into_data_stream()).await;
     Response::builder()
         .status(status)
         .header(demo::SERVED_HEADER, served)

@@ -19,6 +19,12 @@ Serving {FILE}. In another terminal, try:
   # A fallback in place of the handler's 500, marked by x-degraded.
   curl -i -H 'x-demo-status: 500' {url}/products/7
 
+  # A stale copy in place of the handler's 500: the second answer repeats the first.
+  curl {url}/catalog; curl -i -H 'x-demo-status: 500' {url}/catalog
+
+  # Slots: of six at once, four run and two get a 503.
+  curl --no-progress-meter -Z --parallel-immediate -o /dev/null -w '%{{http_code}}\n' -H 'x-demo-sleep: 1s' '{url}/thumbnails/[1-6]'
+
   # The breaker: after a few failures, 503 without running the handler, for five seconds.
   curl -s -o /dev/null -w '%{{http_code}}\n' -H 'x-demo-status: 500' '{url}/orders?try=[1-8]'
 "
