@@ -1,7 +1,7 @@
 //! The limit behind `concurrency = "auto"`.
 //!
 //! A healthy backend is only watched, under a ceiling far above its use. Once it queues, the limit
-//! is set half above what it can do at once: its throughput times its unloaded latency. That latency
+//! is set well above what it can do at once: its throughput times its unloaded latency. That latency
 //! cannot be seen under load, so every few seconds the limit dips until it can. Measuring it anew,
 //! instead of averaging what is seen, is what keeps the limit from creeping up.
 
@@ -22,8 +22,6 @@ const DIP_DEPTH: f64 = 0.8;
 /// After this long with nothing refused, the overload is over.
 const QUIET: Duration = Duration::from_secs(5);
 const DIP_EVERY: Duration = Duration::from_millis(2_500);
-/// The pause after a dip, over the time that it cost the backend: dips waste about 1%.
-const DIP_PAYBACK: u32 = 100;
 /// A dip that keeps this share of the throughput has not emptied the queue.
 const STILL_QUEUEING: f64 = 0.9;
 
@@ -54,35 +52,38 @@ struct Limiting {
 /// The backend without a queue.
 #[derive(Debug, Clone, Copy)]
 struct Base {
-    /// In seconds.
-    latency: f64,
-    /// Uneven latency gets more than `HEADROOM`: it is measured less well, and its own tail hides
-    /// a longer queue.
-    headroom: f64,
+    calls: Stats,
     /// How far the next dip goes.
     depth: f64,
 }
 
 impl Base {
     fn of(calls: &Stats) -> Self {
-        Self {
-            latency: calls.latency,
-            headroom: HEADROOM + calls.variation().min(1.0),
-            depth: DIP_DEPTH,
-        }
+        Self { calls: *calls, depth: DIP_DEPTH }
     }
 
     /// The foot of a staircase may have queued a little already, so the first dip goes deeper.
     fn guess(foot: &Stats) -> Self {
-        Self { depth: DIP_DEPTH * DIP_DEPTH, ..Self::of(foot) }
+        Self { calls: *foot, depth: DIP_DEPTH * DIP_DEPTH }
+    }
+
+    /// Uneven latency gets more: it is measured less well, and its own tail hides a longer queue.
+    fn headroom(self) -> f64 {
+        HEADROOM + self.calls.variation().min(1.0)
     }
 
     fn limit(self, throughput: f64) -> u32 {
-        ((self.headroom * self.latency * throughput).round() as u32).max(2)
+        ((self.headroom() * self.calls.latency * throughput).round() as u32).max(2)
     }
 
     fn dip_from(self, limit: u32) -> u32 {
-        ((f64::from(limit) / self.headroom * self.depth).round() as u32).max(1)
+        ((f64::from(limit) / self.headroom() * self.depth).round() as u32).max(1)
+    }
+
+    /// The relative error of a window's latency and throughput. Calls that queue together look
+    /// alike, so their own spread understates it.
+    fn error(self, window: &Stats) -> f64 {
+        window.variation().max(self.calls.variation()) / window.count.sqrt()
     }
 }
 
@@ -163,7 +164,7 @@ impl Limiting {
         }
         self.window.add(sample, f64::INFINITY);
         let (window, elapsed) = (self.window, now.since(self.window_start).as_secs_f64());
-        let sure = window.relative_error() < 0.08 || elapsed >= (4.0 * window.latency).max(1.0);
+        let sure = self.base.error(&window) < 0.08 || elapsed >= (4.0 * window.latency).max(1.0);
         if window.count < f64::from(limit.max(12)) || elapsed < 0.05 || !sure {
             return limit;
         }
@@ -178,20 +179,21 @@ impl Limiting {
         if let Some(dip) = self.dip.take() {
             return self.end_dip(dip, window, limit, was_full, now);
         }
-        let (throughput, doubt) = (window.throughput(), 2.0 * window.error());
-        if window.latency + doubt < 0.8 * self.base.latency {
-            (self.base.latency, self.next_dip) = (window.latency, now);
+        let (throughput, error) = (window.throughput(), self.base.error(window));
+        let doubt = 1.0 + 2.0 * error.hypot(self.base.error(&self.base.calls));
+        if window.latency * doubt < 0.8 * self.base.calls.latency {
+            (self.base.calls.latency, self.next_dip) = (window.latency, now);
         }
-        let Base { latency: unloaded, headroom, .. } = self.base;
+        let (unloaded, headroom) = (self.base.calls.latency, self.base.headroom());
         let target = self.base.limit(throughput);
         if !was_full {
             limit
         } else if window.latency < unloaded * headroom.midpoint(1.0) {
             // With so little queue, the throughput shows the demand and not the capacity.
             target.clamp(limit + limit.div_ceil(4), limit * 2)
-        } else if now >= self.next_dip || window.latency - doubt > 1.2 * headroom * unloaded {
+        } else if now >= self.next_dip || window.latency / doubt > 1.2 * headroom * unloaded {
             // A smaller pool and a slower one look alike from here; only a dip tells them apart.
-            self.dip = Some(Dip { began: now, throughput, error: window.relative_error() });
+            self.dip = Some(Dip { began: now, throughput, error });
             self.base.dip_from(limit)
         } else {
             target.min(limit * 2)
@@ -207,16 +209,17 @@ impl Limiting {
         now: Moment,
     ) -> u32 {
         let throughput = window.throughput().max(dip.throughput);
-        let surely = window.throughput() / (1.0 + 2.0 * window.relative_error().hypot(dip.error));
+        let kept = window.throughput() / dip.throughput;
+        let doubt = 1.0 + 2.0 * self.base.error(window).hypot(dip.error);
         self.base = Base::of(window);
-        if was_full && limit > 1 && surely > STILL_QUEUEING * dip.throughput {
+        if was_full && limit > 1 && kept > STILL_QUEUEING * doubt {
             self.dip = Some(Dip { throughput, ..dip });
-            return limit * 2 / 3;
+            return (limit * 2 + 1) / 3;
         }
-        // Calls that take no measurable time have an infinite throughput, which `max` copes with.
-        let idle = (1.0 - window.throughput() / throughput).max(0.0);
-        let lost = now.since(dip.began).mul_f64(idle);
-        self.next_dip = now + (lost * DIP_PAYBACK).clamp(DIP_EVERY, 3 * DIP_EVERY);
+        // Dips cost throughput, so they take a small part of the time. One that cost none may
+        // have left a queue.
+        let pause = if kept > STILL_QUEUEING { DIP_EVERY } else { now.since(dip.began) * 12 };
+        self.next_dip = now + pause.clamp(DIP_EVERY, 3 * DIP_EVERY);
         self.base.limit(throughput).min(limit * 4)
     }
 }

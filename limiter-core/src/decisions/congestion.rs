@@ -12,11 +12,13 @@ use crate::values::time::Moment;
 /// A band is a step up if its latency is this many times that of the band below.
 const STEP: f64 = 1.4;
 const STEPS: usize = 3;
+/// The least latency at the top, over that at the foot. Drift and chance make lower staircases.
+const HEIGHT: f64 = 4.0;
 /// With fewer calls in flight than 2^5, a queue does little harm and chance makes staircases.
 const LOWEST_TOP_BAND: usize = 5;
 /// Latency that rises more slowly than this, in seconds per second, may be a healthy backend's
 /// drift, and needs one more step.
-const STEEP: f64 = 0.05;
+const STEEP: f64 = 0.1;
 const LEAST_SAMPLES: f64 = 4.0;
 /// A band's statistics follow about this many of its latest calls.
 const MEMORY: f64 = 64.0;
@@ -55,13 +57,8 @@ impl Stats {
     }
 
     /// The standard error of `latency`.
-    pub(super) fn error(&self) -> f64 {
+    fn error(&self) -> f64 {
         (self.variance / self.count).sqrt()
-    }
-
-    /// The standard error of `latency`, and so of the throughput, as a share of it.
-    pub(super) fn relative_error(&self) -> f64 {
-        self.variation() / self.count.sqrt()
     }
 
     /// The standard deviation of the latencies, over their mean.
@@ -125,11 +122,13 @@ impl Bands {
         let foot = &top[top.len() - 1 - steps];
         let rise = highest.stats.latency - foot.stats.latency;
         let steep = rise >= STEEP * highest.latest.since(foot.latest).as_secs_f64();
+        let (least_steps, height) = if steep { (STEPS, HEIGHT) } else { (STEPS + 1, 2.0 * HEIGHT) };
+        let high = highest.stats.latency >= height * foot.stats.latency;
         // A timeout cuts the staircase off, so there it is the timeouts that must climb.
         let calm = top.iter().rev().take(known).find(|band| band.stats.gave_up < 0.1);
         let foot = match calm {
             Some(calm) if highest.stats.gave_up > 0.5 => Some(calm),
-            _ => (steps >= STEPS + usize::from(!steep)).then_some(foot),
+            _ => (high && steps >= least_steps).then_some(foot),
         };
         match foot.filter(|_| top.len() > LOWEST_TOP_BAND) {
             Some(foot) => {

@@ -1,5 +1,6 @@
 //! The public API without HTTP.
 
+mod adaptive;
 mod backend;
 mod buckets;
 mod config;
@@ -17,5 +18,6 @@ mod redis_limiter;
 mod redis_outage;
 #[cfg(feature = "redis")]
 mod redis_runtimes;
+mod simulation;
 mod support;
 mod waiting;
