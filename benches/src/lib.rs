@@ -14,6 +14,7 @@ use std::process::ExitCode;
 
 pub use groups::memory::print_heap_scores;
 
+use groups::overload;
 use table::Table;
 
 /// Measures and prints the rows whose name contains one of `filters`, or all of them if there is no
@@ -22,18 +23,25 @@ use table::Table;
 /// `heap` is the path of this package's `heap` program. A missed target is reported, not an error;
 /// a wrong verdict panics.
 pub fn compare(filters: &[String], heap: &Path) -> ExitCode {
-    let (rows, skipped): (Vec<_>, Vec<_>) = groups::all(heap).into_iter().partition(|row| {
-        filters.is_empty() || filters.iter().any(|filter| row.name.contains(filter))
-    });
-    if rows.is_empty() {
+    let wanted =
+        |name: &str| filters.is_empty() || filters.iter().any(|filter| name.contains(filter));
+    let (rows, skipped): (Vec<_>, Vec<_>) =
+        groups::all(heap).into_iter().partition(|row| wanted(&row.name));
+    if rows.is_empty() && !wanted(overload::NAME) {
         eprintln!("No row's name contains any of {filters:?}. The rows are:");
         skipped.iter().for_each(|row| eprintln!("  {}", row.name));
+        eprintln!("  {}", overload::NAME);
         return ExitCode::FAILURE;
     }
-    let mut table = Table::start();
-    for row in &rows {
-        table.print(row, &row.measure());
+    if !rows.is_empty() {
+        let mut table = Table::start();
+        for row in &rows {
+            table.print(row, &row.measure());
+        }
+        table.finish();
     }
-    table.finish();
+    if wanted(overload::NAME) {
+        overload::print();
+    }
     ExitCode::SUCCESS
 }

@@ -99,12 +99,12 @@ fn redis_line(row: &Row, score: &Score) -> Option<[String; REDIS_COLUMNS.len()]>
     ])
 }
 
-fn print_headings<const N: usize>(columns: [(&str, usize); N]) {
+pub(crate) fn print_headings<const N: usize>(columns: [(&str, usize); N]) {
     print_line(columns, columns.map(|(heading, _)| heading.to_owned()));
     print_line(columns, columns.map(|(_, width)| "-".repeat(width)));
 }
 
-fn print_line<const N: usize>(columns: [(&str, usize); N], cells: [String; N]) {
+pub(crate) fn print_line<const N: usize>(columns: [(&str, usize); N], cells: [String; N]) {
     let padded = cells.iter().zip(columns).map(|(cell, (_, width))| format!("{cell:width$}"));
     println!("| {} |", padded.collect::<Vec<_>>().join(" | "));
 }
@@ -118,6 +118,6 @@ fn amount(value: f64, unit: Unit) -> String {
     }
 }
 
-fn times(ratio: f64) -> String {
+pub(crate) fn times(ratio: f64) -> String {
     format!("{ratio:.2}×")
 }

@@ -5,6 +5,7 @@ mod breaker;
 mod http;
 mod keyed;
 pub(crate) mod memory;
+pub(crate) mod overload;
 mod redis;
 mod tower;
 
