@@ -17,6 +17,8 @@ pages! {
     readme "../../README.md"
     algorithms "../../docs/algorithms.md"
     configuration "../../docs/configuration.md"
+    costs "../../docs/costs.md"
+    operations "../../docs/operations.md"
     degrading "../../docs/degrading.md"
     redis "../../docs/redis.md"
 }

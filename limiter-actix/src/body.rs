@@ -77,7 +77,9 @@ impl<B: MessageBody> MessageBody for GateBody<B> {
                     (_, None) => {}
                     (Some(Ok(chunk)), Some(watch)) => watch.data(chunk),
                     (None, Some(watch)) => watch.end(),
-                    (Some(Err(_)), Some(_)) => *watch = None,
+                    (Some(Err(_)), Some(_)) => {
+                        watch.take().into_iter().for_each(|watch| watch.fail())
+                    }
                 }
                 Poll::Ready(next).map_err(Into::into)
             }

@@ -19,5 +19,5 @@ mod request;
 pub use limiter_core::*;
 
 pub use self::body::GateBody;
-pub use self::middleware::{GateMiddleware, GateService};
+pub use self::middleware::{GateMiddleware, GateService, respond};
 pub use self::request::extension;

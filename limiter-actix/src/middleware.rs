@@ -13,7 +13,7 @@ use actix_web::{Error, HttpMessage, HttpResponse};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, Passage, Upload};
-use limiter_core::{Gate, RequestView, header_name};
+use limiter_core::{Gate, Reply, RequestView, header_name};
 
 use crate::body::GateBody;
 use crate::request::{Stub, View};
@@ -113,6 +113,14 @@ where
         }
     }
 
+    fn extend<T: Clone + Send + Sync + 'static>(
+        request: &mut Self::Request,
+        make: impl FnOnce(Option<T>) -> T,
+    ) {
+        let value = make(request.extensions_mut().remove());
+        request.extensions_mut().insert(value);
+    }
+
     fn detach(service: &mut Rc<S>) -> Rc<S> {
         service.clone()
     }
@@ -142,8 +150,7 @@ where
             Asker::Output(_, Ok(response)) => response.into_parts().0,
             Asker::Stub(stub) | Asker::Output(stub, Err(_)) => stub.into_request(),
         };
-        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let response = HttpResponse::with_body(status, GateBody::own(body));
+        let response = HttpResponse::with_body(status_code(status), GateBody::own(body));
 
         Ok(ServiceResponse::new(request, response))
     }
@@ -192,11 +199,30 @@ where
     }
 
     fn append_header(output: &mut Self::Output, name: &str, value: Bytes) {
-        if let (Ok(response), Ok(name), Ok(value)) =
-            (output, HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
-        {
-            response.headers_mut().append(name, value);
+        if let Ok(response) = output {
+            append(response.response_mut(), name, value);
         }
+    }
+}
+
+/// Turns a [`Reply`], such as a refusal from [`Gate::limit`], into a response for a handler to return.
+pub fn respond(reply: Reply) -> HttpResponse {
+    let (status, headers, body) = reply.into_parts();
+    let mut response = HttpResponse::with_body(status_code(status), body).map_into_boxed_body();
+    response.extensions_mut().insert(Own);
+    headers.into_iter().for_each(|(name, value)| append(&mut response, &name, value));
+    response
+}
+
+fn status_code(status: u16) -> StatusCode {
+    StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+}
+
+fn append<B>(response: &mut HttpResponse<B>, name: &str, value: Bytes) {
+    if let (Ok(name), Ok(value)) =
+        (HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
+    {
+        response.headers_mut().append(name, value);
     }
 }
 

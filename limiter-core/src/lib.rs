@@ -32,10 +32,13 @@ pub use decisions::decision::Decision;
 pub use decisions::slots::{Concurrency, Priority};
 pub use gate::Gate;
 pub use gate::builder::GateBuilder;
-pub use gate::config::{ClientConfig, Config, KeyPart, Limit, QuotaHeaders, Route};
+pub use gate::config::{ClientConfig, Config, KeyPart, Limit, Plan, QuotaHeaders, Route};
 pub use gate::head::RequestHead;
+pub use gate::named::NamedLimit;
 pub use gate::reply::Reply;
 pub use gate::request::{Identity, Peer, RequestView};
+pub use gate::settlement::{Decisions, Usage};
+pub use gate::snapshot::{BackendSnapshot, LimitSnapshot, Snapshot, StoreSnapshot};
 pub use gate::stale::Audience;
 pub use gate::ticket::Answer;
 #[cfg(feature = "redis")]

@@ -71,7 +71,11 @@ impl<B: Body<Data = Bytes>> Body for GateBody<B> {
                     (Some(Ok(frame)), Some(watch)) => {
                         match frame.data_ref() {
                             Some(chunk) => watch.data(chunk),
-                            None => watch.trailers(),
+                            None => {
+                                let status =
+                                    frame.trailers_ref().and_then(|all| all.get("grpc-status"));
+                                watch.trailers(status.map(|status| status.as_bytes()));
+                            }
                         }
                         // The server does not poll a body that says it has ended.
                         if body.is_end_stream() {
@@ -79,7 +83,9 @@ impl<B: Body<Data = Bytes>> Body for GateBody<B> {
                         }
                     }
                     (None, Some(watch)) => watch.end(),
-                    (Some(Err(_)), Some(_)) => *watch = None,
+                    (Some(Err(_)), Some(_)) => {
+                        watch.take().into_iter().for_each(|watch| watch.fail())
+                    }
                 }
                 Poll::Ready(next)
             }
@@ -111,18 +117,23 @@ pub(crate) fn watch_upload<B: Body + 'static>(body: &mut B, upload: Upload) {
         *body = axum::body::Body::new(Watched { body: std::mem::take(body), upload });
         return;
     }
+    #[cfg(feature = "tonic")]
+    if let Some(body) = body.downcast_mut::<tonic::body::Body>() {
+        *body = tonic::body::Body::new(Watched { body: std::mem::take(body), upload });
+        return;
+    }
     if !body.is::<String>() {
         upload.assume_waiting();
     }
 }
 
-#[cfg(feature = "axum")]
+#[cfg(any(feature = "axum", feature = "tonic"))]
 struct Watched<B> {
     body: B,
     upload: Upload,
 }
 
-#[cfg(feature = "axum")]
+#[cfg(any(feature = "axum", feature = "tonic"))]
 impl<B: Body + Unpin> Body for Watched<B> {
     type Data = B::Data;
     type Error = B::Error;

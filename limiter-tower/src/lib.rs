@@ -13,7 +13,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The client's address comes from axum's `ConnectInfo`. Under another server, put the peer's
+//! The client's address comes from axum's `ConnectInfo` or, with the cargo feature `tonic`, from
+//! tonic's. Under another server, put the peer's
 //! `SocketAddr` or a [`Peer`] in each request's extensions.
 
 mod body;
@@ -24,4 +25,4 @@ pub use limiter_core::*;
 
 pub use self::body::GateBody;
 pub use self::request::extension;
-pub use self::service::{GateLayer, GateService, ResponseFuture};
+pub use self::service::{GateLayer, GateService, ResponseFuture, respond};

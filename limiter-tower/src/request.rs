@@ -67,6 +67,17 @@ fn other_peer(extensions: &Extensions) -> Option<Peer> {
             return Some(Peer::Unix);
         }
     }
+    #[cfg(feature = "tonic")]
+    {
+        use tonic::transport::server;
+        if let Some(info) = extensions.get::<server::TcpConnectInfo>() {
+            return info.remote_addr().map(|socket| Peer::Ip(socket.ip()));
+        }
+        #[cfg(unix)]
+        if extensions.get::<server::UdsConnectInfo>().is_some() {
+            return Some(Peer::Unix);
+        }
+    }
     let socket = || extensions.get::<SocketAddr>().map(|socket| Peer::Ip(socket.ip()));
     extensions.get().copied().or_else(socket)
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
 use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, Passage, Upload};
-use limiter_core::{Gate, RequestView, header_name};
+use limiter_core::{Gate, Reply, RequestView, header_name};
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -100,6 +100,14 @@ where
         }
     }
 
+    fn extend<T: Clone + Send + Sync + 'static>(
+        request: &mut Self::Request,
+        make: impl FnOnce(Option<T>) -> T,
+    ) {
+        let value = make(request.extensions_mut().remove());
+        request.extensions_mut().insert(value);
+    }
+
     /// Readiness may hold a permit. A clone holds none, and dropping the original frees its own.
     fn detach(service: &mut S) -> S {
         *service = service.clone();
@@ -122,11 +130,7 @@ where
 
     #[inline]
     fn respond(_: Asker<Request<In>, (), Self::Output>, status: u16, body: Bytes) -> Self::Output {
-        let mut response = Response::new(GateBody::own(body));
-        *response.status_mut() =
-            StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-
-        Ok(response)
+        Ok(own_response(status, body))
     }
 
     fn mark(output: &mut Self::Output) {
@@ -163,10 +167,33 @@ where
     }
 
     fn append_header(output: &mut Self::Output, name: &str, value: Bytes) {
-        if let (Ok(response), Ok(name), Ok(value)) =
-            (output, HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
-        {
-            let _ = response.headers_mut().try_append(name, value);
+        if let Ok(response) = output {
+            append(response, name, value);
         }
+    }
+}
+
+/// Turns a [`Reply`], such as a refusal from [`Gate::limit`], into a response for a handler to return.
+pub fn respond(reply: Reply) -> Response<GateBody<String>> {
+    let (status, headers, body) = reply.into_parts();
+    let mut response = own_response(status, body);
+    response.extensions_mut().insert(Own);
+    headers.into_iter().for_each(|(name, value)| append(&mut response, &name, value));
+    response
+}
+
+#[inline]
+fn own_response<B>(status: u16, body: Bytes) -> Response<GateBody<B>> {
+    let mut response = Response::new(GateBody::own(body));
+    *response.status_mut() =
+        StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    response
+}
+
+fn append<B>(response: &mut Response<B>, name: &str, value: Bytes) {
+    if let (Ok(name), Ok(value)) =
+        (HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
+    {
+        let _ = response.headers_mut().try_append(name, value);
     }
 }

@@ -91,7 +91,8 @@ impl Default for BreakerConfig {
 }
 
 /// What a breaker does with calls.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum BreakerState {
     /// All pass.
     Closed,
@@ -162,6 +163,14 @@ impl Breaker {
             window: Window::default(),
             openings: 0,
             jitter,
+        }
+    }
+
+    /// `None` turns it off, which closes it unless it is forced.
+    pub(crate) fn configure(&mut self, config: Option<BreakerConfig>) {
+        self.config = config.unwrap_or(self.config);
+        if config.is_none() && !matches!(self.phase, Phase::Forced { .. }) {
+            self.enter(Phase::Closed);
         }
     }
 

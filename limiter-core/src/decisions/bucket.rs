@@ -61,8 +61,9 @@ pub(crate) enum Correction {
     /// so a place in the middle would be handed out at the wrong time.
     Leave { amount: Ticks, end: Ticks },
     /// Adds to the backlog whether it fits or not.
-    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     Debit { amount: Ticks },
+    /// Takes from the backlog.
+    Refund { amount: Ticks },
 }
 
 /// One key's whole state.
@@ -87,6 +88,7 @@ impl Bucket {
             Correction::Undo { amount, end } => amount.min(end.saturating_sub(now)),
             Correction::Leave { amount, end } if end == self.full_at => amount,
             Correction::Leave { .. } => 0,
+            Correction::Refund { amount } => amount,
             Correction::Debit { amount } => return self.take(amount, now),
         };
         self.full_at -= returned.min(self.backlog(now));

@@ -39,6 +39,11 @@ impl Decision {
         Self { quota: *quota, backlog: backlog + added, verdict, wait }
     }
 
+    /// The answer of a limit that lets everything pass.
+    pub(crate) fn full(quota: &Quota) -> Self {
+        Self { quota: *quota, backlog: 0, verdict: Verdict::Allowed, wait: 0 }
+    }
+
     /// The same verdict, with the bucket as it was found.
     pub(crate) fn uncharged(self, backlog: Ticks) -> Self {
         Self { backlog, ..self }

@@ -98,6 +98,14 @@ impl Pool {
         }
     }
 
+    /// Keeps the leases, and what `Auto` has learnt.
+    pub(crate) fn configure(&mut self, concurrency: Concurrency, max_hold: Duration) {
+        self.max_hold = max_hold;
+        if !matches!((concurrency, &self.capacity), (Concurrency::Auto, Capacity::Auto(_))) {
+            self.capacity = Self::new(concurrency, max_hold).capacity;
+        }
+    }
+
     pub(crate) fn limit(&self) -> u32 {
         match &self.capacity {
             Capacity::Fixed(slots) => *slots,

@@ -88,6 +88,12 @@ pub trait Adapter {
     /// If the request has a body, has it report to the [`Upload`] that `start` gives.
     fn watch_upload(request: &mut Self::Request, start: impl FnOnce() -> Upload);
 
+    /// Puts `make` of the request's extension of that type in its place.
+    fn extend<T: Clone + Send + Sync + 'static>(
+        request: &mut Self::Request,
+        make: impl FnOnce(Option<T>) -> T,
+    );
+
     /// A handle for a request that has to wait. It must not hold any capacity of the service.
     fn detach(service: &mut Self::Service) -> Self::Service;
 

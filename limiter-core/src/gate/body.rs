@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use super::settlement::Settlement;
 use super::stale::Capture;
-use crate::tools::backend::Slot;
+use crate::decisions::breaker::Outcome;
+use crate::tools::backend::{Backend, Call, Slot};
 
 /// What is known of a response body before it is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +23,9 @@ pub enum BodyShape {
 pub struct BodyWatch {
     pub(super) slot: Option<Slot>,
     pub(super) capture: Option<Box<Capture>>,
+    pub(super) settlement: Option<Box<Settlement>>,
+    /// A gRPC call, which its trailers judge.
+    pub(super) call: Option<Box<Call<Backend>>>,
     /// The bytes still to come, if known: a server may stop reading there.
     pub(super) remaining: Option<u64>,
 }
@@ -43,28 +48,48 @@ impl BodyWatch {
         if let BodyShape::Sized(size) = shape {
             self.remaining = Some(size);
         }
-        (self.slot.is_some() || self.capture.is_some()).then(|| Box::new(self))
+        (!self.is_idle()).then(|| Box::new(self))
+    }
+
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.slot.is_none()
+            && self.capture.is_none()
+            && self.settlement.is_none()
+            && self.call.is_none()
     }
 
     /// Takes note of a chunk of the body.
     pub fn data(&mut self, chunk: &[u8]) {
         self.capture.take_if(|capture| !capture.push(chunk));
         self.remaining = self.remaining.map(|left| left.saturating_sub(chunk.len() as u64));
-        if self.remaining == Some(0) {
+        if self.remaining == Some(0) && self.call.is_none() {
             self.end();
         }
     }
 
     /// Takes note of trailers, which a stale copy could not replay.
-    pub fn trailers(&mut self) {
+    pub fn trailers(&mut self, grpc_status: Option<&[u8]>) {
+        if grpc_status.is_some_and(|code| super::grpc::http_status(code) >= 500) {
+            self.call.take().iter_mut().for_each(|call| call.finish(Outcome::Failure));
+        }
         self.capture = None;
         self.end();
+    }
+
+    /// The body has ended in an error.
+    pub fn fail(mut self) {
+        self.call.iter_mut().for_each(|call| call.finish(Outcome::Failure));
     }
 
     /// The body has ended well.
     #[inline]
     pub fn end(&mut self) {
         self.slot = None;
+        self.call = None;
+        if let Some(settlement) = self.settlement.take() {
+            settlement.end();
+        }
         if let Some(capture) = self.capture.take() {
             capture.keep();
         }

@@ -9,6 +9,7 @@ use super::config::{ClientConfig, Config, Limit, QuotaHeaders, Route};
 use super::degrade::FallbackFn;
 use super::head::RequestHead;
 use super::identity::KeyFn;
+use super::limit::CostFn;
 use super::reply::Reply;
 use super::request::RequestView;
 use super::rules::{Context, Rules};
@@ -16,7 +17,7 @@ use super::ticket::Answer;
 use crate::decisions::breaker::Outcome;
 use crate::decisions::slots::Priority;
 #[cfg(feature = "redis")]
-use crate::stores::redis::{Redis, StoreConfig};
+use crate::stores::redis::StoreConfig;
 use crate::tools::backend::BackendConfig;
 use crate::values::error::ConfigError;
 use crate::values::refusal::Refusal;
@@ -31,6 +32,8 @@ pub(super) type FailureFn = Box<dyn Fn(&Answer<'_>) -> Option<Outcome> + Send + 
 pub(super) struct Hooks {
     /// By name, in lower case.
     pub(super) keys: BTreeMap<String, KeyFn>,
+    /// By the name of the limit, in lower case.
+    pub(super) costs: BTreeMap<String, CostFn>,
     pub(super) reply: Option<ReplyFn>,
     pub(super) priority: Option<PriorityFn>,
     pub(super) failure: Option<FailureFn>,
@@ -112,6 +115,16 @@ impl GateBuilder {
         self
     }
 
+    /// Works out what a request costs the limit `name`; `None` leaves the route's cost.
+    pub fn cost_fn(
+        mut self,
+        name: &str,
+        cost: impl Fn(&dyn RequestView) -> Option<u64> + Send + Sync + 'static,
+    ) -> Self {
+        self.hooks.costs.insert(name.to_ascii_lowercase(), Arc::new(cost));
+        self
+    }
+
     /// Replaces the reply to a refusal. The hook gets the usual one, to change or discard.
     /// `Retry-After` and the quota headers are still added.
     pub fn reply_fn(
@@ -164,15 +177,13 @@ impl GateBuilder {
     /// For the first mistake found, with its place and its fix.
     pub fn build(self) -> Result<Gate, ConfigError> {
         let Self { config, hooks, clock } = self;
-        #[cfg(feature = "redis")]
-        let redis = config.store.clone().map(Redis::new).transpose();
         let context = Context {
             #[cfg(feature = "redis")]
-            redis: redis.map_err(|error| config.locate(error.within("store")))?,
+            redis: None,
             clock: clock.unwrap_or_default(),
             hooks: Arc::new(hooks),
         };
-        Rules::new(&config, context).map(Gate::new).map_err(|error| config.locate(error))
+        Rules::new(&config, context, None).map(Gate::new)
     }
 }
 

@@ -7,10 +7,10 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, Either, select};
 
 use super::head::RequestHead;
-use super::plan::Guards;
 use super::reply::{Reply, problem_body};
 use super::request::RequestView;
 use super::rules::Rules;
+use super::terms::Guards;
 use crate::values::refusal::{Reason, Refusal};
 
 /// A fallback in code that takes longer than this is dropped, as if it had given no reply.
@@ -51,6 +51,7 @@ impl Rules {
         refusal: &Refusal,
         guards: Guards,
         request: Option<&dyn RequestView>,
+        grpc: bool,
     ) -> StandIn {
         let reason = refusal.reason();
         if !reason.is_degradable() {
@@ -60,7 +61,8 @@ impl Rules {
             return StandIn::Now(copy.degraded(reason));
         }
         let Some(rule) = self.rule(guards.fallback) else { return StandIn::None };
-        let fixed = rule.fallback.clone();
+        let usable = move |reply: &Reply| !grpc || super::grpc::is_reply(reply);
+        let fixed = rule.fallback.clone().filter(usable);
         // Each call holds a clone of the closure.
         let code =
             rule.fallback_fn.clone().filter(|code| Arc::strong_count(code) <= MOST_FALLBACKS);
@@ -76,7 +78,7 @@ impl Rules {
                 Either::Right(_) => None,
             };
             drop(code);
-            reply.or(fixed).map(|reply| reply.degraded(reason))
+            reply.filter(usable).or(fixed).map(|reply| reply.degraded(reason))
         }))
     }
 

@@ -2,21 +2,21 @@
 
 use std::fmt::{self, Display};
 
-use super::plan::{Cost, Plan};
 use super::rules::Rules;
+use super::terms::{Cost, Terms};
 use crate::values::rate::Span;
 
 /// Each route with all that applies to it, what it inherits included.
 impl Display for Rules {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for rule in self.routes.rules() {
-            let (matches, mut merged) = (self.routes.find_for(&rule.pattern), Plan::default());
-            let Plan { costs, guards } = Plan::of(&matches, &mut merged);
+            let (matches, mut merged) = (self.routes.find_for(&rule.pattern), Terms::default());
+            let Terms { costs, guards } = Terms::of(&matches, &mut merged);
             writeln!(f, "{}{}", rule.pattern.text, if rule.exempt { "  (exempt)" } else { "" })?;
             if costs.is_empty() {
                 writeln!(f, "  no limits")?;
             }
-            for Cost { limit, tokens } in costs {
+            for Cost { limit, tokens, .. } in costs {
                 write!(f, "  limit {}", self.limits[*limit])?;
                 if *tokens == 1 { writeln!(f) } else { writeln!(f, ", cost {tokens}") }?;
             }

@@ -42,7 +42,7 @@ pub(super) fn policy(name: &str, rate: Rate) -> Bytes {
 
 /// The state of a request's tightest limit.
 #[derive(Debug)]
-pub(super) struct Report {
+pub(crate) struct Report {
     x_ratelimit: bool,
     limit: u64,
     remaining: u64,
@@ -63,6 +63,23 @@ impl Report {
         });
         let (limit, reset) = (decision.limit(), seconds_up(decision.reset_after()));
         Self { x_ratelimit: families.x_ratelimit, limit, remaining, reset, ietf }
+    }
+
+    pub(super) fn fields(self) -> impl Iterator<Item = (Field, Bytes)> {
+        let numbers = [
+            (Field::Limit, self.limit),
+            (Field::Remaining, self.remaining),
+            (Field::Reset, self.reset),
+        ];
+        let numbers = numbers
+            .into_iter()
+            .filter(move |_| self.x_ratelimit)
+            .map(|(field, n)| (field, number(n)));
+        let ietf = self
+            .ietf
+            .into_iter()
+            .flat_map(|pair| [Field::RateLimit, Field::RateLimitPolicy].into_iter().zip(*pair));
+        numbers.chain(ietf)
     }
 
     /// Writes the headers, unless a gate further in has written tighter ones.

@@ -5,20 +5,26 @@ mod admission;
 pub(crate) mod body;
 pub(crate) mod builder;
 pub(crate) mod config;
+mod counters;
 mod degrade;
 mod describe;
+mod grpc;
 pub(crate) mod head;
 mod headers;
 mod hints;
 mod identity;
 mod limit;
+pub(crate) mod named;
 pub(crate) mod passage;
-mod plan;
+mod reload;
 pub(crate) mod reply;
 pub(crate) mod request;
 mod routes;
 mod rules;
+pub(crate) mod settlement;
+pub(crate) mod snapshot;
 pub(crate) mod stale;
+mod terms;
 pub(crate) mod ticket;
 
 use std::fmt;
@@ -27,15 +33,22 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+
 use self::adapter::Adapter;
 use self::admission::{Admission, Verdict};
 use self::builder::GateBuilder;
 use self::config::{Config, Limit, Route};
 use self::hints::Hints;
+use self::named::NamedLimit;
 use self::passage::Passage;
+use self::reload::Reloads;
+use self::reply::Reply;
 use self::rules::Rules;
 use crate::tools::backend::Backend;
 use crate::values::error::ConfigError;
+use crate::values::refusal::Refusal;
 use crate::values::store_error::StoreError;
 
 /// Throttles, breaks the circuit and degrades, per route.
@@ -46,7 +59,8 @@ use crate::values::store_error::StoreError;
 pub struct Gate(Arc<Inner>);
 
 struct Inner {
-    rules: Arc<Rules>,
+    rules: ArcSwap<Rules>,
+    reloads: Mutex<Reloads>,
     hints: Hints,
     built_on: ThreadId,
 }
@@ -86,8 +100,13 @@ impl Gate {
     }
 
     fn new(rules: Rules) -> Self {
-        let rules = Arc::new(rules);
-        Self(Arc::new(Inner { rules, hints: Hints::default(), built_on: thread::current().id() }))
+        let (rules, reloads) = (ArcSwap::from_pointee(rules), Mutex::default());
+        Self(Arc::new(Inner {
+            rules,
+            reloads,
+            hints: Hints::default(),
+            built_on: thread::current().id(),
+        }))
     }
 
     /// Tries the store now. A gate that counts in memory is always ready.
@@ -97,29 +116,39 @@ impl Gate {
     /// Why Redis cannot be used.
     pub async fn ready(&self) -> Result<(), StoreError> {
         #[cfg(feature = "redis")]
-        if let Some(redis) = &self.0.rules.context.redis {
+        if let Some(redis) = &self.0.rules.load_full().context.redis {
             redis.ready().await?;
         }
         Ok(())
     }
 
-    /// The backend `name`, to guard other calls with the breaker that its routes use.
+    /// The backend `name`, to guard other calls with the breaker and the slots that its routes use.
+    /// It keeps the `timeout` that was in force then.
     pub fn backend(&self, name: &str) -> Option<Backend> {
-        let rules = &self.0.rules;
-        rules.backends.iter().find(|backend| backend.name().eq_ignore_ascii_case(name)).cloned()
+        self.0.rules.load().backend_named(name).cloned()
+    }
+
+    /// The limit `name`, to check, peek or reset from a handler.
+    pub fn limit(&self, name: &str) -> Option<NamedLimit> {
+        NamedLimit::new(self.0.rules.load_full(), name)
+    }
+
+    /// The gate's usual reply to `refusal`, for the adapter's `respond`.
+    pub fn reply(&self, refusal: &Refusal) -> Reply {
+        self.0.rules.load().reply(refusal)
     }
 }
 
 /// Runs `request` through `gate` to `service`, which must be ready.
 #[inline]
 pub fn serve<A: Adapter>(gate: &Gate, service: &mut A::Service, request: A::Request) -> Passage<A> {
-    let Inner { rules, hints, .. } = &*gate.0;
+    let (rules, hints) = (gate.0.rules.load(), &gate.0.hints);
     let admission = rules.admit(&A::view(&request), hints);
     let refused = matches!(admission, Admission::Now(Verdict { refusal: Some(_), .. }));
     if hints.should_search_headers(refused) && rules.clients.trusts_nobody() {
         hints.search_headers(&A::view(&request), rules.clients.header(), refused);
     }
-    Passage::start(rules, admission, service, request)
+    Passage::start(&rules, admission, service, request)
 }
 
 /// For frameworks that build their app once per worker: called on the worker's thread, it warns if
@@ -134,7 +163,7 @@ pub fn start_worker(gate: &Gate) {
 
 impl fmt::Display for Gate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.rules.fmt(f)
+        self.0.rules.load().fmt(f)
     }
 }
 

@@ -10,12 +10,12 @@ use std::task::{Context, Poll, ready};
 use futures_util::future::BoxFuture;
 use pin_project_lite::pin_project;
 
-use super::adapter::{Adapter, Asker, Field};
+use super::adapter::{Adapter, Asker};
 use super::admission::{Admission, Verdict, Wait};
 use super::degrade::StandIn;
+use super::grpc;
 use super::head::RequestHead;
-use super::headers::{Report, number};
-use super::plan::Guards;
+use super::headers::Report;
 use super::reply::Reply;
 use super::request::RequestView;
 use super::rules::Rules;
@@ -63,6 +63,9 @@ struct Waiting<A: Adapter> {
 /// A request that is not served.
 struct Unserved<A: Adapter> {
     refusal: Refusal,
+    /// The index of its most specific rule.
+    route: Option<u16>,
+    grpc: bool,
     report: Option<Report>,
     asker: AskerOf<A>,
 }
@@ -101,7 +104,7 @@ impl<A: Adapter> State<A> {
         service: &mut A::Service,
         request: A::Request,
     ) -> Self {
-        let Verdict { refusal, guards, report, slot } = verdict;
+        let Verdict { refusal, guards, report, slot, settlement } = verdict;
         let backend = rules.backend(guards).map(|backend| (backend, rules.context.clock.now()));
         let entry = match (refusal.map_or_else(|| guards.switch(), Err), backend) {
             (Err(refusal), _) => Err(refusal),
@@ -120,30 +123,38 @@ impl<A: Adapter> State<A> {
                         Ok(slot) => (Some(slot), None),
                         Err(refusal) => (None, Some(refusal)),
                     };
-                    Verdict { refusal, guards, report, slot }
+                    Verdict { refusal, guards, report, slot, settlement }
                 });
                 return Self::waiting(rules, wait, service, request);
             }
             Err(refusal) => Err(refusal),
         };
-        match call {
-            Ok(None) if guards == Guards::default() => {
-                Self::Open { future: A::call(service, request), report }
-            }
-            Ok(call) => Self::guarded(
-                Ticket { rules: rules.clone(), guards, report, call, head: None },
-                service,
-                request,
-            ),
+        let grpc = |request: &A::Request| grpc::is_call(&A::view(request));
+        let call = match call {
+            Ok(call) => call,
             Err(refusal) => {
-                let stand_in = rules.stand_in(&refusal, guards, Some(&A::view(&request)));
-                Self::unserved(
-                    rules,
-                    stand_in,
-                    Unserved { refusal, report, asker: Asker::Request(request) },
-                )
+                let grpc = grpc(&request);
+                let stand_in = rules.stand_in(&refusal, guards, Some(&A::view(&request)), grpc);
+                let unserved = Unserved {
+                    refusal,
+                    route: guards.route,
+                    grpc,
+                    report,
+                    asker: Asker::Request(request),
+                };
+                return Self::unserved(rules, stand_in, unserved);
             }
+        };
+        rules.rule(guards.route).inspect(|rule| rule.counters.admitted.increment(1));
+        if guards.are_open() && settlement.is_none() {
+            return Self::Open { future: A::call(service, request), report };
         }
+        let (rules, grpc) = (rules.clone(), grpc(&request));
+        Self::guarded(
+            Ticket { rules, guards, report, call, settlement, grpc, head: None },
+            service,
+            request,
+        )
     }
 
     #[inline(never)]
@@ -165,6 +176,9 @@ impl<A: Adapter> State<A> {
             let head = RequestHead::of(&A::view(&request));
             ticket.head = Some(Box::new((head, ticket.rules.copies.begin())));
         }
+        if let Some(settlement) = &mut ticket.settlement {
+            settlement.begin::<A>(&mut request);
+        }
         let stub = A::stub(&request);
         let future = match &mut ticket.call {
             Some(call) => {
@@ -183,40 +197,51 @@ impl<A: Adapter> State<A> {
                 (Refusal::new(Reason::HandlerFailed), Asker::Output(stub, output))
             }
             Ok(output) => return Self::answered(ticket.watch_body::<A>(output), ticket.report),
-            Err(refusal) => (refusal, Asker::Stub(stub)),
+            Err(refusal) => {
+                ticket.answered(refusal.reason().status());
+                (refusal, Asker::Stub(stub))
+            }
         };
         let head = ticket.head.as_ref().map(|head| &head.0 as &dyn RequestView);
-        match (ticket.rules.stand_in(&refusal, ticket.guards, head), asker) {
+        match (ticket.rules.stand_in(&refusal, ticket.guards, head, ticket.grpc), asker) {
             (StandIn::None, Asker::Output(_, output)) => {
                 Self::answered(ticket.watch_body::<A>(output), ticket.report)
             }
-            (stand_in, asker) => Self::unserved(
-                &ticket.rules,
-                stand_in,
-                Unserved { refusal, report: ticket.report, asker },
-            ),
+            (stand_in, asker) => {
+                if let (Asker::Output(..), Some(settlement)) = (&asker, ticket.settlement) {
+                    settlement.end();
+                }
+                let (route, grpc, report) = (ticket.guards.route, ticket.grpc, ticket.report);
+                Self::unserved(
+                    &ticket.rules,
+                    stand_in,
+                    Unserved { refusal, route, grpc, report, asker },
+                )
+            }
         }
     }
 
     #[inline]
     fn unserved(rules: &Arc<Rules>, stand_in: StandIn, unserved: Unserved<A>) -> Self {
-        let output = match (stand_in, unserved) {
-            (StandIn::Later(reply), unserved) => {
+        let stand_in = match stand_in {
+            StandIn::Later(reply) => {
                 return Self::Degrading {
                     degrading: Box::new(Degrading { rules: rules.clone(), reply, unserved }),
                 };
             }
-            (StandIn::None, Unserved { asker: Asker::Output(_, output), report, .. }) => {
-                (output, report)
-            }
-            (StandIn::None, Unserved { refusal, report, asker }) => {
-                (respond::<A>(asker, rules.reply(&refusal)), report)
-            }
-            (StandIn::Now(reply), Unserved { report, asker, .. }) => {
-                (respond::<A>(asker, reply), report)
-            }
+            StandIn::Now(reply) => Some(reply),
+            StandIn::None => None,
         };
-        Self::answered(output.0, output.1)
+        let Unserved { refusal, route, grpc, report, asker } = unserved;
+        let (degraded, reply, asker) = match (stand_in, asker) {
+            (None, Asker::Output(_, output)) => return Self::answered(output, report),
+            (None, asker) if grpc => (false, grpc::reply(&refusal), asker),
+            (None, asker) => (false, rules.reply(&refusal), asker),
+            (Some(reply), asker) => (true, reply, asker),
+        };
+        rules.rule(route).inspect(|rule| rule.counters.unserved(refusal.reason(), degraded));
+        tracing::trace!(%refusal, degraded, "a request was not served");
+        Self::answered(respond::<A>(asker, reply), report)
     }
 
     #[inline]
@@ -275,21 +300,14 @@ impl<A: Adapter> State<A> {
     }
 }
 
-fn respond<A: Adapter>(asker: AskerOf<A>, reply: Reply) -> A::Output {
-    let status = if (200..600).contains(&reply.status) { reply.status } else { 500 };
-    let retry_after = reply.retry_after.filter(|_| !reply.has_header(Field::RetryAfter.name()));
-    let own_type = reply.has_header(Field::ContentType.name());
+fn respond<A: Adapter>(asker: AskerOf<A>, mut reply: Reply) -> A::Output {
+    let (status, fields) = (reply.valid_status(), reply.own_fields());
     let mut output = A::respond(asker, status, reply.body);
     // Marking allocates, and a 429 has to be cheap.
     if status != 429 {
         A::mark(&mut output);
     }
-    if let Some(content_type) = reply.content_type.filter(|_| !own_type) {
-        A::set_header(&mut output, Field::ContentType, content_type);
-    }
-    if let Some(seconds) = retry_after {
-        A::set_header(&mut output, Field::RetryAfter, number(seconds));
-    }
+    fields.for_each(|(field, value)| A::set_header(&mut output, field, value));
     for (name, value) in reply.headers {
         A::append_header(&mut output, &name, value);
     }

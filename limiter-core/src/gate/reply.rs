@@ -2,6 +2,8 @@
 
 use bytes::Bytes;
 
+use super::adapter::Field;
+use super::headers::number;
 use super::request::is_token;
 use crate::values::error::{ConfigError, require};
 use crate::values::refusal::{Reason, Refusal};
@@ -52,7 +54,32 @@ impl Reply {
         &self.body
     }
 
-    pub(super) fn has_header(&self, name: &str) -> bool {
+    /// The status, the header lines and the body, as they are to be sent.
+    pub fn into_parts(mut self) -> (u16, Vec<(String, Bytes)>, Bytes) {
+        let own: Vec<_> =
+            self.own_fields().map(|(field, value)| (field.name().to_owned(), value)).collect();
+        self.headers.extend(own);
+        (self.valid_status(), self.headers, self.body)
+    }
+
+    pub(super) fn valid_status(&self) -> u16 {
+        if (200..600).contains(&self.status) { self.status } else { 500 }
+    }
+
+    /// Takes the headers that have fields of their own here, unless a line of that name replaces them.
+    #[inline]
+    pub(super) fn own_fields(&mut self) -> impl Iterator<Item = (Field, Bytes)> + use<> {
+        let fields = [
+            (Field::ContentType, self.content_type.take()),
+            (Field::RetryAfter, self.retry_after.map(number)),
+        ];
+        fields
+            .map(|(field, value)| Some((field, value.filter(|_| !self.has_header(field.name()))?)))
+            .into_iter()
+            .flatten()
+    }
+
+    fn has_header(&self, name: &str) -> bool {
         self.headers.iter().any(|(own, _)| own.eq_ignore_ascii_case(name))
     }
 
@@ -84,7 +111,7 @@ impl Reply {
 
 /// How to give the gate the client's address.
 pub(super) const NO_ADDRESS: &str = "The gate cannot see the client's address. With axum, serve \
-    app.into_make_service_with_connect_info::<SocketAddr>(); with another tower server, put the \
+    app.into_make_service_with_connect_info::<SocketAddr>(); with tonic, turn on the cargo feature tonic; with another tower server, put the \
     peer's SocketAddr in the request's extensions; in an actix test, set peer_addr. On a Unix \
     socket, add unix to client.trusted_proxies, under tower put Peer::Unix in the extensions, and \
     have the proxy send the forwarding header.";

@@ -19,12 +19,24 @@ pub enum Peer {
 #[derive(Clone, PartialEq, Eq)]
 pub struct Identity {
     user: Arc<str>,
+    plan: Option<Arc<str>>,
 }
 
 impl Identity {
     /// `user` is any text that is unique to the user, such as an id.
     pub fn new(user: impl Into<Arc<str>>) -> Self {
-        Self { user: user.into() }
+        Self { user: user.into(), plan: None }
+    }
+
+    /// Sets the plan, which picks among a limit's `plans`, whatever its letter case.
+    #[must_use]
+    pub fn with_plan(self, plan: impl Into<Arc<str>>) -> Self {
+        Self { plan: Some(plan.into()), ..self }
+    }
+
+    /// The plan.
+    pub fn plan(&self) -> Option<&str> {
+        self.plan.as_deref()
     }
 
     /// The user.
@@ -36,7 +48,7 @@ impl Identity {
 /// Leaves out the user, who may be an API key.
 impl std::fmt::Debug for Identity {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Identity").finish_non_exhaustive()
+        f.debug_struct("Identity").field("plan", &self.plan).finish_non_exhaustive()
     }
 }
 

@@ -6,13 +6,14 @@ use ahash::AHashMap;
 
 use super::builder::Hooks;
 use super::config::{Config, KeyPart, Route, field};
+use super::counters::{LimitCounters, RouteCounters};
 use super::headers::Families;
 use super::identity::Clients;
 use super::limit::LimitRule;
-use super::plan::{Cost, Guards, Plan, Rule};
 use super::request::is_token;
 use super::routes::{Pattern, Routes};
 use super::stale::Copies;
+use super::terms::{Cost, Guards, Rule, Terms};
 use crate::decisions::breaker::require_span;
 use crate::stores::memory::Digester;
 #[cfg(feature = "redis")]
@@ -34,6 +35,9 @@ pub(super) struct Rules {
     pub(super) backends: Vec<Backend>,
     pub(super) routes: Routes,
     pub(super) copies: Arc<Copies>,
+    pub(super) limit_counters: Vec<LimitCounters>,
+    /// The TOML that they were read from.
+    pub(super) source: Option<Arc<str>>,
     pub(super) digester: Digester,
     pub(super) context: Context,
 }
@@ -85,19 +89,48 @@ impl<'a> Names<'a> {
 }
 
 impl Rules {
-    pub(super) fn new(config: &Config, context: Context) -> Result<Self, ConfigError> {
+    /// Shares the state of `old`, and changes nothing of it that a request could notice.
+    pub(super) fn new(
+        config: &Config,
+        context: Context,
+        old: Option<&Self>,
+    ) -> Result<Self, ConfigError> {
+        Self::build(config, context, old).map_err(|error| config.locate(error))
+    }
+
+    fn build(
+        config: &Config,
+        #[allow(unused_mut)] mut context: Context,
+        old: Option<&Self>,
+    ) -> Result<Self, ConfigError> {
+        #[cfg(feature = "redis")]
+        if context.redis.as_ref().map(Redis::config) != config.store.as_ref() {
+            let redis = config.store.clone().map(Redis::new).transpose();
+            context.redis = redis.map_err(|error| error.within("store"))?;
+        }
         let clients = Clients::new(&config.client).map_err(|error| error.within("client"))?;
         let (limit_names, limits) = Names::build("limit", &config.limits, |index, name, limit| {
-            LimitRule::new(index, name, limit, &context)
+            LimitRule::new(index, name, limit, &context, old.and_then(|old| old.limit(name)))
         })?;
+        context
+            .hooks
+            .costs
+            .keys()
+            .try_for_each(|name| limit_names.find("cost_fn", name).map(drop))?;
         let (backend_names, backends) =
             Names::build("backend", &config.backends, |_, name, backend| {
-                Backend::with_clock(name, *backend, context.clock.clone())
+                let old = old.and_then(|old| old.backend_named(name));
+                Backend::succeeding(old, name, *backend, context.clock.clone())
             })?;
-        let copies =
-            Copies::new(config.stale_max_bytes, credentials(config)?, context.clock.clone())?;
+        let (max_bytes, credentials) = (config.stale_max_bytes, credentials(config)?);
+        let copies = match old.filter(|old| old.copies.suits(max_bytes, &credentials)) {
+            Some(old) => old.copies.clone(),
+            None => Arc::new(Copies::new(max_bytes, credentials, context.clock.clone())?),
+        };
         let mut rules = Self {
-            copies: Arc::new(copies),
+            copies,
+            limit_counters: Vec::new(),
+            source: config.source(),
             clients,
             families: Families::new(&config.headers),
             limits,
@@ -130,15 +163,15 @@ impl Rules {
     fn check_references(&self) -> Result<(), ConfigError> {
         let rules = self.routes.rules();
         let guarded: Vec<_> =
-            rules.iter().filter(|rule| rule.plan.guards.backend.is_some()).collect();
-        for Rule { pattern, plan, .. } in rules {
+            rules.iter().filter(|rule| rule.terms.guards.backend.is_some()).collect();
+        for Rule { pattern, terms, .. } in rules {
             let has_backend = || {
-                plan.guards.backend.is_some()
+                terms.guards.backend.is_some()
                     || guarded.iter().any(|rule| rule.pattern.overlaps(pattern))
             };
             let fix =
                 "ranks requests for a backend's slots, but this route has no backend; add one";
-            require(plan.guards.priority.is_none() || has_backend(), "priority", fix)
+            require(terms.guards.priority.is_none() || has_backend(), "priority", fix)
                 .map_err(|error| error.within(field("routes", &pattern.text)))?;
         }
         self.context.hooks.fallbacks.iter().try_for_each(|(typed, _)| {
@@ -152,21 +185,23 @@ impl Rules {
     }
 
     fn compile(
-        &self,
+        &mut self,
         pattern: &str,
         route: &Route,
         limits: &Names<'_>,
         backends: &Names<'_>,
     ) -> Result<Rule, ConfigError> {
         let pattern: Pattern = pattern.parse()?;
-        let (mut plan, index) = (Plan::default(), Some(self.routes.rules().len() as u16));
+        let (mut terms, index) = (Terms::default(), Some(self.routes.rules().len() as u16));
         for (name, tokens) in &route.limits {
             let limit = limits.find("limits", name)?;
             self.limits[limit].check_cost(*tokens)?;
-            plan.add(Cost { limit, tokens: *tokens });
+            let LimitRule { meter, shadow, .. } = &self.limits[limit];
+            terms.add(Cost { limit, tokens: *tokens, counters: self.limit_counters.len() });
+            self.limit_counters.push(LimitCounters::new(&meter.name, &pattern.text, *shadow));
         }
         if let Some(name) = &route.backend {
-            plan.guards.backend = Some(backends.find("backend", name)? as u16);
+            terms.guards.backend = Some(backends.find("backend", name)? as u16);
         }
         if let Some(fallback) = &route.fallback {
             fallback.validate().map_err(|error| error.within("fallback"))?;
@@ -180,19 +215,21 @@ impl Rules {
             require(matches!(pattern.method, None | Some("GET")), "stale", only_get)?;
             require_span(stale.max_age, "stale.max_age")?;
         }
-        plan.guards.fallback = index.filter(|_| route.fallback.is_some() || fallback_fn.is_some());
-        plan.guards.stale = route.stale.and(index);
-        (plan.guards.priority, plan.guards.degraded) = (route.priority, route.degraded);
+        terms.guards.fallback = index.filter(|_| route.fallback.is_some() || fallback_fn.is_some());
+        terms.guards.stale = route.stale.and(index);
+        (terms.guards.priority, terms.guards.degraded) = (route.priority, route.degraded);
+        (terms.guards.route, terms.guards.expose) = (index, route.expose);
         let is_all = |cost: &Cost| {
-            plan.costs.len() == 1
-                && plan.guards == Guards::default()
+            terms.costs.len() == 1
+                && terms.guards == Guards { route: index, ..Guards::default() }
                 && self.limits[cost.limit].is_immediate()
         };
-        let sole_cost = plan.costs.first().copied().filter(is_all);
+        let sole_cost = terms.costs.first().copied().filter(is_all);
         Ok(Rule {
+            counters: RouteCounters::new(&pattern.text),
             pattern,
             exempt: route.exempt,
-            plan,
+            terms,
             sole_cost,
             fallback: route.fallback.clone(),
             fallback_fn,
@@ -208,6 +245,10 @@ impl Rules {
     #[inline]
     pub(super) fn rule(&self, index: Option<u16>) -> Option<&Rule> {
         self.routes.rules().get(usize::from(index?))
+    }
+
+    pub(super) fn backend_named(&self, name: &str) -> Option<&Backend> {
+        self.backends.iter().find(|backend| backend.name().eq_ignore_ascii_case(name))
     }
 
     pub(super) fn limit(&self, name: &str) -> Option<&LimitRule> {

@@ -129,6 +129,7 @@ pub(super) struct Copies {
     /// bring the copy back. Held while an entry is changed.
     removed: Mutex<Vec<u64>>,
     removals: AtomicU64,
+    max_bytes: u64,
     /// The bytes of bodies that are still being collected, which have a cap of the same size.
     collecting: AtomicU64,
     hasher: ahash::RandomState,
@@ -155,7 +156,12 @@ impl Copies {
             Cache::with_options(options, ByBytes, Default::default(), DefaultLifecycle::default());
         let (removed, (removals, collecting, hasher)) =
             (vec![0; REMOVAL_STRIPES].into(), Default::default());
-        Ok(Self { cache, removed, removals, collecting, hasher, credentials, clock })
+        Ok(Self { cache, max_bytes, removed, removals, collecting, hasher, credentials, clock })
+    }
+
+    /// Whether the copies can outlive a reload to these settings.
+    pub(super) fn suits(&self, max_bytes: u64, credentials: &[String]) -> bool {
+        self.max_bytes == max_bytes && self.credentials == credentials
     }
 
     pub(super) fn begin(&self) -> Began {
@@ -178,6 +184,7 @@ impl Copies {
         match (audience, &identity) {
             (Audience::User, Some(identity)) if !identity.user().is_empty() => {
                 key.push(Some(identity.user().as_bytes()));
+                key.push(identity.plan().map(str::as_bytes));
             }
             (Audience::Public, None) => {
                 let mut private = false;
@@ -297,7 +304,7 @@ impl Capture {
         let (Collected { copies, bytes, counted }, size) = (&mut self.body, chunk.len() as u64);
         *counted += size;
         let all = copies.collecting.fetch_add(size, Relaxed) + size;
-        let fits = bytes.len() + chunk.len() <= LARGEST_COPY && all <= copies.cache.capacity();
+        let fits = bytes.len() + chunk.len() <= LARGEST_COPY && all <= copies.max_bytes;
         if fits {
             bytes.extend_from_slice(chunk);
         }

@@ -7,9 +7,10 @@ use super::adapter::{Adapter, Field, header};
 use super::body::BodyWatch;
 use super::head::RequestHead;
 use super::headers::Report;
-use super::plan::Guards;
 use super::rules::Rules;
+use super::settlement::Settlement;
 use super::stale::Began;
+use super::terms::Guards;
 use crate::decisions::breaker::Outcome;
 use crate::tools::backend::{Backend, Call};
 
@@ -27,7 +28,8 @@ impl Answer<'_> {
         self.backend
     }
 
-    /// `None` if the service gave an error instead of a response.
+    /// `None` if the service gave an error instead of a response. For gRPC, the HTTP status that its
+    /// `grpc-status` header stands for.
     pub fn status(&self) -> Option<u16> {
         self.status
     }
@@ -50,6 +52,8 @@ pub(super) struct Ticket {
     pub(super) guards: Guards,
     pub(super) report: Option<Report>,
     pub(super) call: Option<Call<Backend>>,
+    pub(super) settlement: Option<Box<Settlement>>,
+    pub(super) grpc: bool,
     /// The request and when it began, if a stand-in or a stale copy needs them.
     pub(super) head: Option<Box<(RequestHead, Began)>>,
 }
@@ -57,9 +61,14 @@ pub(super) struct Ticket {
 impl Ticket {
     /// Reports to the breaker, and says whether the handler failed.
     pub(super) fn judge<A: Adapter>(&mut self, output: &A::Output) -> bool {
-        let status = A::status(output);
+        let status =
+            if self.grpc { super::grpc::status::<A>(output) } else { Ok(A::status(output)) };
+        let (deferred, status) = (status.is_err(), status.unwrap_or(Some(200)));
         let failed = status.is_none_or(|status| status >= 500);
-        if let Some(call) = &mut self.call {
+        self.answered(status.unwrap_or(500));
+        if let Some(call) = self.call.as_mut().filter(|_| deferred) {
+            call.defer();
+        } else if let Some(call) = &mut self.call {
             let hook = |hook: &super::builder::FailureFn| {
                 let header = &|name: &str| header::<A>(output, name);
                 hook(&Answer { backend: call.backend().name(), status, header })
@@ -86,12 +95,18 @@ impl Ticket {
         failed
     }
 
+    pub(super) fn answered(&mut self, status: u16) {
+        self.settlement.take_if(|settlement| !settlement.answered(status));
+    }
+
     /// Hands what is still held to the body of the handler's answer.
     pub(super) fn watch_body<A: Adapter>(&mut self, output: A::Output) -> A::Output {
         let mut watch = BodyWatch {
             slot: self.call.as_mut().and_then(Call::take_slot),
             ..BodyWatch::default()
         };
+        watch.settlement = self.settlement.take();
+        watch.call = self.call.take_if(|call| call.is_unjudged()).map(Box::new);
         let status = A::status(&output);
         if let (Some(head), Some(status)) = (&self.head, status)
             && let Some(stale) = self.rules.rule(self.guards.stale).and_then(|rule| rule.stale)
@@ -101,7 +116,7 @@ impl Ticket {
             watch.capture = capture.map(Box::new);
         }
         // After an upgrade the connection is no longer a request.
-        if status == Some(101) || (watch.slot.is_none() && watch.capture.is_none()) {
+        if status.is_none_or(|status| status == 101) || watch.is_idle() {
             watch.end();
             return output;
         }

@@ -153,7 +153,7 @@ impl LimiterBuilder {
 
     fn finish(self) -> Limiter {
         let Self { quota, max_keys, clock } = self;
-        let (table, tier) = Table::new(quota, max_keys);
+        let (table, tier) = Table::new(None, quota, max_keys);
         let single = Demand::of_amount(&quota, quota.ticks_of(1)).waiting(&quota, Duration::ZERO);
         let clock = clock.unwrap_or_default();
         Limiter(Arc::new(Inner { table, tier, single, digester: Digester::new(), clock }))

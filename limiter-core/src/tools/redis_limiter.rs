@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::meter::{Charge, Meter, Pending, Remote, Shared, charge_remote, require_name};
+use super::meter::{Charge, Meter, Pending, Remote, Shared, require_name};
 use crate::decisions::bucket::Demand;
 use crate::decisions::decision::Decision;
-use crate::stores::memory::{DEFAULT_MAX_KEYS, Digester, Table, Tier};
+use crate::stores::memory::{DEFAULT_MAX_KEYS, Digester, Tier};
 use crate::stores::redis::{EncodedKey, Redis};
 use crate::values::error::ConfigError;
 use crate::values::key::Key;
@@ -46,9 +46,9 @@ impl RedisLimiter {
     /// Unless `name` is 1 to 64 ASCII letters, digits, `_`, `-` or `.`.
     pub fn new(redis: &Redis, name: &str, quota: Quota) -> Result<Self, ConfigError> {
         require_name(name).map_err(|error| error.within("name"))?;
-        let (table, tier) = Table::new(quota, DEFAULT_MAX_KEYS);
-        let shared = Some(Shared::new(redis, name));
-        let meter = Arc::new(Meter { name: name.into(), table, clock: Clock::system(), shared });
+        let (mut meter, tier) = Meter::new(name, quota, DEFAULT_MAX_KEYS, Clock::system());
+        meter.shared = Some(Shared::new(redis, name));
+        let meter = Arc::new(meter);
         Ok(Self { meter, tier, redis: redis.clone(), digester: Digester::new() })
     }
 
@@ -76,9 +76,7 @@ impl RedisLimiter {
     ///
     /// If Redis is away.
     pub async fn peek(&self, key: impl Key) -> Result<Decision, StoreError> {
-        let mut charge = self.charge(key, 1, Duration::ZERO);
-        charge.peek_remote().await?;
-        Ok(charge.decision_or_full())
+        self.charge(key, 1, Duration::ZERO).peek().await
     }
 
     /// Refills the key's bucket.
@@ -87,7 +85,7 @@ impl RedisLimiter {
     ///
     /// If Redis is away.
     pub async fn reset(&self, key: impl Key) -> Result<(), StoreError> {
-        self.charge(key, 1, Duration::ZERO).reset_remote().await
+        self.charge(key, 1, Duration::ZERO).reset().await
     }
 
     /// Charges `cost` and waits for its turn, as [`Limiter::wait`](crate::Limiter::wait) does.
@@ -102,10 +100,10 @@ impl RedisLimiter {
         deadline: Duration,
     ) -> Result<Decision, StoreError> {
         let mut pending = Pending([self.charge(key, cost, deadline)].into());
-        charge_remote(&mut pending.0).await?;
-        let decision = pending.0[0].decision_or_full();
-        if let Some(delay) = decision.delay() {
-            self.meter.clock.timer(self.meter.clock.now() + delay).await;
+        pending.make(false).await?;
+        let decision = pending.0[0].decision().unwrap_or_else(|| Decision::full(&self.tier.quota));
+        if decision.delay().is_some() {
+            Box::pin(pending.turn()).await;
         }
         pending.keep();
         Ok(decision)
@@ -113,7 +111,7 @@ impl RedisLimiter {
 
     /// The size of the fleet that an outage divides the quota by.
     pub fn replicas(&self) -> u64 {
-        self.meter.shared.as_ref().map_or(1, |shared| shared.fleet.size())
+        self.meter.replicas().unwrap_or(1)
     }
 
     fn charge(&self, key: impl Key, cost: u64, patience: Duration) -> Charge {

@@ -33,6 +33,8 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub(crate) const COUNT: usize = Self::NoClientAddress as usize + 1;
+
     /// The name used in reply bodies and the `X-Degraded` header, such as `breaker_open`.
     pub fn as_str(self) -> &'static str {
         match self {

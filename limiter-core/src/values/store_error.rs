@@ -32,6 +32,26 @@ pub enum StoreErrorKind {
     Protocol,
 }
 
+impl StoreErrorKind {
+    /// The name used in metric labels, such as `out_of_memory`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Unreachable => "unreachable",
+            Self::Disconnected => "disconnected",
+            Self::Timeout => "timeout",
+            Self::QueueFull => "queue_full",
+            Self::Authentication => "authentication",
+            Self::Permission => "permission",
+            Self::ReadOnly => "read_only",
+            Self::OutOfMemory => "out_of_memory",
+            Self::Busy => "busy",
+            Self::Redirected => "redirected",
+            Self::Unsupported => "unsupported",
+            Self::Protocol => "protocol",
+        }
+    }
+}
+
 /// A failure of the store. It never contains a password or a user's key.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::limit::Size;
 use super::reader::{Document, Item, Result, Table};
-use super::{ClientConfig, Config, Limit, QuotaHeaders, Route};
+use super::{ClientConfig, Config, Limit, Plan, QuotaHeaders, Route};
 use crate::decisions::breaker::BreakerConfig;
 use crate::decisions::slots::{Concurrency, Priority};
 use crate::gate::reply::Reply;
@@ -23,11 +23,18 @@ impl Config {
     ///
     /// If it cannot be read, is over 4 MiB, or has an unknown key or a value of the wrong kind.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
+        Self::from_text_of(path.as_ref(), &Self::read(path.as_ref())?)
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<String> {
         let text = File::open(path).and_then(|f| io::read_to_string(f.take(MOST_BYTES as u64 + 1)));
-        let text = text.map_err(|error| ConfigError::new("", format_args!("cannot read: {error}")));
-        let config = text.and_then(|text| Self::from_toml(&text));
-        let mut config = config.map_err(|error| error.in_file(Some(path)))?;
+        text.map_err(|error| {
+            ConfigError::new("", format_args!("cannot read: {error}")).in_file(Some(path))
+        })
+    }
+
+    pub(crate) fn from_text_of(path: &Path, text: &str) -> Result<Self> {
+        let mut config = Self::from_toml(text).map_err(|error| error.in_file(Some(path)))?;
         config.origin.file = Some(path.to_owned());
         Ok(config)
     }
@@ -41,7 +48,7 @@ impl Config {
         require(text.len() <= MOST_BYTES, "", "the file must be at most 4 MiB")?;
         let document = Document::parse(text)?;
         let mut config = config(&document.root())?;
-        config.origin.lines = document.into_lines();
+        (config.origin.lines, config.origin.text) = (document.into_lines(), Some(text.into()));
         Ok(config)
     }
 }
@@ -96,6 +103,10 @@ fn limit(item: &Item<'_>) -> Result<Limit> {
         "store",
         "except",
         "on_outage",
+        "plans",
+        "shadow",
+        "metered",
+        "charge_on",
     ])?;
     let mut limit = Limit { size: size(&table)?, ..Limit::token_bucket("") };
     let leaky = [("token_bucket", false), ("leaky_bucket", true)];
@@ -109,7 +120,21 @@ fn limit(item: &Item<'_>) -> Result<Limit> {
     table.set("on_outage", &mut limit.on_outage, super::store::on_outage)?;
     #[cfg(not(feature = "redis"))]
     table.get("on_outage", needs_redis)?;
+    table.set("plans", &mut limit.plans, |item| item.named(plan))?;
+    table.set("shadow", &mut limit.shadow, Item::flag)?;
+    table.set("metered", &mut limit.metered, Item::flag)?;
+    table.set("charge_on", &mut limit.charge_on, |item| item.list(Item::count))?;
     Ok(limit)
+}
+
+fn plan(item: &Item<'_>) -> Result<Plan> {
+    if item.is_table() {
+        return Ok(Plan(Some(size(&item.table(&["rate", "burst", "queue", "max_wait"])?)?)));
+    }
+    match item.scalar()? {
+        rate if rate.starts_with(|c: char| c.is_ascii_digit()) => Ok(Plan::rate(rate)),
+        _ => item.choice(&[("unlimited", ())]).map(|()| Plan::unlimited()),
+    }
 }
 
 fn size(table: &Table<'_>) -> Result<Size> {
@@ -154,8 +179,9 @@ fn breaker(item: &Item<'_>) -> Result<Option<BreakerConfig>> {
 }
 
 fn route(item: &Item<'_>) -> Result<Route> {
-    let table =
-        item.table(&["limits", "backend", "fallback", "stale", "priority", "degraded", "exempt"])?;
+    let table = item.table(&[
+        "limits", "backend", "fallback", "stale", "priority", "degraded", "expose", "exempt",
+    ])?;
     let mut route = Route::new();
     table.set("limits", &mut route.limits, |item| item.list(charge))?;
     table.set("backend", &mut route.backend, Item::text)?;
@@ -166,6 +192,7 @@ fn route(item: &Item<'_>) -> Result<Route> {
         [("low", Priority::Low), ("normal", Priority::Normal), ("high", Priority::High)];
     table.set("priority", &mut route.priority, |item| item.choice(&priorities))?;
     table.set("degraded", &mut route.degraded, Item::flag)?;
+    table.set("expose", &mut route.expose, Item::flag)?;
     Ok(route)
 }
 

@@ -21,8 +21,44 @@ pub struct Limit {
     pub(crate) max_keys: u64,
     pub(crate) in_memory: bool,
     pub(crate) except: Vec<String>,
+    pub(crate) plans: Vec<(String, Plan)>,
+    pub(crate) shadow: bool,
+    pub(crate) metered: bool,
+    pub(crate) charge_on: Option<Vec<u64>>,
     #[cfg(feature = "redis")]
     pub(crate) on_outage: Option<OnOutage>,
+}
+
+/// The quota of the users on one plan. It has its limit's algorithm.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Plan(pub(crate) Option<Size>);
+
+impl Plan {
+    /// `rate` is like `"1000/min"`.
+    pub fn rate(rate: impl Into<String>) -> Self {
+        Self(Some(Size { rate: rate.into(), ..Size::default() }))
+    }
+
+    /// The limit leaves these users alone.
+    pub fn unlimited() -> Self {
+        Self(None)
+    }
+
+    /// For a token bucket. Default: the count of the plan's rate.
+    pub fn burst(self, burst: u64) -> Self {
+        Self(self.0.map(|size| Size { burst: Some(burst), ..size }))
+    }
+
+    /// For a leaky bucket. Default: the limit's.
+    pub fn queue(self, queue: u64) -> Self {
+        Self(self.0.map(|size| Size { queue: Some(queue), ..size }))
+    }
+
+    /// For a leaky bucket. Default: the limit's.
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self(self.0.map(|size| Size { max_wait: Some(max_wait), ..size }))
+    }
 }
 
 /// The numbers of a quota, as given.
@@ -62,6 +98,10 @@ impl Limit {
             max_keys: DEFAULT_MAX_KEYS,
             in_memory: false,
             except: Vec::new(),
+            plans: Vec::new(),
+            shadow: false,
+            metered: false,
+            charge_on: None,
             #[cfg(feature = "redis")]
             on_outage: None,
         }
@@ -109,6 +149,28 @@ impl Limit {
     /// Networks or addresses that this limit leaves alone.
     pub fn except(self, clients: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { except: clients.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Another quota for requests whose [`Identity`](crate::Identity) has the plan `name`.
+    pub fn plan(mut self, name: impl Into<String>, plan: Plan) -> Self {
+        self.plans.push((name.into(), plan));
+        self
+    }
+
+    /// Counts and reports, but affects no response.
+    pub fn shadow(self) -> Self {
+        Self { shadow: true, ..self }
+    }
+
+    /// The route's cost is an estimate, and the handler reports the real one to its
+    /// [`Usage`](crate::Usage).
+    pub fn metered(self) -> Self {
+        Self { metered: true, ..self }
+    }
+
+    /// Any other status gives the charge back.
+    pub fn charge_on(self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        Self { charge_on: Some(statuses.into_iter().map(u64::from).collect()), ..self }
     }
 
     /// What this limit does while Redis is away. Default: what the store says.

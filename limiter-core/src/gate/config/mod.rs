@@ -10,8 +10,10 @@ mod store;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-pub use self::limit::{KeyPart, Limit};
+pub(super) use self::limit::Size;
+pub use self::limit::{KeyPart, Limit, Plan};
 pub use self::route::Route;
 #[cfg(feature = "redis")]
 use crate::stores::redis::StoreConfig;
@@ -37,6 +39,7 @@ pub struct Config {
 #[derive(Debug, Default, Clone)]
 struct Origin {
     file: Option<PathBuf>,
+    text: Option<Arc<str>>,
     lines: HashMap<String, usize>,
 }
 
@@ -93,6 +96,11 @@ impl Config {
     pub fn route(mut self, pattern: impl Into<String>, route: Route) -> Self {
         self.routes.push((pattern.into(), route));
         self
+    }
+
+    /// The TOML that it was read from.
+    pub(super) fn source(&self) -> Option<Arc<str>> {
+        self.origin.text.clone()
     }
 
     /// Adds the file, and the line of the field or else of the nearest table around it.

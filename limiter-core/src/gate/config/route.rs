@@ -19,6 +19,7 @@ pub struct Route {
     pub(crate) stale: Option<Stale>,
     pub(crate) priority: Option<Priority>,
     pub(crate) degraded: Option<bool>,
+    pub(crate) expose: Option<bool>,
     pub(crate) exempt: bool,
 }
 
@@ -62,6 +63,11 @@ impl Route {
     /// The manual switch: answer as if the breaker were open.
     pub fn degraded(self, degraded: bool) -> Self {
         Self { degraded: Some(degraded), ..self }
+    }
+
+    /// Puts the request's [`Decisions`](crate::Decisions) in its extensions, which allocates.
+    pub fn expose(self) -> Self {
+        Self { expose: Some(true), ..self }
     }
 
     /// Cuts the route off from broader rules, for the exact spelling of its path only.

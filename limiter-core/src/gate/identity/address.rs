@@ -26,7 +26,7 @@ impl Address {
     const NAT64: u128 = 0x0064_ff9b << 96;
 
     #[inline(always)]
-    fn new(address: IpAddr) -> Self {
+    pub(crate) fn new(address: IpAddr) -> Self {
         Self(match address {
             IpAddr::V4(v4) => Self::MAPPED | u128::from(v4.to_bits()),
             IpAddr::V6(v6) if v6.to_bits() >> 32 == Self::NAT64 >> 32 => {

@@ -4,5 +4,5 @@ mod address;
 mod forwarding;
 mod keys;
 
-pub(super) use self::address::{Clients, Networks};
+pub(super) use self::address::{Address, Clients, Networks};
 pub(super) use self::keys::{Caller, KeyFn, Source};

@@ -12,8 +12,8 @@ use smallvec::SmallVec;
 
 pub(super) use self::pattern::Pattern;
 use self::pattern::{Segment, decode};
-use super::plan::Rule;
 use super::request::RequestView;
+use super::terms::Rule;
 use crate::values::error::ConfigError;
 
 #[derive(Default)]
@@ -111,7 +111,7 @@ impl Routes {
     pub(super) fn most_limits(&self) -> usize {
         fn below(node: &Node, rules: &[Rule]) -> usize {
             let count = |list: &[usize]| {
-                let limits = list.iter().flat_map(|index| &rules[*index].plan.costs);
+                let limits = list.iter().flat_map(|index| &rules[*index].terms.costs);
                 limits.map(|cost| cost.limit).collect::<ahash::AHashSet<_>>().len()
             };
             let literal = node.literals.values().map(|next| below(next, rules)).max();

@@ -104,6 +104,15 @@ impl Shard {
         self.overflow.get_or_insert_with(full)[digest.0 as usize % OVERFLOW_BUCKETS] = state;
     }
 
+    pub(super) fn restate(&mut self, moves: &[(Tier, Tier)], tiers: &[Tier]) {
+        let own = self.entries.iter_mut().map(|entry| &mut entry.state);
+        for state in own.chain(self.overflow.iter_mut().flat_map(|buckets| buckets.iter_mut())) {
+            if let Some((_, to)) = moves.iter().find(|(from, _)| from.id == state.owner) {
+                *state = state.restated(to, tiers, self.now);
+            }
+        }
+    }
+
     /// Drops the buckets that are full, which no request can tell from absent. Returns how many.
     pub(super) fn sweep(&mut self, tiers: &[Tier]) -> usize {
         let (now, before) = (self.now, self.entries.len());

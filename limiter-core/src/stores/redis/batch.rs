@@ -60,6 +60,7 @@ impl Rule {
             Op::Correct(Correction::Undo { amount, end }) => (2, amount, end),
             Op::Correct(Correction::Leave { amount, end }) => (3, amount, end),
             Op::Reset => (4, 0, 0),
+            Op::Correct(Correction::Refund { amount }) => (6, amount, 0),
             Op::Correct(Correction::Debit { amount }) => (5, amount, 0),
         };
         let ticks = per_micro(&self.quota);

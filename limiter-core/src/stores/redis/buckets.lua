@@ -13,7 +13,7 @@ local RULE = '<BBddddddd'
 -- A value: when it was written, the backlog then (microseconds and a fraction of one), and its
 -- quota (microseconds per token and per whole bucket). A faster pace for the excess may follow.
 local VALUE, VALUE_SIZE = '<I7I7ddd', 38
-local TAKE, UNDO, LEAVE, RESET, DEBIT = 1, 2, 3, 4, 5
+local TAKE, UNDO, LEAVE, RESET, DEBIT, REFUND = 1, 2, 3, 4, 5, 6
 local MOST_BACKLOG = 4611686018427387
 local call, pack, unpack_struct, floor = redis.call, struct.pack, struct.unpack, math.floor
 
@@ -110,6 +110,8 @@ local function correct(k, rule)
     if left == wholes[k] and rule.bound_part == parts[k] then add(k, -whole, -part, rule.ticks) end
   elseif op == DEBIT then
     add(k, whole, part, rule.ticks)
+  elseif op == REFUND then
+    add(k, -whole, -part, rule.ticks)
   elseif op == RESET then
     wholes[k], parts[k], dirty[k] = 0, 0, true
   end

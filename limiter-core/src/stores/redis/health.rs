@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
+use metrics::{Gauge, Histogram, counter, gauge, histogram};
 use parking_lot::Mutex;
 
 use super::connection::Endpoint;
@@ -16,6 +17,8 @@ const STRIKES: u32 = 3;
 #[derive(Debug)]
 pub(super) struct Health {
     pub(super) endpoint: Endpoint,
+    pub(super) latency: Histogram,
+    up: Gauge,
     down: AtomicBool,
     strikes: AtomicU32,
     /// Counts outages; a connection from before the last one is not trusted.
@@ -32,8 +35,20 @@ struct Trouble {
 
 impl Health {
     pub(super) fn new(endpoint: Endpoint) -> Self {
-        let trouble = Mutex::default();
-        Self { endpoint, down: false.into(), strikes: 0.into(), epoch: 0.into(), trouble }
+        let (trouble, server) = (Mutex::default(), endpoint.address.to_string());
+        let (latency, up) = (
+            histogram!("limiter_store_latency_seconds"),
+            gauge!("limiter_store_up", "server" => server),
+        );
+        Self {
+            endpoint,
+            latency,
+            up,
+            down: false.into(),
+            strikes: 0.into(),
+            epoch: 0.into(),
+            trouble,
+        }
     }
 
     /// The cause of the outage, if there is one.
@@ -57,6 +72,7 @@ impl Health {
 
     /// Takes note of a call that was begun at `began` and ended in `error`.
     pub(super) fn failed(&self, error: &StoreError, began: Instant) {
+        counter!("limiter_store_errors_total", "kind" => error.kind().as_str()).increment(1);
         let mut trouble = self.trouble.lock();
         if error.may_be_chance() && trouble.outage.is_none() {
             if trouble.last_strike.is_some_and(|last| began < last) {
@@ -70,6 +86,8 @@ impl Health {
         let before = trouble.outage.replace(error.clone());
         if !self.down.swap(true, Relaxed) {
             self.epoch.fetch_add(1, Relaxed);
+            self.up.set(0);
+            counter!("limiter_store_outages_total").increment(1);
         }
         drop(trouble);
         // A second cause is news, unless it is only what any sick server does now and then.
@@ -97,6 +115,7 @@ impl Health {
         self.answered();
         let mut trouble = self.trouble.lock();
         self.down.store(false, Relaxed);
+        self.up.set(1);
         let outage = trouble.outage.take();
         drop(trouble);
         if outage.is_some() {

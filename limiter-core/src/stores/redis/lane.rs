@@ -235,6 +235,9 @@ impl Lane {
                         *timeouts = 0;
                     }
                     self.health.answered();
+                    self.health
+                        .latency
+                        .record(self.watch.last_poll.saturating_duration_since(sent));
                     self.watch.saw_reply();
                     return waiters.iter_mut().zip(readings).for_each(|(w, r)| w.answer(Ok(r)));
                 }

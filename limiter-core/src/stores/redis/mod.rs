@@ -99,7 +99,15 @@ impl Redis {
         self.0.census.join(&self.stem("fleet", name), self.0.config.replicas)
     }
 
-    fn runtime(&self) -> Handle {
+    /// Why some keys cannot be reached just now.
+    pub(crate) fn outage(&self) -> Option<StoreError> {
+        let down =
+            self.0.topology.masters().into_iter().find_map(|shard| shard.node.health.check().err());
+        down.or_else(|| self.0.topology.owner(Default::default())?.err())
+    }
+
+    /// The caller's runtime if it has one.
+    pub(crate) fn runtime(&self) -> Handle {
         Handle::try_current().unwrap_or_else(|_| self.0.background.clone())
     }
 }

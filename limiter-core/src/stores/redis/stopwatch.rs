@@ -11,7 +11,7 @@ use tokio::time::Sleep;
 /// the runtime from polling it, the silence is not Redis's, and must not start the fallback.
 pub(super) struct Stopwatch {
     pub(super) elapsed: Duration,
-    last_poll: Instant,
+    pub(super) last_poll: Instant,
     /// What the last poll added.
     lap: Duration,
     /// A busy lane asks to be polled this often.

@@ -25,6 +25,7 @@ pub(crate) struct Call<B: Borrow<Backend>> {
     started: Moment,
     /// Set while the user's code runs, so that finding it set on drop means a panic.
     running: bool,
+    deferred: bool,
     upload: Option<Upload>,
 }
 
@@ -41,7 +42,23 @@ impl<B: Borrow<Backend>> Call<B> {
         if let Some(slot) = &mut slot {
             slot.ending = Ending::GaveUp;
         }
-        Ok(Self { backend, permit, slot, started, running: false, upload: None })
+        Ok(Self { backend, permit, slot, started, running: false, deferred: false, upload: None })
+    }
+
+    /// For a call whose answer has begun well, but can still fail. It no longer holds a probe's
+    /// place, and is not slow however long it goes on.
+    pub(crate) fn defer(&mut self) {
+        self.deferred = true;
+        if let Some(slot) = &mut self.slot {
+            slot.ending = Ending::Served;
+        }
+        if let Some(permit) = self.permit.as_mut().filter(|permit| permit.probing) {
+            self.backend.borrow().0.circuit.step_aside(permit);
+        }
+    }
+
+    pub(crate) fn is_unjudged(&self) -> bool {
+        self.permit.is_some()
     }
 
     /// For a call whose work goes on after it is judged.
@@ -141,7 +158,7 @@ impl<B: Borrow<Backend>> Call<B> {
         let outcome = match outcome {
             _ if self.upload.as_ref().is_some_and(Upload::is_broken) => Outcome::Ignore,
             Outcome::Failure => Outcome::Failure,
-            _ if now >= self.started + slow_call => self.overran(slow_call, now),
+            _ if !self.deferred && now >= self.started + slow_call => self.overran(slow_call, now),
             outcome => outcome,
         };
         self.report(outcome, now);
@@ -166,6 +183,10 @@ impl<B: Borrow<Backend>> Call<B> {
 impl<B: Borrow<Backend>> Drop for Call<B> {
     #[inline]
     fn drop(&mut self) {
-        self.judge(if self.running { Outcome::Failure } else { Outcome::Ignore });
+        self.judge(match (self.running, self.deferred) {
+            (true, _) => Outcome::Failure,
+            (false, true) => Outcome::Success,
+            (false, false) => Outcome::Ignore,
+        });
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use metrics::{Gauge, counter, gauge};
 use parking_lot::Mutex;
 
 use crate::decisions::breaker::{
@@ -17,6 +18,7 @@ const NOT_CLOSED: u64 = 0;
 #[derive(Debug)]
 pub(super) struct Circuit {
     name: Arc<str>,
+    gauge: Gauge,
     breaker: Mutex<Breaker>,
     /// The generation while closed.
     closed: AtomicU64,
@@ -32,8 +34,11 @@ struct OwnLine(AtomicU64);
 impl Circuit {
     pub(super) fn new(name: Arc<str>, config: BreakerConfig) -> Self {
         let breaker = Breaker::new(config, fastrand::u64(..));
+        let gauge = gauge!("limiter_breaker_state", "backend" => name.clone());
+        gauge.set(0);
         Self {
             name,
+            gauge,
             closed: breaker.generation().0.into(),
             breaker: Mutex::new(breaker),
             harmless_until: 0.into(),
@@ -77,6 +82,10 @@ impl Circuit {
         }
     }
 
+    pub(super) fn configure(&self, config: Option<BreakerConfig>) {
+        self.locked(|breaker| breaker.configure(config));
+    }
+
     pub(super) fn force(&self, open: Option<bool>) {
         self.locked(|breaker| breaker.force(open));
     }
@@ -96,12 +105,21 @@ impl Circuit {
         let harmless_until = breaker.successes_are_harmless_until().unwrap_or_default();
         self.harmless_until.store(harmless_until.0, Release);
         self.closed.store(closed.unwrap_or(NOT_CLOSED), Release);
+        self.gauge.set(match after {
+            BreakerState::Closed => 0,
+            BreakerState::HalfOpen => 1,
+            BreakerState::Open => 2,
+        });
         // A subscriber may be slow, so it is told outside the lock.
         drop(breaker);
         let backend = &*self.name;
         match after {
             _ if after == before => {}
-            BreakerState::Open => tracing::warn!(backend, "breaker opened"),
+            BreakerState::Open => {
+                counter!("limiter_breaker_opened_total", "backend" => self.name.clone())
+                    .increment(1);
+                tracing::warn!(backend, "breaker opened");
+            }
             BreakerState::HalfOpen => tracing::info!(backend, "breaker is probing"),
             BreakerState::Closed => tracing::info!(backend, "breaker closed"),
         }

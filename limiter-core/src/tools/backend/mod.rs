@@ -57,7 +57,7 @@ struct Shared {
     clock: Clock,
     config: BackendConfig,
     /// There even if the breaker is off, so that it can be forced open.
-    circuit: Circuit,
+    circuit: Arc<Circuit>,
     slots: Option<Arc<Slots>>,
 }
 
@@ -81,17 +81,35 @@ impl Backend {
         config: BackendConfig,
         clock: Clock,
     ) -> Result<Self, ConfigError> {
+        Self::succeeding(None, name, config, clock)
+    }
+
+    /// A backend that shares the breaker and the slots of `old`. They keep their old settings until
+    /// [`Self::take_over`].
+    pub(crate) fn succeeding(
+        old: Option<&Self>,
+        name: &str,
+        config: BackendConfig,
+        clock: Clock,
+    ) -> Result<Self, ConfigError> {
         config.validate()?;
         let name = Arc::<str>::from(name);
-        Ok(Self(Arc::new(Shared {
-            circuit: Circuit::new(name.clone(), config.breaker.unwrap_or_default()),
-            slots: config
-                .concurrency
-                .map(|n| Slots::new(name.clone(), n, config.max_hold, clock.clone())),
-            config,
-            name,
-            clock,
-        })))
+        let circuit = || Arc::new(Circuit::new(name.clone(), config.breaker.unwrap_or_default()));
+        let slots = |concurrency| {
+            let new = || Slots::new(name.clone(), concurrency, config.max_hold, clock.clone());
+            old.and_then(|old| old.0.slots.clone()).unwrap_or_else(new)
+        };
+        let (circuit, slots) =
+            (old.map_or_else(circuit, |old| old.0.circuit.clone()), config.concurrency.map(slots));
+        Ok(Self(Arc::new(Shared { name, clock, config, circuit, slots })))
+    }
+
+    pub(crate) fn take_over(&self) {
+        let Shared { config, circuit, slots, .. } = &*self.0;
+        circuit.configure(config.breaker);
+        if let (Some(slots), Some(concurrency)) = (slots, config.concurrency) {
+            slots.configure(concurrency, config.max_hold);
+        }
     }
 
     /// Runs `future` unless the breaker is open or no slot is free. An `Err`, a panic, a timeout and a call past

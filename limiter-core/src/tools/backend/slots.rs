@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
+use metrics::{Counter, Gauge, counter, gauge};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
@@ -14,7 +15,7 @@ use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::{Clock, Moment};
 
 /// How busy a backend is.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Load {
     /// The slots in use.
@@ -30,6 +31,9 @@ pub(super) struct Slots {
     name: Arc<str>,
     clock: Clock,
     state: Mutex<State>,
+    in_flight: Gauge,
+    limit: Gauge,
+    expired: Counter,
 }
 
 #[derive(Debug)]
@@ -73,7 +77,20 @@ impl Slots {
         clock: Clock,
     ) -> Arc<Self> {
         let (pool, (high, normal)) = (Pool::new(concurrency, max_hold), Default::default());
-        Arc::new(Self { name, clock, state: Mutex::new(State { pool, high, normal }) })
+        let limit = gauge!("limiter_slots_limit", "backend" => name.clone());
+        limit.set(pool.limit());
+        Arc::new(Self {
+            limit,
+            in_flight: gauge!("limiter_slots_in_flight", "backend" => name.clone()),
+            expired: counter!("limiter_slots_expired_total", "backend" => name.clone()),
+            name,
+            clock,
+            state: Mutex::new(State { pool, high, normal }),
+        })
+    }
+
+    pub(super) fn configure(self: &Arc<Self>, concurrency: Concurrency, max_hold: Duration) {
+        self.locked(self.clock.now(), |pool| pool.configure(concurrency, max_hold), |_| ());
     }
 
     pub(super) fn load(self: &Arc<Self>) -> Load {
@@ -146,6 +163,9 @@ impl Slots {
             }
         }
         let result = after(&mut state);
+        self.in_flight.set(state.pool.in_flight());
+        self.limit.set(state.pool.limit());
+        self.expired.absolute(state.pool.expired());
         // A slot whose waiter has just left is dropped, which takes the lock.
         drop(state);
         grants.into_iter().for_each(|(waiter, lease)| drop(waiter.send(self.slot(lease))));

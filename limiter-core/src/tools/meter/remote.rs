@@ -5,8 +5,7 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 
-use super::{Charge, Home};
-use crate::stores::memory::{Request, reserve_all};
+use super::{Charge, reserve_in_memory};
 use crate::stores::redis::{OnOutage, Op, Redis, Step};
 use crate::values::store_error::{StoreError, StoreErrorKind};
 use crate::values::time::Moment;
@@ -24,7 +23,7 @@ struct Errand<'a> {
 /// # Errors
 ///
 /// If Redis is away and a limit refuses then.
-pub(crate) async fn charge_remote(charges: &mut [Charge]) -> Result<(), StoreError> {
+pub(super) async fn charge_remote(charges: &mut [Charge]) -> Result<(), StoreError> {
     let Some(shared) = charges.iter().find_map(|charge| charge.meter.shared.as_ref()) else {
         return Ok(());
     };
@@ -108,41 +107,13 @@ fn fall_back(errands: &mut [Errand<'_>]) -> Result<(), StoreError> {
     let local = errands.iter_mut().filter(|errand| follows(errand, OnOutage::Local));
     reserve_in_memory(local.map(|errand| &mut *errand.charge).collect());
     for Errand { charge, failure, .. } in &mut *errands {
+        if let (Some(_), Some(shared)) = (&failure, &charge.meter.shared) {
+            shared.fallbacks.increment(1);
+        }
         if failure.as_ref().is_some_and(|error| !error.may_have_run()) {
             charge.owe();
         }
     }
     let refusing = errands.iter().find(|errand| follows(errand, OnOutage::Refuse));
     refusing.and_then(|errand| errand.failure.clone()).map_or(Ok(()), Err)
-}
-
-/// Makes the charges in memory that had to wait for Redis's verdict: those to a queue.
-pub(crate) fn charge_queues(charges: &mut [Charge]) {
-    if !charges.iter().any(Charge::is_refused) {
-        let waiting = charges.iter_mut().filter(|c| c.remote.is_none() && c.found.is_none());
-        reserve_in_memory(waiting.collect());
-    }
-}
-
-/// A limit that is shared is charged to this replica's share.
-fn reserve_in_memory(mut charges: SmallVec<[&mut Charge; 4]>) {
-    let Some(now) = charges.first().map(|charge| charge.meter.clock.now()) else { return };
-    charges.sort_by_cached_key(|charge| charge.meter.name.to_ascii_lowercase());
-    let weight = |charge: &Charge| charge.meter.shared.as_ref().map_or(1, |s| s.fleet.size());
-    let homes: SmallVec<[_; 4]> =
-        charges.iter().map(|c| Home::Memory { weight: weight(c) }).collect();
-    let requests =
-        charges.iter().zip(&homes).map(|(c, home)| Request::new(c.place(), c.demand_in(*home)));
-    let mut requests: SmallVec<[_; 4]> = requests.collect();
-    let taken = reserve_all(&mut requests, now);
-    let readings: SmallVec<[_; 4]> = requests.into_iter().map(|request| request.found).collect();
-    for (charge, found) in charges.iter_mut().zip(homes.into_iter().zip(readings)) {
-        (charge.found, charge.taken) = (Some(found), taken);
-    }
-}
-
-impl Charge {
-    fn is_refused(&self) -> bool {
-        self.decision().is_some_and(|decision| !decision.is_allowed())
-    }
 }

@@ -8,7 +8,6 @@ use std::time::Duration;
 use super::notes::Notes;
 use super::{Charge, Home};
 use crate::decisions::bucket::Correction;
-use crate::decisions::decision::Decision;
 use crate::stores::memory::Reading;
 use crate::stores::redis::{EncodedKey, Fleet, OnOutage, Op, Redis, Rule, Step, StoredKey};
 use crate::values::quota::{Quota, Ticks};
@@ -30,6 +29,7 @@ pub(crate) struct Shared {
     pub(crate) fleet: Arc<Fleet>,
     /// Real time, as Redis's buckets do not follow a test's clock.
     pub(super) clock: Clock,
+    pub(super) fallbacks: metrics::Counter,
     empty: Notes<Sighting>,
     /// Tokens granted during an outage, which Redis has yet to be told of.
     owed: Notes<u64>,
@@ -52,6 +52,7 @@ impl Shared {
             stem: redis.stem("bucket", name),
             fleet: redis.join_fleet(name),
             clock: Clock::system(),
+            fallbacks: metrics::counter!("limiter_outage_decisions_total", "limit" => name.to_owned()),
             empty: Notes::new(),
             owed: Notes::new(),
             unsettled_until: 0.into(),
@@ -80,24 +81,19 @@ impl Charge {
         Some((&shared.redis, Step { key: StoredKey::new(&shared.stem, &remote.key), rule }))
     }
 
-    /// A limit that lets everything pass during an outage answers as a full bucket.
-    pub(crate) fn decision_or_full(&self) -> Decision {
-        let full = || Decision::new(&self.tier.quota, self.demand.as_ref(), 0).uncharged(0);
-        self.decision().unwrap_or_else(full)
+    /// `None` for a limit in memory.
+    pub(super) fn run_remote(
+        &self,
+        op: Op,
+    ) -> Option<impl Future<Output = Result<Reading, StoreError>> + use<>> {
+        let (redis, step) = self.step(op)?;
+        let call = redis.run([step].into());
+        Some(async move { Ok(call.await?.first().copied().unwrap_or_default()) })
     }
 
-    /// Reads the bucket in Redis without charging it.
-    pub(crate) async fn peek_remote(&mut self) -> Result<(), StoreError> {
-        if let Some((redis, step)) = self.step(Op::Peek) {
-            self.found = redis.run([step].into()).await?.first().map(|found| (Home::Redis, *found));
-        }
-        Ok(())
-    }
-
-    pub(crate) async fn reset_remote(&self) -> Result<(), StoreError> {
-        self.place().reset();
-        if let (Some((redis, step)), Some(shared)) = (self.step(Op::Reset), &self.meter.shared) {
-            redis.run([step].into()).await?;
+    pub(super) async fn reset_remote(&self) -> Result<(), StoreError> {
+        if let (Some(call), Some(shared)) = (self.run_remote(Op::Reset), &self.meter.shared) {
+            call.await?;
             shared.empty.take(self.digest);
             shared.owed.take(self.digest);
         }

@@ -1,0 +1,108 @@
+//! What the limits say about a request.
+
+use futures_util::future::BoxFuture;
+
+use super::Claim;
+use crate::decisions::decision::Decision;
+use crate::gate::headers::Report;
+use crate::gate::limit::{Level, LimitRule};
+use crate::gate::rules::Rules;
+use crate::gate::settlement::Settlement;
+use crate::gate::terms::{Cost, Guards};
+use crate::tools::backend::Slot;
+use crate::values::refusal::{Reason, Refusal};
+
+pub(crate) struct Verdict {
+    pub(crate) refusal: Option<Refusal>,
+    pub(crate) guards: Guards,
+    pub(crate) report: Option<Report>,
+    /// Set if the request has waited for one.
+    pub(crate) slot: Option<Slot>,
+    pub(crate) settlement: Option<Box<Settlement>>,
+}
+
+pub(crate) type Wait = BoxFuture<'static, Verdict>;
+
+pub(crate) enum Admission {
+    /// Admitted, with nothing left to do but add headers.
+    Open(Option<Report>),
+    Now(Verdict),
+    /// After Redis or a leaky bucket's delay. Dropping it gives the charges back.
+    Later(Wait),
+}
+
+impl Verdict {
+    fn admitting(guards: Guards) -> Self {
+        Self { refusal: None, guards, report: None, slot: None, settlement: None }
+    }
+
+    pub(super) fn refusing(refusal: Refusal, guards: Guards) -> Self {
+        Self { refusal: Some(refusal), ..Self::admitting(guards) }
+    }
+
+    #[inline]
+    pub(super) fn of(
+        rules: &Rules,
+        limit: &LimitRule,
+        level: &Level,
+        decision: &Decision,
+        guards: Guards,
+    ) -> Self {
+        let report = rules.report(limit, level, decision);
+        Self { refusal: limit.refusal_for(decision), report, ..Self::admitting(guards) }
+    }
+}
+
+impl Rules {
+    #[inline(always)]
+    pub(crate) fn report(
+        &self,
+        limit: &LimitRule,
+        level: &Level,
+        decision: &Decision,
+    ) -> Option<Report> {
+        self.families
+            .any()
+            .then(|| Report::new(self.families, &limit.meter.name, &level.policy, decision))
+    }
+
+    #[inline(always)]
+    pub(super) fn count(&self, cost: Cost, allowed: bool) {
+        self.limit_counters[cost.counters].count(allowed);
+        if !allowed {
+            self.limits[cost.limit].meter.count_refusal();
+        }
+    }
+}
+
+/// Picks the limit that a response describes: the refusal with the longest wait or, with none, the
+/// bucket with the least left.
+#[derive(Default)]
+pub(super) struct Tightest(Option<(Claim, Decision)>);
+
+impl Tightest {
+    /// Also counts the decision. A limit that would have allowed a request that is not `taken` has
+    /// done nothing.
+    #[inline]
+    pub(super) fn offer(&mut self, rules: &Rules, claim: Claim, decision: Decision, taken: bool) {
+        if taken || !decision.is_allowed() {
+            rules.count(claim.cost, taken);
+        }
+        let rank = |decision: &Decision| {
+            let never = decision.reason() == Some(Reason::CostTooHigh);
+            let left = std::cmp::Reverse(decision.remaining());
+            (never, decision.retry_after(), left, decision.reset_after())
+        };
+        let matters = !taken || rules.families.any();
+        if matters && self.0.as_ref().is_none_or(|(_, known)| rank(&decision) > rank(known)) {
+            self.0 = Some((claim, decision));
+        }
+    }
+
+    #[inline]
+    pub(super) fn verdict(&self, rules: &Rules, guards: Guards) -> Verdict {
+        let Some((claim, decision)) = &self.0 else { return Verdict::admitting(guards) };
+        let limit = &rules.limits[claim.cost.limit];
+        Verdict::of(rules, limit, &limit.levels[claim.level], decision, guards)
+    }
+}
