@@ -1,6 +1,6 @@
 //! The playground, run as a process.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use limiter_testkit::RedisServer;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::Value;
 use tempfile::NamedTempFile;
 
 const FRAMEWORKS: [&str; 2] = ["axum", "actix"];
@@ -54,6 +55,7 @@ impl Drop for KillOnDrop {
 struct Playground {
     address: SocketAddr,
     _process: KillOnDrop,
+    log: NamedTempFile,
 }
 
 impl Playground {
@@ -63,12 +65,38 @@ impl Playground {
 
     fn start_with(framework: &str, config: Option<&NamedTempFile>, flags: &[&str]) -> Self {
         let args = ["--framework", framework, "--listen", "127.0.0.1:0", "--workers", "2"];
-        let child = command(config).args(args).args(flags).stdout(Stdio::piped()).spawn();
+        let log = NamedTempFile::new().unwrap();
+        let child = command(config)
+            .args(args)
+            .args(flags)
+            .stdout(Stdio::piped())
+            .stderr(log.reopen().unwrap())
+            .spawn();
         let mut process = KillOnDrop(child.unwrap());
         let mut line = String::new();
         BufReader::new(process.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
-        let address = line.trim().strip_prefix("listening on http://").expect("its address");
-        Self { address: address.parse().unwrap(), _process: process }
+        let Some(address) = line.trim().strip_prefix("listening on http://") else {
+            panic!("it did not start: {}", std::fs::read_to_string(&log).unwrap());
+        };
+        Self { address: address.parse().unwrap(), _process: process, log }
+    }
+
+    fn log(&self) -> String {
+        std::fs::read_to_string(&self.log).unwrap()
+    }
+
+    fn status(&self) -> Value {
+        serde_json::from_str(&self.ask("GET /_status", &[]).body).unwrap()
+    }
+
+    /// Each series' value, by its name and labels.
+    fn metrics(&self) -> BTreeMap<String, f64> {
+        let page = self.ask("GET /_metrics", &[]).body;
+        let samples = page
+            .lines()
+            .filter(|line| !line.starts_with('#'))
+            .filter_map(|line| line.rsplit_once(' '));
+        samples.map(|(series, value)| (series.to_owned(), value.parse().unwrap())).collect()
     }
 
     fn connect(&self) -> Connection {
@@ -184,8 +212,9 @@ fn a_port_in_use_is_an_error_with_the_fix() {
 #[test]
 fn the_default_file_refuses_paces_times_out_and_falls_back() {
     on_both(None, |playground| {
-        let logins = [(); 6].map(|()| playground.ask("POST /login", &[]).status);
-        assert_eq!(logins, [200, 200, 200, 200, 200, 429]);
+        let logins =
+            [(); 6].map(|()| playground.ask("POST /login", &["x-demo-status: 401"]).status);
+        assert_eq!(logins, [401, 401, 401, 401, 401, 429]);
 
         let start = Instant::now();
         let exports = [(); 3].map(|()| playground.connect().send("GET /export", &[]));
@@ -279,10 +308,190 @@ fn a_bad_demo_header_gets_a_400_that_names_it() {
             ("x-demo-status", "600"),
             ("x-demo-status", "é"),
             ("x-demo-user", ""),
+            ("x-demo-plan", ""),
+            ("x-demo-used", "-1"),
         ] {
             let response = playground.ask("GET /", &[&format!("{name}: {value}")]);
             assert_eq!(response.status, 400, "{name}: {value}");
             assert!(response.body.starts_with(name), "{response:?}");
+        }
+    });
+}
+
+#[test]
+fn the_default_file_does_not_count_successful_logins() {
+    on_both(None, |playground| {
+        assert_eq!([(); 12].map(|()| playground.ask("POST /login", &[]).status), [200; 12]);
+    });
+}
+
+#[test]
+fn the_quota_follows_the_plan() {
+    let config = file(
+        "routes.'*'.limits = ['a']
+         [limits.a]
+         rate = '1/day'
+         key = 'user'
+         plans = { pro = { rate = '3/day' }, internal = 'unlimited' }",
+    );
+    on_both(Some(&config), |playground| {
+        for (plan, expected) in [("unknown", 1), ("pro", 3), ("internal", 6)] {
+            let (user, plan) = (format!("x-demo-user: on-{plan}"), format!("x-demo-plan: {plan}"));
+            let passed = (0..6).filter(|_| playground.ask("GET /", &[&user, &plan]).status == 200);
+            assert_eq!(passed.count(), expected, "{plan}");
+        }
+    });
+}
+
+#[test]
+fn a_metered_route_is_charged_what_was_used_once_the_body_ends() {
+    let config = file(
+        "limits.a = { rate = '1/day', burst = 1000, key = 'user', metered = true }
+         routes.'*'.limits = [{ name = 'a', cost = 100 }]",
+    );
+    on_both(Some(&config), |playground| {
+        let cases: [(&[&str], _); 5] = [
+            (&[], "800"),
+            (&["x-demo-used: 40"], "860"),
+            (&["x-demo-used: 40", "x-demo-status: 204"], "860"),
+            (&["x-demo-used: 40", "x-demo-stream: 150ms"], "860"),
+            (&["x-demo-used: 700", "x-demo-stream: 150ms"], "200"),
+        ];
+        for (index, (headers, left)) in cases.into_iter().enumerate() {
+            let user = format!("x-demo-user: {index}");
+            let first = playground.ask("GET /", &[headers, &[user.as_str()]].concat());
+            assert_eq!(first.header("x-ratelimit-remaining"), Some("900"), "{headers:?}");
+            let next = playground.ask("GET /", &[&user]);
+            assert_eq!(next.header("x-ratelimit-remaining"), Some(left), "{headers:?}");
+        }
+    });
+}
+
+fn eventually(what: &str, condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[test]
+fn a_changed_file_applies_and_a_broken_one_is_reported() {
+    let rules = |burst| format!("limits.a.rate = '{burst}/day'\nroutes.'*'.limits = ['a']");
+    for framework in FRAMEWORKS {
+        let config = file(&rules(1));
+        let playground = Playground::start(framework, Some(&config));
+        let statuses = || [(); 3].map(|()| playground.ask("GET /", &[]).status);
+        assert_eq!(statuses(), [200, 429, 429], "{framework}");
+
+        std::fs::write(&config, rules(3)).unwrap();
+        eventually("the reload", || playground.status()["reloads"] == 1);
+        assert_eq!(statuses(), [200, 200, 429], "{framework}");
+
+        std::fs::write(&config, "limits.a.rtae = '9/s'").unwrap();
+        eventually("the report", || playground.log().contains("rtae"));
+        assert!(playground.status()["reload_error"].as_str().unwrap().contains("rtae"));
+        assert_eq!(statuses(), [429; 3], "{framework}");
+    }
+}
+
+const OBSERVED: &str = "
+    limits.strict = { rate = '2/day' }
+    limits.trial = { rate = '1/day', shadow = true }
+    limits.keyed = { rate = '9/day', key = ['user', 'param:id'] }
+    backends.db.concurrency = 4
+    routes.'/a/{id}' = { limits = ['strict'], backend = 'db' }
+    routes.'/b/{id}' = { limits = ['trial', 'keyed'] }";
+
+#[test]
+fn the_pages_show_refusals_shadows_and_backends() {
+    on_both(Some(&file(OBSERVED)), |playground| {
+        assert_eq!([(); 3].map(|()| playground.ask("GET /a/1", &[]).status), [200, 200, 429]);
+        assert_eq!([(); 3].map(|()| playground.ask("GET /b/1", &[]).status), [200; 3]);
+
+        let metrics = playground.metrics();
+        for (series, value) in [
+            (r#"decisions_total{limit="strict",route="/a/{id}",outcome="allowed"}"#, 2.0),
+            (r#"decisions_total{limit="strict",route="/a/{id}",outcome="refused"}"#, 1.0),
+            (r#"decisions_total{limit="trial",route="/b/{id}",outcome="would_refuse"}"#, 2.0),
+            (r#"admitted_total{route="/b/{id}"}"#, 3.0),
+            (r#"breaker_state{backend="db"}"#, 0.0),
+            (r#"slots_limit{backend="db"}"#, 4.0),
+            (r#"slots_in_flight{backend="db"}"#, 0.0),
+            (r#"overflow_total{limit="strict"}"#, 0.0),
+        ] {
+            assert_eq!(
+                metrics.get(&format!("limiter_{series}")),
+                Some(&value),
+                "{series} in {metrics:#?}"
+            );
+        }
+
+        let status = playground.status();
+        let limits = status["limits"].as_array().unwrap();
+        let refused = |name| &limits.iter().find(|limit| limit["name"] == name).unwrap()["refused"];
+        assert_eq!(
+            ["strict", "trial", "keyed"].map(refused),
+            [1, 2, 0].map(Value::from).each_ref()
+        );
+        assert_eq!(status["backends"][0]["breaker"], "closed");
+    });
+}
+
+#[test]
+fn waits_and_redis_show_in_the_metrics() {
+    let redis = RedisServer::start();
+    for framework in FRAMEWORKS {
+        let config = file(&format!(
+            "store = {{ url = '{}', prefix = '{framework}', timeout = '30s' }}
+             limits.a = {{ algorithm = 'leaky_bucket', rate = '5/s', queue = 9 }}
+             routes.'*'.limits = ['a']",
+            redis.url()
+        ));
+        let playground = Playground::start(framework, Some(&config));
+        for series in [r#"wait_seconds_sum{limit="a"}"#, "store_latency_seconds_count"] {
+            eventually(series, || {
+                assert_eq!(playground.ask("GET /", &[]).status, 200);
+                playground.metrics()[&format!("limiter_{series}")] > 0.0
+            });
+        }
+        assert_eq!(playground.status()["store"]["up"], true);
+    }
+}
+
+#[test]
+fn varied_paths_and_keys_add_no_series() {
+    on_both(Some(&file(OBSERVED)), |playground| {
+        let series_after = |visitors: std::ops::Range<u32>| {
+            for n in visitors {
+                for path in ["a", "b", "unrouted"] {
+                    let user = format!("x-demo-user: secret{n}");
+                    playground.ask(&format!("GET /{path}/secret{n}?q={n}"), &[&user]);
+                }
+            }
+            playground.metrics().into_keys().collect::<BTreeSet<_>>()
+        };
+        let before = series_after(0..3);
+        assert!(before.iter().any(|series| series.starts_with("limiter_refused_total")));
+        assert_eq!(series_after(3..100), before);
+        assert!(!format!("{before:?}{}", playground.status()).contains("secret"));
+    });
+}
+
+#[test]
+fn a_flood_of_refusals_is_not_logged_and_leaves_the_pages_open() {
+    on_both(Some(&file("limits.a.rate = '1/day'\nroutes.'*'.limits = ['a']")), |playground| {
+        assert_eq!([(); 2].map(|()| playground.ask("GET /", &[]).status), [200, 429]);
+        let before = playground.log();
+        assert!((0..300).all(|_| playground.ask("GET /", &[]).status == 429));
+        assert_eq!(playground.log(), before);
+
+        for (target, kind) in
+            [("GET /_metrics", "text/plain"), ("GET /_status", "application/json")]
+        {
+            let page = playground.ask(target, &[]);
+            assert_eq!((page.status, page.header("x-ratelimit-limit")), (200, None));
+            assert!(page.header("content-type").unwrap().starts_with(kind), "{page:?}");
         }
     });
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
-use limiter_tower::{Identity, parse_duration};
+use limiter_tower::{Identity, Usage, parse_duration};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -18,7 +18,11 @@ One handler answers every method and path, and counts its runs in x-served. Requ
   x-demo-sleep: 200ms   wait before answering (at most 10min), on a connection of --pool
   x-demo-status: 500    answer with this status (200 to 599)
   x-demo-stream: 2s     trickle the body for this long (at most 10min)
-  x-demo-user: ann      the Identity, for limits keyed by user";
+  x-demo-used: 40       the real cost, reported to metered limits when the body ends
+  x-demo-user: ann      the Identity, for limits keyed by user
+  x-demo-plan: pro      that user's plan
+
+/_metrics (Prometheus) and /_status (JSON) sit outside the gate.";
 
 pub(crate) const SERVED_HEADER: &str = "x-served";
 pub(crate) const CONTENT_TYPE: &str = "text/plain; charset=utf-8";
@@ -66,17 +70,22 @@ impl Pool {
 
 /// Runs outside the gate. It never rejects: the handler does, once the limits are charged.
 pub(crate) fn identify(headers: &impl Headers) -> Option<Identity> {
-    user(headers).ok().flatten().map(Identity::new)
+    let identity = Identity::new(user(headers).ok()??);
+    Some(match plan(headers).ok()? {
+        Some(plan) => identity.with_plan(plan),
+        None => identity,
+    })
 }
 
 pub(crate) async fn handle<E>(
     pool: &Pool,
     path: &str,
     headers: &impl Headers,
+    usage: Option<Usage>,
     upload: impl Stream<Item = Result<Bytes, E>>,
 ) -> Answer {
     let served = SERVED.fetch_add(1, Ordering::Relaxed) + 1;
-    let Script { user, pause, status, stream } = match drain(upload)
+    let Script { user, pause, status, stream, used } = match drain(upload)
         .await
         .and_then(|()| Script::read(headers))
     {
@@ -87,10 +96,18 @@ pub(crate) async fn handle<E>(
         pool.query(pause).await;
     }
     let text = format!("path={path} user={} served={served}\n", user.unwrap_or("-"));
-    let body = match (status, stream) {
-        (204 | 205 | 304, _) => Body::Whole(String::new()),
-        (_, Some(span)) => trickle(text, span),
-        (_, None) => Body::Whole(text),
+    let report = move || {
+        if let (Some(usage), Some(used)) = (&usage, used) {
+            usage.report(used);
+        }
+    };
+    let has_body = !matches!(status, 204 | 205 | 304);
+    let body = match stream {
+        Some(span) if has_body => trickle(text, span, report),
+        _ => {
+            report();
+            Body::Whole(if has_body { text } else { String::new() })
+        }
     };
     Answer { status, served, body }
 }
@@ -109,6 +126,7 @@ struct Script<'a> {
     pause: Option<Duration>,
     status: u16,
     stream: Option<Duration>,
+    used: Option<u64>,
 }
 
 impl<'a> Script<'a> {
@@ -121,17 +139,30 @@ impl<'a> Script<'a> {
         let status = header(headers, "x-demo-status", "a status from 200 to 599", |text| {
             text.parse().ok().filter(|status| (200..600).contains(status))
         })?;
+        plan(headers)?;
         Ok(Self {
             user: user(headers)?,
             pause: span("x-demo-sleep")?,
             status: status.unwrap_or(200),
             stream: span("x-demo-stream")?,
+            used: header(headers, "x-demo-used", "a whole number", |text| text.parse().ok())?,
         })
     }
 }
 
 fn user(headers: &impl Headers) -> Result<Option<&str>, BadRequest> {
-    header(headers, "x-demo-user", "a name in UTF-8", |text| (!text.is_empty()).then_some(text))
+    name_in(headers, "x-demo-user")
+}
+
+fn plan(headers: &impl Headers) -> Result<Option<&str>, BadRequest> {
+    name_in(headers, "x-demo-plan")
+}
+
+fn name_in<'a>(
+    headers: &'a impl Headers,
+    name: &'static str,
+) -> Result<Option<&'a str>, BadRequest> {
+    header(headers, name, "a name in UTF-8", |text| (!text.is_empty()).then_some(text))
 }
 
 fn header<'a, T>(
@@ -153,16 +184,17 @@ async fn drain<E>(upload: impl Stream<Item = Result<Bytes, E>>) -> Result<(), Ba
     Ok(())
 }
 
-/// `text` at once, then a line at a time until `span` is over.
-fn trickle(text: String, span: Duration) -> Body {
+/// `text` at once, then a line at a time until `span` is over, then `at_end`.
+fn trickle(text: String, span: Duration, at_end: impl FnOnce() + Send + 'static) -> Body {
     let end = Instant::now() + span;
-    let drips = stream::unfold(Instant::now(), move |last| async move {
+    let drips = stream::unfold((Instant::now(), at_end), move |(last, at_end)| async move {
         if last >= end {
+            at_end();
             return None;
         }
         let next = end.min(last + DRIP_EVERY);
         sleep_until(next).await;
-        Some((Bytes::from_static(b".\n"), next))
+        Some((Bytes::from_static(b".\n"), (next, at_end)))
     });
     Body::Trickle(stream::iter([Bytes::from(text)]).chain(drips).map(Ok).boxed())
 }

@@ -1,6 +1,7 @@
 //! Serves a configuration file in front of a demo handler, to try with curl before deploying it.
 
 mod demo;
+mod monitor;
 mod on_actix;
 mod on_axum;
 mod tour;
@@ -37,7 +38,7 @@ struct Args {
     #[arg(long, value_enum, default_value_t = Framework::Axum)]
     framework: Framework,
 
-    /// The file to serve [default: examples/limits.toml]
+    /// The file to serve, reloaded when it changes [default: examples/limits.toml]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
@@ -79,11 +80,14 @@ fn main() -> ExitCode {
 }
 
 fn run(args: &Args) -> Result<(), Box<dyn Error>> {
-    let gate = Gate::from_file(args.config.as_deref().unwrap_or(tour::FILE.as_ref()))?;
+    let file = args.config.as_deref().unwrap_or(tour::FILE.as_ref());
+    let metrics = monitor::install_recorder()?;
+    let gate = Gate::from_file(file)?;
     if args.check {
         say(gate.to_string().trim_end());
         return Ok(());
     }
+    gate.watch(file)?;
     let cores = || thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let workers = args.workers.unwrap_or_else(cores);
     let pool = Pool::new(args.pool);
@@ -93,11 +97,12 @@ fn run(args: &Args) -> Result<(), Box<dyn Error>> {
                 .worker_threads(workers)
                 .enable_all()
                 .build()?;
-            runtime
-                .block_on(async { on_axum::serve(&gate, pool, open(args, &gate).await?).await })?;
+            runtime.block_on(async {
+                on_axum::serve(&gate, metrics, pool, open(args, &gate).await?).await
+            })?;
         }
         Framework::Actix => actix_web::rt::System::new().block_on(async {
-            on_actix::serve(&gate, pool, open(args, &gate).await?, workers).await
+            on_actix::serve(&gate, metrics, pool, open(args, &gate).await?, workers).await
         })?,
     }
     Ok(())

@@ -7,21 +7,23 @@ use actix_web::dev::Service;
 use actix_web::http::StatusCode;
 use actix_web::http::header::{HeaderMap, HeaderValue};
 use actix_web::{App, HttpMessage, HttpRequest, HttpResponse, HttpServer, web};
-use limiter_actix::{Gate, GateMiddleware};
+use limiter_actix::{Gate, GateMiddleware, Usage};
+use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
 
 use crate::demo::{self, Answer, Body, Headers, Pool};
+use crate::monitor;
 
 pub(crate) async fn serve(
     gate: &Gate,
+    metrics: PrometheusHandle,
     pool: Pool,
     listener: TcpListener,
     workers: usize,
 ) -> io::Result<()> {
     let gate = gate.clone();
     let app = move || {
-        App::new()
-            .app_data(web::ThinData(pool.clone()))
+        let gated = web::scope("")
             .default_service(web::to(handle))
             .wrap(GateMiddleware::new(&gate))
             .wrap_fn(|request, inner| {
@@ -29,7 +31,14 @@ pub(crate) async fn serve(
                     request.extensions_mut().insert(identity);
                 }
                 inner.call(request)
-            })
+            });
+        App::new()
+            .app_data(web::ThinData(pool.clone()))
+            .app_data(web::ThinData(metrics.clone()))
+            .app_data(web::ThinData(gate.clone()))
+            .service(web::resource(monitor::METRICS_PATH).get(metrics_page))
+            .service(web::resource(monitor::STATUS_PATH).get(status_page))
+            .service(gated)
     };
     HttpServer::new(app)
         .workers(workers)
@@ -41,13 +50,22 @@ pub(crate) async fn serve(
         .await
 }
 
+async fn metrics_page(metrics: web::ThinData<PrometheusHandle>) -> HttpResponse {
+    HttpResponse::Ok().content_type(monitor::METRICS_TYPE).body(metrics.render())
+}
+
+async fn status_page(gate: web::ThinData<Gate>) -> HttpResponse {
+    HttpResponse::Ok().content_type(monitor::STATUS_TYPE).body(monitor::status(&gate))
+}
+
 async fn handle(
     pool: web::ThinData<Pool>,
     request: HttpRequest,
     upload: web::Payload,
 ) -> HttpResponse {
+    let usage = request.extensions().get::<Usage>().cloned();
     let Answer { status, served, body } =
-        demo::handle(&pool, request.path(), request.headers(), upload).await;
+        demo::handle(&pool, request.path(), request.headers(), usage, upload).await;
     let status = StatusCode::from_u16(status).expect("the demo answers with valid statuses");
     let mut response = HttpResponse::build(status);
     response.insert_header((demo::SERVED_HEADER, served)).content_type(demo::CONTENT_TYPE);

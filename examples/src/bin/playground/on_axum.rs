@@ -6,18 +6,33 @@ use std::net::SocketAddr;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, Response, header};
 use axum::response::IntoResponse;
+use axum::routing::get;
 use axum::{Router, body, middleware};
-use limiter_tower::{Gate, GateLayer};
+use limiter_tower::{Gate, GateLayer, Usage};
+use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
 
 use crate::demo::{self, Answer, Body, Headers, Pool};
+use crate::monitor;
 
-pub(crate) async fn serve(gate: &Gate, pool: Pool, listener: TcpListener) -> io::Result<()> {
+pub(crate) async fn serve(
+    gate: &Gate,
+    metrics: PrometheusHandle,
+    pool: Pool,
+    listener: TcpListener,
+) -> io::Result<()> {
+    let watched = gate.clone();
+    let status =
+        async move || ([(header::CONTENT_TYPE, monitor::STATUS_TYPE)], monitor::status(&watched));
+    let metrics = async move || ([(header::CONTENT_TYPE, monitor::METRICS_TYPE)], metrics.render());
     let app = Router::new()
         .fallback(handle)
         .with_state(pool)
         .layer(GateLayer::new(gate))
-        .layer(middleware::map_request(identify));
+        .layer(middleware::map_request(identify))
+        // A layer covers only the routes above it.
+        .route(monitor::METRICS_PATH, get(metrics))
+        .route(monitor::STATUS_PATH, get(status));
     axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await
 }
 
@@ -30,8 +45,9 @@ async fn identify(mut request: Request) -> Request {
 
 async fn handle(State(pool): State<Pool>, request: Request) -> impl IntoResponse {
     let (head, upload) = request.into_parts();
+    let usage = head.extensions.get::<Usage>().cloned();
     let Answer { status, served, body } =
-        demo::handle(&pool, head.uri.path(), &head.headers, upload.into_data_stream()).await;
+        demo::handle(&pool, head.uri.path(), &head.headers, usage, upload.into_data_stream()).await;
     Response::builder()
         .status(status)
         .header(demo::SERVED_HEADER, served)
