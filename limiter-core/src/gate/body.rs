@@ -70,7 +70,11 @@ impl BodyWatch {
 
     /// Takes note of trailers, which a stale copy could not replay.
     pub fn trailers(&mut self, grpc_status: Option<&[u8]>) {
-        if grpc_status.is_some_and(|code| super::grpc::http_status(code) >= 500) {
+        let status = grpc_status.map(super::grpc::http_status);
+        if let (Some(status), Some(settlement)) = (status, &mut self.settlement) {
+            settlement.answered(status);
+        }
+        if status >= Some(500) {
             self.call.take().iter_mut().for_each(|call| call.finish(Outcome::Failure));
         }
         self.capture = None;

@@ -46,9 +46,10 @@ impl Gate {
     /// If the thread cannot be started.
     pub fn watch(&self, path: impl Into<PathBuf>) -> io::Result<()> {
         let (gate, path) = (Arc::downgrade(&self.0), std::path::absolute(path.into())?);
+        let reloads = self.0.reloads.lock().count;
         thread::Builder::new()
             .name("limiter-watch".into())
-            .spawn(move || watch(&gate, &path))
+            .spawn(move || watch(&gate, &path, reloads))
             .map(drop)
     }
 
@@ -78,16 +79,18 @@ impl Gate {
     }
 }
 
-fn watch(gate: &Weak<Inner>, path: &Path) {
+/// `reloads` is their count when watching began: a file that has not changed since must not undo a
+/// later one.
+fn watch(gate: &Weak<Inner>, path: &Path, reloads: u64) {
     let mut latest = Config::read(path);
-    let (mut since, mut handled) = (Instant::now(), false);
+    let (mut since, mut handled, mut changed) = (Instant::now(), false, false);
     loop {
         thread::sleep(READ_EVERY);
         let Some(gate) = gate.upgrade().map(Gate) else { return };
         let text = Config::read(path);
         if text != latest {
-            (latest, since, handled) = (text, Instant::now(), false);
-        } else if !handled {
+            (latest, since, handled, changed) = (text, Instant::now(), false, true);
+        } else if !handled && (changed || gate.0.reloads.lock().count == reloads) {
             let in_force = gate.0.rules.load().source.clone().unwrap_or_default();
             if text.as_deref() == Ok(&in_force) {
                 (gate.0.reloads.lock().error, handled) = (None, true);

@@ -65,7 +65,9 @@ impl Ticket {
             if self.grpc { super::grpc::status::<A>(output) } else { Ok(A::status(output)) };
         let (deferred, status) = (status.is_err(), status.unwrap_or(Some(200)));
         let failed = status.is_none_or(|status| status >= 500);
-        self.answered(status.unwrap_or(500));
+        if !deferred {
+            self.answered(status.unwrap_or(500));
+        }
         if let Some(call) = self.call.as_mut().filter(|_| deferred) {
             call.defer();
         } else if let Some(call) = &mut self.call {

@@ -201,8 +201,9 @@ impl Charge {
         #[cfg(feature = "redis")]
         self.change_debt(|owed| owed.saturating_add(cost).saturating_sub(held));
         match cost.cmp(&held) {
-            // A queue's later places have been promised their times.
-            std::cmp::Ordering::Less if quota.leaky => self.shorten(home, amount),
+            // A queue's later places have been promised their times. And if what has refilled
+            // meanwhile came back too, slow requests that end up free could bank tokens.
+            std::cmp::Ordering::Less if quota.leaky || cost == 0 => self.shorten(home, amount),
             std::cmp::Ordering::Less => self.correct(home, Correction::Refund { amount }),
             std::cmp::Ordering::Greater => self.correct(home, Correction::Debit { amount }),
             std::cmp::Ordering::Equal => {}
