@@ -4,7 +4,7 @@ use std::fs;
 
 use limiter_core::{
     Audience, BackendConfig, BreakerConfig, ClientConfig, Concurrency, Config, ConfigError, Gate,
-    KeyPart, Limit, Priority, Reply, Route,
+    KeyPart, Limit, Plan, Priority, Reply, Route,
 };
 
 use crate::support::*;
@@ -30,6 +30,14 @@ queue = 20
 max_wait = "2min"
 key = "global"
 
+[limits.tokens]
+rate = "60/h"
+plans.internal = "unlimited"
+plans.pro = { rate = "900/h", burst = 300 }
+shadow = true
+metered = true
+charge_on = [200, 206]
+
 [backends.db]
 timeout = "2s"
 breaker = { failure_ratio = 0.25, min_calls = 10, window = "9s", probes = 2 }
@@ -46,6 +54,7 @@ fallback = { status = 200, content_type = "application/json", body = '[]' }
 stale = { max_age = "7min", audience = "public" }
 priority = "low"
 degraded = true
+expose = true
 
 [routes."/healthz"]
 exempt = true
@@ -77,13 +86,16 @@ fn the_file_and_the_builder_give_the_same_gate() {
     let db = BackendConfig::new().concurrency(Concurrency::Fixed(64)).max_hold(45 * SECOND);
     let per_ip = Limit::token_bucket("100/s").burst(200).key(key).max_keys(1_000);
     let breaker = BreakerConfig::new().failure_ratio(0.25).min_calls(10).window(9 * SECOND);
+    let tokens = Limit::token_bucket("60/h").plan("internal", Plan::unlimited());
+    let tokens = tokens.plan("pro", Plan::rate("900/h").burst(300)).shadow().metered();
     let config = Config::new()
         .client(ClientConfig::new().trusted_proxies(["10.0.0.0/8", "unix"]).ipv6_prefix(56))
         .limit("per_ip", per_ip.except(["192.0.2.0/24"]))
         .limit("exports", exports.key([KeyPart::Global]))
+        .limit("tokens", tokens.charge_on([200, 206]))
         .backend("db", db.timeout(2 * SECOND).breaker(breaker.probes(2)))
         .route("*", Route::new().limit("per_ip"))
-        .route("GET /products/{id}", products.degraded(true))
+        .route("GET /products/{id}", products.degraded(true).expose())
         .route("/healthz", Route::new().exempt());
     // The summary leaves some settings out, and only a file has an origin.
     let settings = |c: &Config| format!("{c:?}").split_once("origin").unwrap().0.to_owned();
@@ -233,21 +245,19 @@ fn a_missing_setting_is_told_where_it_belongs() {
 }
 
 #[test]
-fn a_key_that_would_have_no_effect_is_rejected() {
-    for (table, key, value) in [
-        ("limits.per_ip", "plans", r#"{ internal = "unlimited" }"#),
-        ("limits.per_ip", "shadow", "true"),
-        ("limits.per_ip", "charge_on", "[401]"),
-        ("limits.per_ip", "metered", "true"),
+fn a_wrong_plan_or_way_of_charging_is_told_with_its_fix() {
+    for (line, field, hint) in [
+        ("plans.pro = 'unlimted'", "plans.pro", "unlimited"),
+        ("plans.pro = { rate = '0/s' }", "plans.pro.rate", "at least 1"),
+        ("plans.pro = { rate = '9/s', brust = 1 }", "plans.pro.brust", "did you mean `burst`"),
+        ("plans.pro = { rate = '9/s', queue = 1 }", "plans.pro.queue", "leaky_bucket"),
+        ("shadow = 1", "shadow", "true or false"),
+        ("metered = 'yes'", "metered", "true or false"),
+        ("charge_on = []", "charge_on", "status"),
+        ("charge_on = [65937]", "charge_on", "599"),
     ] {
-        let (header, field) = (format!("[{table}]"), format!("{table}.{key}"));
-        assert_rejected(
-            FILE,
-            &header,
-            &format!("{header}\n{key} = {value}"),
-            &field,
-            "unknown key",
-        );
+        let (wrong, field) = (format!("burst = 200\n{line}"), format!("limits.per_ip.{field}"));
+        assert_rejected(FILE, "burst = 200", &wrong, &field, hint);
     }
 }
 

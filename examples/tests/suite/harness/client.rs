@@ -75,6 +75,26 @@ impl Request {
         self.header(steer::USER, user)
     }
 
+    /// Gives the [`user`](Self::user) a plan.
+    pub(crate) fn plan(self, plan: &str) -> Self {
+        self.header(steer::PLAN, plan)
+    }
+
+    /// Has the handler report `cost` before anything else.
+    pub(crate) fn used(self, cost: u64) -> Self {
+        self.header(steer::USED, cost.to_string())
+    }
+
+    /// Has a [`stream`](Self::stream) add `cost` once it is released.
+    pub(crate) fn used_later(self, cost: u64) -> Self {
+        self.header(steer::USED_LATER, cost.to_string())
+    }
+
+    /// Has the handler check a named limit for `key`, and pass on a refusal.
+    pub(crate) fn check(self, key: &str) -> Self {
+        self.header(steer::CHECK, key)
+    }
+
     /// Has the handler answer with `status`.
     pub(crate) fn answer(self, status: u16) -> Self {
         self.header(steer::STATUS, status.to_string())

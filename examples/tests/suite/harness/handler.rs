@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::future::{maybe_done, poll_immediate, ready};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use limiter_tower::Identity;
+use limiter_tower::{Decisions, Gate, Identity, Reply, Usage};
 use tokio::sync::watch;
 
 use super::PATIENCE;
@@ -17,6 +17,10 @@ use super::PATIENCE;
 /// The request headers that steer the handler. [`Request`](super::Request) explains each.
 pub(super) mod steer {
     pub(crate) const USER: &str = "x-test-user";
+    pub(crate) const PLAN: &str = "x-test-plan";
+    pub(crate) const USED: &str = "x-test-used";
+    pub(crate) const USED_LATER: &str = "x-test-used-later";
+    pub(crate) const CHECK: &str = "x-test-check";
     pub(crate) const STATUS: &str = "x-test-status";
     pub(crate) const PANIC: &str = "x-test-panic";
     pub(crate) const HOLD: &str = "x-test-hold";
@@ -39,6 +43,7 @@ pub(crate) struct Activity {
     /// Runs that have read their request's body, if it had one.
     pub(crate) uploads_read: usize,
     released: HashSet<String>,
+    checked: Option<Gate>,
 }
 
 /// What a streamed body does once it is released.
@@ -80,6 +85,11 @@ pub(super) struct Order {
     ending: Ending,
     header: Option<(String, String)>,
     size: usize,
+    used: Option<u64>,
+    used_later: Option<u64>,
+    check: Option<String>,
+    usage: Option<Usage>,
+    decisions: Option<Decisions>,
 }
 
 impl Order {
@@ -96,13 +106,24 @@ impl Order {
                 .and_then(|line| line.split_once(": "))
                 .map(|(name, value)| (name.to_owned(), value.to_owned())),
             size: number(steer::SIZE),
+            used: header(steer::USED).map(|cost| cost.parse().unwrap()),
+            used_later: header(steer::USED_LATER).map(|cost| cost.parse().unwrap()),
+            check: header(steer::CHECK).map(str::to_owned),
+            usage: None,
+            decisions: None,
         }
+    }
+
+    /// Adds what the gate put in the request's extensions.
+    pub(super) fn with(self, usage: Option<&Usage>, decisions: Option<&Decisions>) -> Self {
+        Self { usage: usage.cloned(), decisions: decisions.cloned(), ..self }
     }
 }
 
 /// What the app's authentication makes of a request.
 pub(super) fn identity<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Option<Identity> {
-    header(steer::USER).map(Identity::new)
+    let identity = Identity::new(header(steer::USER)?);
+    Some(header(steer::PLAN).into_iter().fold(identity, Identity::with_plan))
 }
 
 /// The answer to the one key that [`Request::websocket`](super::Request::websocket) sends.
@@ -131,6 +152,17 @@ impl Handler {
 
     pub(crate) fn paths(&self) -> Vec<String> {
         self.0.borrow().runs.clone()
+    }
+
+    /// Names the gate whose limit `only` is charged for [`Request::check`](super::Request::check).
+    pub(crate) fn checks_with(&self, gate: &Gate) {
+        self.0.send_modify(|activity| activity.checked = Some(gate.clone()));
+    }
+
+    pub(super) async fn check(&self, order: &Order) -> Result<(), Reply> {
+        let Some(key) = &order.check else { return Ok(()) };
+        let limit = self.0.borrow().checked.as_ref().unwrap().limit("only").unwrap();
+        limit.check(key.as_str()).await.map(drop)
     }
 
     pub(super) fn arrived(&self) -> usize {
@@ -162,13 +194,16 @@ impl Handler {
     }
 
     /// Reads the whole upload, then does as told. The body is `run N`, and `x-endpoint` names the
-    /// router's choice.
+    /// router's choice. Each exposed decision is a header `x-left-NAME`.
     pub(super) async fn run<E>(
         &self,
         endpoint: &str,
         order: Order,
         upload: impl Stream<Item = Result<Bytes, E>>,
     ) -> Answer {
+        if let Some(cost) = order.used {
+            order.usage.as_ref().expect("a metered route").report(cost);
+        }
         let mut number = 0;
         let _end = OnDrop(self, |activity| activity.running -= 1);
         let upload = after_first_poll(upload.try_for_each(|_| ready(Ok(()))), || {
@@ -194,6 +229,9 @@ impl Handler {
             Some(name) => {
                 let end = async move {
                     handler.released(&name).await;
+                    if let Some(cost) = order.used_later {
+                        order.usage.expect("a metered route").add(cost);
+                    }
                     order.ending.chunks()
                 };
                 let start = stream::iter([Ok(text.into())]);
@@ -202,6 +240,9 @@ impl Handler {
         };
         let mut headers = vec![("x-endpoint".to_owned(), endpoint.to_owned())];
         headers.extend(order.header);
+        for (name, decision) in order.decisions.iter().flat_map(Decisions::iter) {
+            headers.push((format!("x-left-{name}"), decision.remaining().to_string()));
+        }
         Answer { status, headers, body }
     }
 }

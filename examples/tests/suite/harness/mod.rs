@@ -11,7 +11,7 @@ mod site;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use limiter_testkit::RedisServer;
+use limiter_testkit::{RedisServer, eventually_async};
 use limiter_tower::{Backend, ClientConfig, Config, Gate, GateBuilder, ManualClock, StoreConfig};
 
 pub(crate) use self::client::{Client, Request, Response, at_once, in_turn};
@@ -86,6 +86,10 @@ impl Rig {
         format!("{stem}-{:05}", self.number)
     }
 
+    pub(crate) fn kind(&self) -> Store {
+        if self.redis.is_some() { Store::Redis } else { Store::Memory }
+    }
+
     pub(crate) fn redis(&self) -> &RedisServer {
         self.redis.as_ref().expect("a case on Redis")
     }
@@ -96,10 +100,13 @@ impl Rig {
     }
 
     /// `rules` is a configuration file without its `[store]`.
-    pub(crate) fn builder(&self, rules: &str) -> GateBuilder {
+    pub(crate) fn config(&self, rules: &str) -> Config {
         let config = Config::from_toml(rules).unwrap_or_else(|error| panic!("{error}"));
-        let builder = Gate::builder().config(config).clock(self.time.clock());
-        if self.redis.is_some() { builder.store(self.store()) } else { builder }
+        if self.redis.is_some() { config.store(self.store()) } else { config }
+    }
+
+    pub(crate) fn builder(&self, rules: &str) -> GateBuilder {
+        Gate::builder().config(self.config(rules)).clock(self.time.clock())
     }
 
     pub(crate) fn gate(&self, rules: &str) -> Gate {
@@ -109,6 +116,12 @@ impl Rig {
     /// Serves every path behind a gate with these rules.
     pub(crate) fn serve(&self, rules: &str) -> Server {
         self.serve_built(self.builder(rules))
+    }
+
+    /// Like [`serve`](Self::serve), and gives the gate.
+    pub(crate) fn serve_gate(&self, rules: &str) -> (Server, Gate) {
+        let gate = self.gate(rules);
+        (self.serve_site(Site::behind(&gate)), gate)
     }
 
     /// Like [`serve`](Self::serve), and believes [`Request::client`].
@@ -142,6 +155,13 @@ impl Rig {
 
 pub(crate) fn build(builder: GateBuilder) -> Gate {
     builder.build().unwrap_or_else(|error| panic!("{error}"))
+}
+
+/// Waits for the limit `only` to hold `left` for `user`: no response waits for a settlement.
+pub(crate) async fn until_left(gate: &Gate, user: &str, left: u64) {
+    let limit = gate.limit("only").unwrap();
+    let holds = async || limit.peek(user).await.unwrap().remaining() == left;
+    eventually_async(&format!("{user} has {left} left"), PATIENCE, holds).await;
 }
 
 /// Rules with one backend, named `db`, on every path. `settings` is the inside of an inline table.

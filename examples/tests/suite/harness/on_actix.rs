@@ -12,7 +12,7 @@ use actix_web::middleware::{Compat, Next, NormalizePath, from_fn};
 use actix_web::web::{self, Payload, ServiceConfig};
 use actix_web::{App, Error, HttpMessage, HttpRequest, HttpResponse, HttpServer, Route, guard, rt};
 use futures_util::future::LocalBoxFuture;
-use limiter_actix::{GateMiddleware, Identity};
+use limiter_actix::{GateMiddleware, Identity, respond};
 
 use super::handler::{Content, Handler, Order, WEBSOCKET_ACCEPT, identity};
 use super::server::{Listener, Stop, WORKERS};
@@ -86,7 +86,11 @@ fn route(pattern: &str, handler: &Handler) -> Route {
                 let mut head = HttpResponse::SwitchingProtocols();
                 return head.upgrade("websocket").insert_header(WEBSOCKET_ACCEPT).streaming(upload);
             }
-            let order = Order::read(request.path(), text(request.headers()));
+            let order = Order::read(request.path(), text(request.headers()))
+                .with(request.extensions().get(), request.extensions().get());
+            if let Err(reply) = handler.check(&order).await {
+                return respond(reply);
+            }
             let answer = handler.run(&pattern, order, upload).await;
             let mut head = HttpResponse::build(StatusCode::from_u16(answer.status).unwrap());
             for header in answer.headers {

@@ -12,7 +12,7 @@ use axum::routing::{MethodRouter, any, on};
 use axum::serve::ListenerExt;
 use axum::{Router, ServiceExt as _};
 use hyper_util::rt::TokioIo;
-use limiter_tower::{GateLayer, Identity};
+use limiter_tower::{GateLayer, Identity, respond};
 use tokio::net::{TcpListener, UnixListener, unix};
 use tower::layer::layer_fn;
 use tower::util::BoxCloneSyncService;
@@ -76,7 +76,11 @@ fn method_router(endpoint: &Endpoint, handler: &Handler) -> MethodRouter {
         if request.headers().contains_key("upgrade") {
             return echo(request);
         }
-        let order = Order::read(request.uri().path(), text(request.headers()));
+        let order = Order::read(request.uri().path(), text(request.headers()))
+            .with(request.extensions().get(), request.extensions().get());
+        if let Err(reply) = handler.check(&order).await {
+            return respond(reply).into_response();
+        }
         let answer = handler.run(&pattern, order, request.into_body().into_data_stream()).await;
         let head = Response::builder().status(answer.status);
         let head = answer.headers.into_iter().fold(head, |head, (k, v)| head.header(k, v));

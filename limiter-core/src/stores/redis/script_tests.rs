@@ -154,6 +154,7 @@ enum Request {
     Take { keys: Vec<usize>, ask: Ask, times: usize },
     Withdraw { charges_ago: usize, leave: bool },
     Debit { key: usize, ask: Ask, times: usize },
+    Refund { key: usize, ask: Ask, times: usize },
     Plain { key: usize, op: Op },
 }
 
@@ -165,6 +166,7 @@ fn requests() -> impl Strategy<Value = Request> {
         3 => (0..4_usize, any::<bool>())
             .prop_map(|(charges_ago, leave)| Request::Withdraw { charges_ago, leave }),
         2 => (0..KEYS, asks(), 1..4_usize).prop_map(|(key, ask, times)| Request::Debit { key, ask, times }),
+        2 => (0..KEYS, asks(), 1..4_usize).prop_map(|(key, ask, times)| Request::Refund { key, ask, times }),
         1 => (0..KEYS, select(&[Op::Peek, Op::Reset])).prop_map(|(key, op)| Request::Plain { key, op }),
     ]
 }
@@ -202,6 +204,10 @@ impl Model {
             Request::Debit { key, ask, times } => {
                 let amount = ask.demand(&self.quotas[key]).amount;
                 vec![vec![(key, Op::Correct(Correction::Debit { amount }))]; times]
+            }
+            Request::Refund { key, ask, times } => {
+                let amount = ask.demand(&self.quotas[key]).amount;
+                vec![vec![(key, Op::Correct(Correction::Refund { amount }))]; times]
             }
             Request::Plain { key, op } => vec![vec![(key, op)]],
         }
