@@ -1,6 +1,7 @@
 //! The rows of the table, one module per group.
 
 mod actix;
+mod api;
 mod breaker;
 mod http;
 mod keyed;
@@ -20,6 +21,7 @@ pub(crate) fn all(heap: &Path) -> impl IntoIterator<Item = Row> {
         memory::rows(heap),
         tower::rows(),
         actix::rows(),
+        api::rows(),
         breaker::rows(),
         redis::rows(),
     ]

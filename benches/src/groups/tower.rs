@@ -92,13 +92,13 @@ fn ours_unquoted() -> impl Batch {
     unquoted(ours(Load::ADMIT, Headers::None).layer(handler()))
 }
 
-type TowerGovernor<M> = tower_governor::GovernorLayer<PeerIpKeyExtractor, M, Body>;
+pub(super) type TowerGovernor<M> = tower_governor::GovernorLayer<PeerIpKeyExtractor, M, Body>;
 
 fn tower_governor_config(load: Load) -> GovernorConfigBuilder<PeerIpKeyExtractor, NoOpMiddleware> {
     GovernorConfigBuilder::default().const_period(load.refill).const_burst_size(load.burst)
 }
 
-fn tower_governor_with_headers(load: Load) -> TowerGovernor<StateInformationMiddleware> {
+pub(super) fn tower_governor_with_headers(load: Load) -> TowerGovernor<StateInformationMiddleware> {
     TowerGovernor::new(tower_governor_config(load).use_headers().finish().expect("a valid quota"))
 }
 
@@ -134,18 +134,25 @@ pub(super) fn handler()
     })
 }
 
-trait HttpService<B>: Service<Request, Response = Response<B>, Error = Infallible> + 'static {}
+pub(super) trait HttpService<B>:
+    Service<Request, Response = Response<B>, Error = Infallible> + 'static
+{
+}
 
 impl<B, S: Service<Request, Response = Response<B>, Error = Infallible> + 'static> HttpService<B>
     for S
 {
 }
 
-fn bare(service: impl HttpService<Body>) -> Contender {
+pub(super) fn bare(service: impl HttpService<Body>) -> Contender {
     Contender::new("no layer", unquoted(service))
 }
 
-fn quoted<B: 'static>(name: &'static str, load: Load, service: impl HttpService<B>) -> Contender {
+pub(super) fn quoted<B: 'static>(
+    name: &'static str,
+    load: Load,
+    service: impl HttpService<B>,
+) -> Contender {
     Contender::new(name, http::requests(timing::runtime(), Tower(service), load, Headers::Quota))
 }
 
