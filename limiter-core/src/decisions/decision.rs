@@ -8,7 +8,6 @@ use crate::values::refusal::{Reason, Refusal};
 
 /// Whether a request may pass, and the state that its bucket is left in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[must_use = "a refusal has no effect unless it is acted on"]
 pub struct Decision {
     quota: Quota,
     backlog: Ticks,

@@ -54,17 +54,20 @@ impl Limiter {
     /// Charges one request, if it can go now. On a leaky bucket that means nobody is ahead of it;
     /// [`wait`](Self::wait) joins the queue.
     #[inline]
+    #[must_use]
     pub fn check(&self, key: impl Key) -> Decision {
         self.charge(key, Some(&self.0.single))
     }
 
     /// Like [`check`](Self::check), for a request that counts as `cost`.
     #[inline]
+    #[must_use]
     pub fn check_cost(&self, key: impl Key, cost: u64) -> Decision {
         self.charge(key, self.demand(cost, Duration::ZERO).as_ref())
     }
 
     /// Whether a request would pass, and what the bucket holds. Charges nothing.
+    #[must_use]
     pub fn peek(&self, key: impl Key) -> Decision {
         self.place(key).peek(Some(&self.0.single), self.0.clock.now())
     }

@@ -36,11 +36,18 @@ pub struct Config {
 }
 
 /// Where the settings were read from.
-#[derive(Debug, Default, Clone)]
+#[derive(Default, Clone)]
 struct Origin {
     file: Option<PathBuf>,
     text: Option<Arc<str>>,
     lines: HashMap<String, usize>,
+}
+
+/// Leaves out the text, which may hold a password.
+impl std::fmt::Debug for Origin {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Origin").field("file", &self.file).finish_non_exhaustive()
+    }
 }
 
 impl Config {
