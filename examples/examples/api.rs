@@ -89,7 +89,7 @@ async fn login(State(gate): State<Gate>, body: String) -> Result<&'static str> {
 
     // Charge before checking the password, or parallel guesses would all get through.
     let attempts = gate.limit("account_logins").ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
-    let _allowed = attempts.check(user.as_str()).await.map_err(respond)?;
+    attempts.check(user.as_str()).await.map_err(respond)?;
     if !is_password_of(&user, password) {
         return Err(StatusCode::UNAUTHORIZED.into());
     }
