@@ -17,6 +17,7 @@ pages! {
     readme "../../README.md"
     algorithms "../../docs/algorithms.md"
     configuration "../../docs/configuration.md"
+    cache "../../docs/cache.md"
     costs "../../docs/costs.md"
     operations "../../docs/operations.md"
     degrading "../../docs/degrading.md"

@@ -44,7 +44,13 @@ pub use gate::ticket::Answer;
 #[cfg(feature = "redis")]
 pub use stores::redis::{OnOutage, Redis, StoreConfig, TlsConfig};
 pub use tools::backend::{Backend, BackendConfig, CallError, Load};
+#[cfg(feature = "cache")]
+pub use tools::cache::{Cache, CacheBuilder, CacheError, WarmUp};
+#[cfg(feature = "filters")]
+pub use tools::filter::{Filter, FilterError};
 pub use tools::limiter::{Limiter, LimiterBuilder};
+#[cfg(feature = "redis")]
+pub use tools::lock::{Lock, LockGuard};
 #[cfg(feature = "redis")]
 pub use tools::redis_limiter::RedisLimiter;
 pub use values::error::ConfigError;

@@ -51,6 +51,12 @@ impl Limiter {
         LimiterBuilder { quota, max_keys: DEFAULT_MAX_KEYS, clock: None }
     }
 
+    /// A limiter for one key.
+    #[cfg(feature = "cache")]
+    pub(crate) fn single(quota: Quota, clock: Clock) -> Self {
+        Self::builder(quota).max_keys(1).clock(clock).finish()
+    }
+
     /// Charges one request, if it can go now. On a leaky bucket that means nobody is ahead of it;
     /// [`wait`](Self::wait) joins the queue.
     #[inline]

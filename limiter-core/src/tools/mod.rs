@@ -1,7 +1,13 @@
 //! The parts that are of use without HTTP.
 
 pub(crate) mod backend;
+#[cfg(feature = "cache")]
+pub(crate) mod cache;
+#[cfg(feature = "filters")]
+pub(crate) mod filter;
 pub(crate) mod limiter;
+#[cfg(feature = "redis")]
+pub(crate) mod lock;
 pub(crate) mod meter;
 #[cfg(feature = "redis")]
 pub(crate) mod redis_limiter;

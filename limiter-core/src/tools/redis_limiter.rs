@@ -7,7 +7,7 @@ use super::meter::{Charge, Meter, Pending, Remote, Shared, require_name};
 use crate::decisions::bucket::Demand;
 use crate::decisions::decision::Decision;
 use crate::stores::memory::{DEFAULT_MAX_KEYS, Digester, Tier};
-use crate::stores::redis::{EncodedKey, Redis};
+use crate::stores::redis::{EncodedKey, OnOutage, Redis};
 use crate::values::error::ConfigError;
 use crate::values::key::Key;
 use crate::values::quota::Quota;
@@ -34,7 +34,7 @@ use crate::values::time::Clock;
 pub struct RedisLimiter {
     meter: Arc<Meter>,
     tier: Tier,
-    redis: Redis,
+    on_outage: OnOutage,
     digester: Digester,
 }
 
@@ -46,10 +46,20 @@ impl RedisLimiter {
     /// Unless `name` is 1 to 64 ASCII letters, digits, `_`, `-` or `.`.
     pub fn new(redis: &Redis, name: &str, quota: Quota) -> Result<Self, ConfigError> {
         require_name(name).map_err(|error| error.within("name"))?;
-        let (mut meter, tier) = Meter::new(name, quota, DEFAULT_MAX_KEYS, Clock::system());
+        Ok(Self::named(redis, name, quota, DEFAULT_MAX_KEYS, redis.config().on_outage))
+    }
+
+    /// A cache's budget, which has to hold most of all while Redis is away. No limit can have its name.
+    #[cfg(feature = "cache")]
+    pub(crate) fn for_cache(redis: &Redis, name: &str, quota: Quota) -> Self {
+        Self::named(redis, &format!("cache:{name}"), quota, 1, OnOutage::Local)
+    }
+
+    fn named(redis: &Redis, name: &str, quota: Quota, max_keys: u64, on_outage: OnOutage) -> Self {
+        let (mut meter, tier) = Meter::new(name, quota, max_keys, Clock::system());
         meter.shared = Some(Shared::new(redis, name));
         let meter = Arc::new(meter);
-        Ok(Self { meter, tier, redis: redis.clone(), digester: Digester::new() })
+        Self { meter, tier, on_outage, digester: Digester::new() }
     }
 
     /// Charges one request, if it can go now.
@@ -118,7 +128,7 @@ impl RedisLimiter {
         let (key, quota) = (EncodedKey::of(key), &self.tier.quota);
         let demand = Demand::new(quota, cost).map(|demand| demand.waiting(quota, patience));
         let digest = self.digester.digest(key.as_bytes());
-        let remote = Remote { key, on_outage: self.redis.config().on_outage, backdate: true };
+        let remote = Remote { key, on_outage: self.on_outage, backdate: true };
         Charge::new(self.meter.clone(), self.tier, digest, demand).remote(remote)
     }
 }

@@ -5,11 +5,15 @@ use std::future::Future;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
+use redis::{FromRedisValue, from_redis_value};
+
 use super::batch::{Readings, Steps};
 use super::error::{StoreError, StoreErrorKind};
+use super::job::{Answer, Output, Redirect, Route, Work};
 use super::key::Slot;
-use super::lane::{Answer, Redirect, Route};
 use super::node::Node;
+use super::script::ScriptCall;
 use super::{Redis, Step};
 
 /// How long to wait for a slot that is moving.
@@ -35,16 +39,34 @@ impl Redis {
         &self,
         steps: Steps,
     ) -> impl Future<Output = Result<Readings, StoreError>> + use<> {
-        let slot = steps.first().map(|step| self.slot(step.key.as_bytes())).unwrap_or_default();
+        self.dispatch(Work::Steps(steps)).map(|output| match output? {
+            Output::Readings(readings) => Ok(readings),
+            Output::Value(_) => Err(misshapen()),
+        })
+    }
+
+    /// Queues `call` at once. It is sent again only if Redis says that it did not run.
+    pub(crate) fn call<T: FromRedisValue>(
+        &self,
+        call: ScriptCall,
+    ) -> impl Future<Output = Result<T, StoreError>> + use<T> {
+        self.dispatch(Work::Script(call)).map(|output| match output? {
+            Output::Value(value) => from_redis_value(value).map_err(|_| misshapen()),
+            Output::Readings(_) => Err(misshapen()),
+        })
+    }
+
+    fn dispatch(&self, work: Work) -> impl Future<Output = Result<Output, StoreError>> + use<> {
+        let slot = work.keys().next().map(|key| self.slot(key)).unwrap_or_default();
         let route = Route { slot, ..Route::default() };
         let first = match self.0.topology.owner(slot) {
-            Some(node) => Ok(node.map(|node| (node.submit(&self.runtime(), steps, route), node))),
-            None => Err(steps),
+            Some(node) => Ok(node.map(|node| (node.submit(&self.runtime(), work, route), node))),
+            None => Err(work),
         };
         // One server never sends a call elsewhere.
         let retry = self.0.topology.may_move().then(|| (self.clone(), Instant::now()));
         async move {
-            let (steps, detour) = match first {
+            let (work, detour) = match first {
                 Ok(sent) => {
                     let (answer, node) = sent?;
                     match answer.await {
@@ -52,10 +74,10 @@ impl Redis {
                         Answer::Elsewhere(detour) => (detour.0, Some((detour.1, node))),
                     }
                 }
-                Err(steps) => (steps, None),
+                Err(work) => (work, None),
             };
             let Some((redis, began)) = retry else { return Err(moving()) };
-            Box::pin(redis.by_deadline(began, redis.follow(steps, slot, detour))).await
+            Box::pin(redis.by_deadline(began, redis.follow(work, slot, detour))).await
         }
     }
 
@@ -78,10 +100,10 @@ impl Redis {
 
     async fn follow(
         &self,
-        mut steps: Steps,
+        mut work: Work,
         slot: Slot,
         mut detour: Option<(Redirect, Arc<Node>)>,
-    ) -> Result<Readings, StoreError> {
+    ) -> Result<Output, StoreError> {
         let topology = &self.0.topology;
         topology.first_inquiry().await;
         loop {
@@ -95,7 +117,10 @@ impl Redis {
                     route.asking = true;
                     topology.node(&host, port, &teller)
                 }
-                Some((Redirect::TryAgain, _)) if steps.len() > 1 => return Err(moving()),
+                Some((Redirect::TryAgain, _)) if matches!(&work, Work::Steps(steps) if steps.len() > 1) =>
+                {
+                    return Err(moving());
+                }
                 again => {
                     if again.is_some() {
                         tokio::time::sleep(PAUSE).await;
@@ -103,9 +128,9 @@ impl Redis {
                     topology.owner(slot).unwrap_or_else(|| Err(moving()))?
                 }
             };
-            match node.submit(&self.runtime(), steps, route).await {
+            match node.submit(&self.runtime(), work, route).await {
                 Answer::Done(result) => return result,
-                Answer::Elsewhere(next) => (steps, detour) = (next.0, Some((next.1, node))),
+                Answer::Elsewhere(next) => (work, detour) = (next.0, Some((next.1, node))),
             }
         }
     }
@@ -113,4 +138,9 @@ impl Redis {
 
 fn moving() -> StoreError {
     StoreError::new(StoreErrorKind::Redirected, "the keys' slot is moving")
+}
+
+fn misshapen() -> StoreError {
+    StoreError::new(StoreErrorKind::Protocol, "the script's reply has the wrong shape")
+        .after_sending()
 }

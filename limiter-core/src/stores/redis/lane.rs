@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use redis::{RedisError, RedisResult, Value};
-use tokio::sync::{mpsc, oneshot};
+use redis::{RedisResult, Value};
+use tokio::sync::mpsc;
 
-use super::batch::{Batch, Readings, SOURCE, Steps};
+use super::batch::{Batch, SOURCE};
 use super::connection::{Connection, MOST_CALLS};
 use super::error::{StoreError, StoreErrorKind};
 use super::health::Health;
-use super::key::Slot;
+use super::job::{Answer, Job, Output, Redirect, Route, Work};
 use super::stopwatch::Stopwatch;
 
 /// The most requests that wait in a lane, and as many again in its inbox.
@@ -32,49 +32,6 @@ const URGENT_DEPTH: usize = 32;
 /// Timeouts in a row after which the connection is taken for dead, even if the server is not.
 const TIMEOUTS_BEFORE_REDIAL: u32 = 2;
 
-pub(super) struct Job {
-    pub(super) steps: Steps,
-    pub(super) route: Route,
-    /// Taken when answered.
-    pub(super) reply: Option<oneshot::Sender<Answer>>,
-}
-
-/// What a cluster needs to know of a job.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Route {
-    pub(super) slot: Slot,
-    /// Its slot may be moving, so it shares its call with no other keys.
-    pub(super) alone: bool,
-    pub(super) asking: bool,
-}
-
-pub(super) enum Answer {
-    Done(Result<Readings, StoreError>),
-    /// The job did not run.
-    Elsewhere(Box<(Steps, Redirect)>),
-}
-
-#[derive(Debug, Clone)]
-pub(super) enum Redirect {
-    Moved { host: String, port: u16 },
-    Ask { host: String, port: u16 },
-    TryAgain,
-}
-
-impl Redirect {
-    fn of(error: &RedisError) -> Option<Self> {
-        let target = || {
-            let (host, port) = error.redirect_node()?.0.rsplit_once(':')?;
-            Some((host.to_owned(), port.parse().ok()?))
-        };
-        match error.code()? {
-            "MOVED" => target().map(|(host, port)| Self::Moved { host, port }),
-            "ASK" => target().map(|(host, port)| Self::Ask { host, port }),
-            code => (code == "TRYAGAIN").then_some(Self::TryAgain),
-        }
-    }
-}
-
 struct Waiter {
     job: Job,
     /// On the lane's [`Stopwatch`].
@@ -87,14 +44,15 @@ impl Waiter {
         self.job.reply.take().map(|reply| reply.send(answer));
     }
 
-    fn answer(&mut self, result: Result<Readings, StoreError>) {
+    fn answer(&mut self, result: Result<Output, StoreError>) {
         self.send(Answer::Done(result));
     }
 }
 
 struct Flight {
     waiters: Vec<Waiter>,
-    batch: Batch,
+    /// `None` for one script call.
+    batch: Option<Batch>,
     reply: BoxFuture<'static, RedisResult<Value>>,
     sent: Instant,
     deadline: Duration,
@@ -117,13 +75,21 @@ pub(super) struct Lane {
     link: Link,
     /// The server has said that it lacks the script.
     send_source: bool,
+    /// Calls are many and small: scripts go one by one, and a cluster takes one slot per call.
+    small_calls: bool,
     watch: Stopwatch,
 }
 
 impl Lane {
     /// Runs until `inbox` is closed and all is answered.
-    pub(super) async fn run(health: Arc<Health>, timeout: Duration, inbox: mpsc::Receiver<Job>) {
+    pub(super) async fn run(
+        health: Arc<Health>,
+        timeout: Duration,
+        inbox: mpsc::Receiver<Job>,
+        for_scripts: bool,
+    ) {
         let mut lane = Self {
+            small_calls: for_scripts || health.endpoint.in_cluster,
             health,
             timeout,
             inbox,
@@ -216,8 +182,7 @@ impl Lane {
             // The requests just answered run first, so that Redis works on their next call while the
             // next reply is handed out. A reply left unread must not be taken for a timeout.
             let in_time = self.next_deadline().is_some_and(|next| self.watch.elapsed < next);
-            if !unusable && in_time && !self.flights.is_empty() && !self.health.endpoint.in_cluster
-            {
+            if !unusable && in_time && !self.flights.is_empty() && !self.small_calls {
                 return cx.waker().wake_by_ref();
             }
         }
@@ -229,22 +194,28 @@ impl Lane {
     fn land(&mut self, flight: Flight, reply: RedisResult<Value>) {
         let Flight { mut waiters, batch, sent, .. } = flight;
         let error = match reply {
-            Ok(value) => match batch.readings(&value) {
-                Ok(readings) => {
-                    if let Link::Open { timeouts, .. } = &mut self.link {
-                        *timeouts = 0;
+            Ok(value) => {
+                let Some(batch) = &batch else {
+                    self.answered(sent);
+                    return waiters[0].answer(Ok(Output::Value(value)));
+                };
+                match batch.readings(&value) {
+                    Ok(readings) => {
+                        self.answered(sent);
+                        let answers = readings.map(|readings| Ok(Output::Readings(readings)));
+                        return waiters
+                            .iter_mut()
+                            .zip(answers)
+                            .for_each(|(w, answer)| w.answer(answer));
                     }
-                    self.health.answered();
-                    self.health
-                        .latency
-                        .record(self.watch.last_poll.saturating_duration_since(sent));
-                    self.watch.saw_reply();
-                    return waiters.iter_mut().zip(readings).for_each(|(w, r)| w.answer(Ok(r)));
+                    Err(error) => error,
                 }
-                Err(error) => error,
-            },
+            }
             Err(error) if error.code() == Some("NOSCRIPT") => {
-                self.send_source = true;
+                match &mut waiters[0].job.work {
+                    Work::Steps(_) => self.send_source = true,
+                    Work::Script(call) => call.with_source = true,
+                }
                 self.queue.extend(waiters);
                 return self.queue.make_contiguous().sort_by_key(|waiter| waiter.deadline);
             }
@@ -254,23 +225,37 @@ impl Lane {
             {
                 // Redis 6.2 says ASK when only some keys have moved, and following it would create
                 // the others a second time.
-                let mut keys = waiters.iter().flat_map(|w| &w.job.steps).map(|step| &step.key);
+                let mut keys = waiters.iter().flat_map(|waiter| waiter.job.work.keys());
                 let several = keys.next().is_some_and(|first| keys.any(|key| key != first));
+                drop(keys);
                 let to = if several && matches!(to, Redirect::Ask { .. }) {
                     Redirect::TryAgain
                 } else {
                     to
                 };
                 return waiters.iter_mut().for_each(|waiter| {
-                    let steps = std::mem::take(&mut waiter.job.steps);
-                    waiter.send(Answer::Elsewhere(Box::new((steps, to.clone()))));
+                    let work =
+                        std::mem::replace(&mut waiter.job.work, Work::Steps(Default::default()));
+                    waiter.send(Answer::Elsewhere(Box::new((work, to.clone()))));
                 });
             }
             Err(error) => StoreError::from_redis(&error),
         };
-        self.health.failed(&error, sent);
+        // A cache's own error, such as a missing permission, must not take the limits off Redis.
+        if batch.is_some() || error.may_be_chance() {
+            self.health.failed(&error, sent);
+        }
         let error = error.after_sending();
         waiters.iter_mut().for_each(|waiter| waiter.answer(Err(error.clone())));
+    }
+
+    fn answered(&mut self, sent: Instant) {
+        if let Link::Open { timeouts, .. } = &mut self.link {
+            *timeouts = 0;
+        }
+        self.health.answered();
+        self.health.latency.record(self.watch.last_poll.saturating_duration_since(sent));
+        self.watch.saw_reply();
     }
 
     /// A request gives up at its own deadline; a call counts against the server only after a whole
@@ -319,8 +304,7 @@ impl Lane {
         let urgent =
             |oldest: &Waiter| oldest.deadline <= self.watch.elapsed + self.timeout * 19 / 20;
         let depth = match self.queue.front() {
-            // A cluster takes one slot per call, so its calls are many and small.
-            _ if self.health.endpoint.in_cluster => MOST_CALLS,
+            _ if self.small_calls => MOST_CALLS,
             Some(oldest) if urgent(oldest) => URGENT_DEPTH,
             _ => DEPTH,
         };
@@ -334,7 +318,13 @@ impl Lane {
         for (route, batch, waiters) in
             next_calls(&mut self.queue, depth.saturating_sub(before), size)
         {
-            let command = batch.command(std::mem::take(&mut self.send_source).then_some(SOURCE));
+            let (command, batch) = match &waiters[0].job.work {
+                Work::Steps(_) => (
+                    batch.command(std::mem::take(&mut self.send_source).then_some(SOURCE)),
+                    Some(batch),
+                ),
+                Work::Script(call) => (call.command(), None),
+            };
             let mut reply = match route.asking {
                 true => connection.send_asking(command).boxed(),
                 false => connection.send(command).boxed(),
@@ -365,7 +355,7 @@ impl Lane {
     }
 }
 
-/// Packs the oldest requests into at most `most` calls.
+/// Packs the oldest requests into at most `most` calls, each of 1 to `size` requests.
 fn next_calls(
     queue: &mut VecDeque<Waiter>,
     most: usize,
@@ -373,22 +363,25 @@ fn next_calls(
 ) -> Vec<(Route, Batch, Vec<Waiter>)> {
     let mut calls: Vec<(Route, Batch, Vec<Waiter>)> = Vec::new();
     while let Some(waiter) = queue.pop_front() {
-        let Job { steps, route, reply } = &waiter.job;
+        let Job { work, route, reply } = &waiter.job;
         // A request that has left is not charged.
         if reply.as_ref().is_none_or(|reply| reply.is_closed()) {
             continue;
         }
-        let latest = calls.iter().rposition(|(own, ..)| own == route && !route.alone);
-        let index = latest
-            .filter(|index| calls[*index].2.len() < size && calls[*index].1.has_room_for(steps))
-            .unwrap_or(calls.len());
+        let steps = if let Work::Steps(steps) = work { Some(steps) } else { None };
+        let shared = steps.filter(|_| !route.alone).and_then(|steps| {
+            let latest = calls.iter().rposition(|(own, ..)| own == route)?;
+            let (_, batch, waiters) = &calls[latest];
+            (waiters.len() < size && batch.has_room_for(steps)).then_some(latest)
+        });
+        let index = shared.unwrap_or(calls.len());
         if index == most {
             queue.push_front(waiter);
             break;
         } else if index == calls.len() {
             calls.push((*route, Batch::default(), Vec::new()));
         }
-        calls[index].1.push(steps);
+        steps.inspect(|steps| calls[index].1.push(steps));
         calls[index].2.push(waiter);
     }
     calls

@@ -7,9 +7,11 @@ mod dispatch;
 mod error;
 mod fleet;
 mod health;
+mod job;
 mod key;
 mod lane;
 mod node;
+mod script;
 #[cfg(test)]
 mod script_tests;
 mod stopwatch;
@@ -32,6 +34,7 @@ use self::error::{StoreError, StoreErrorKind};
 use self::fleet::Census;
 pub(crate) use self::fleet::Fleet;
 pub(crate) use self::key::{EncodedKey, StoredKey};
+pub(crate) use self::script::Script;
 use self::topology::Topology;
 use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
@@ -104,6 +107,11 @@ impl Redis {
         let down =
             self.0.topology.masters().into_iter().find_map(|shard| shard.node.health.check().err());
         down.or_else(|| self.0.topology.owner(Default::default())?.err())
+    }
+
+    /// The runtime that outlives the app's own.
+    pub(crate) fn background(&self) -> &Handle {
+        &self.0.background
     }
 
     /// The caller's runtime if it has one.

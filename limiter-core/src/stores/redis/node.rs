@@ -10,11 +10,12 @@ use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Mutex, mpsc, oneshot};
 
-use super::batch::{Batch, SOURCE, Steps};
+use super::batch::{Batch, SOURCE};
 use super::connection::{Connection, Endpoint};
 use super::error::{StoreError, StoreErrorKind};
 use super::health::Health;
-use super::lane::{Answer, Job, Lane, MOST_WAITING, Route, queue_full};
+use super::job::{Answer, Job, Route, Work};
+use super::lane::{Lane, MOST_WAITING, queue_full};
 
 /// How long dials and probes may take. No request waits for them beyond its own `timeout`, so they
 /// can afford to outlast a slow server instead of storming it with new connections.
@@ -25,7 +26,8 @@ pub(super) fn patience(timeout: Duration) -> Duration {
 pub(super) struct Node {
     pub(super) health: Arc<Health>,
     timeout: Duration,
-    lanes: DashMap<runtime::Id, mpsc::Sender<Job>, ahash::RandomState>,
+    /// Scripts have lanes of their own, so that a large value holds up no rate limit.
+    lanes: DashMap<(runtime::Id, bool), mpsc::Sender<Job>, ahash::RandomState>,
     /// The background runtime's connection.
     control: Mutex<Option<Connection>>,
 }
@@ -36,16 +38,16 @@ impl Node {
         Self { health, timeout, lanes: DashMap::default(), control: Mutex::default() }
     }
 
-    /// Queues `steps` at once on the lane of `runtime`.
+    /// Queues `work` at once on the lane of `runtime`.
     pub(super) fn submit(
         &self,
         runtime: &Handle,
-        steps: Steps,
+        work: Work,
         route: Route,
     ) -> impl Future<Output = Answer> + use<> {
         let queued = self.health.check().and_then(|()| {
             let (reply, answer) = oneshot::channel();
-            self.enqueue(runtime, Job { steps, route, reply: Some(reply) }).map(|()| answer)
+            self.enqueue(runtime, Job { work, route, reply: Some(reply) }).map(|()| answer)
         });
         async move {
             let stopped = |_| {
@@ -57,21 +59,23 @@ impl Node {
     }
 
     fn enqueue(&self, runtime: &Handle, job: Job) -> Result<(), StoreError> {
-        let lane = self.lanes.get(&runtime.id()).unwrap_or_else(|| {
+        let for_scripts = matches!(job.work, Work::Script(_));
+        let id = (runtime.id(), for_scripts);
+        let lane = self.lanes.get(&id).unwrap_or_else(|| {
             self.lanes.retain(|_, lane| !lane.is_closed());
             let start = || {
                 let (lane, inbox) = mpsc::channel(MOST_WAITING);
-                runtime.spawn(Lane::run(self.health.clone(), self.timeout, inbox));
+                runtime.spawn(Lane::run(self.health.clone(), self.timeout, inbox, for_scripts));
                 lane
             };
-            self.lanes.entry(runtime.id()).or_insert_with(start).downgrade()
+            self.lanes.entry(id).or_insert_with(start).downgrade()
         });
         let sent = lane.try_send(job);
         drop(lane);
         sent.map_err(|error| match error {
             TrySendError::Full(_) => queue_full(),
             TrySendError::Closed(_) => {
-                self.lanes.remove_if(&runtime.id(), |_, lane| lane.is_closed());
+                self.lanes.remove_if(&id, |_, lane| lane.is_closed());
                 self.health.endpoint.disconnected()
             }
         })

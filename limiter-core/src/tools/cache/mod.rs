@@ -1,0 +1,314 @@
+//! A cache that keeps its misses from reaching the database all at once.
+
+mod budget;
+mod builder;
+mod entry;
+#[cfg(feature = "redis")]
+mod fleet;
+mod flight;
+#[cfg(feature = "redis")]
+mod remote;
+mod warm;
+
+use std::error::Error;
+use std::fmt;
+use std::hash::Hash;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::time::Duration;
+
+use dashmap::DashMap;
+use futures_util::future::{BoxFuture, Either, select};
+use metrics::{Counter, counter};
+use quick_cache::UnitWeighter;
+
+use self::budget::Budget;
+pub use self::builder::CacheBuilder;
+use self::entry::{Entry, Timing};
+use self::flight::{Arrivals, Boarding, Landing};
+pub use self::warm::WarmUp;
+use super::filter::Filter;
+use crate::decisions::slots::Priority;
+use crate::values::refusal::{Reason, Refusal};
+use crate::values::store_error::StoreError;
+use crate::values::time::{Clock, Moment};
+
+/// Why a [`Cache`] gave no value, or could not change one.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum CacheError {
+    /// The budget or the backend turned the load away, or the deadline passed.
+    /// [`Gate::reply`](crate::Gate::reply) makes it a 503 or a 504.
+    #[error(transparent)]
+    Refused(Refusal),
+    /// The loader's own error, shared among all who waited for it.
+    #[error("the load failed: {0}")]
+    Load(Arc<dyn Error + Send + Sync>),
+    /// This caller's loader panicked.
+    #[error("the load panicked")]
+    Panicked,
+    /// The value is too large for Redis, or cannot be serialized.
+    #[error("the value cannot be stored: {0}")]
+    Value(String),
+    /// A set or an invalidation may not have reached Redis.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+impl CacheError {
+    fn late() -> Self {
+        Self::Refused(Refusal::new(Reason::Timeout))
+    }
+}
+
+/// Values by key, in memory and optionally in Redis, loaded once however many ask. Clones share it.
+///
+/// A hit clones the value, so put a large one in an `Arc`.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// use std::time::Duration;
+/// use limiter_core::Cache;
+///
+/// let names = Cache::builder("names", Duration::from_secs(60)).build()?;
+/// let name = names.get_or_load(7, async |id| std::io::Result::Ok(Some(format!("user {id}")))).await?;
+/// assert_eq!(name.as_deref(), Some("user 7"));
+/// # Ok(()) }
+/// ```
+pub struct Cache<K, V>(Arc<Inner<K, V>>);
+
+type FilterCheck<K> = for<'a> fn(&'a Filter, &'a K) -> BoxFuture<'a, bool>;
+
+struct Inner<K, V> {
+    name: Arc<str>,
+    entries: quick_cache::sync::Cache<K, Entry<V>, UnitWeighter, ahash::RandomState>,
+    /// Every change to `entries` is made under this map's lock for the key.
+    flights: DashMap<K, Arrivals<V>, ahash::RandomState>,
+    in_flight: AtomicUsize,
+    timing: Timing,
+    budget: Budget,
+    filter: Option<(Filter, FilterCheck<K>)>,
+    #[cfg(feature = "redis")]
+    remote: Option<remote::Remote<K, V>>,
+    counters: Counters,
+    clock: Clock,
+}
+
+struct Counters {
+    fresh: Counter,
+    stale: Counter,
+    filtered: Counter,
+    missed: Counter,
+    loaded: Counter,
+    failed: Counter,
+    refused: Counter,
+}
+
+impl Counters {
+    fn new(name: &Arc<str>) -> Self {
+        let of = |metric: &'static str, outcome: &'static str| counter!(metric, "cache" => name.clone(), "outcome" => outcome);
+        let [fresh, stale, filtered, missed] =
+            ["fresh", "stale", "filtered", "miss"].map(|o| of("limiter_cache_gets_total", o));
+        let [loaded, failed, refused] =
+            ["loaded", "failed", "refused"].map(|o| of("limiter_cache_loads_total", o));
+        Self { fresh, stale, filtered, missed, loaded, failed, refused }
+    }
+
+    fn count_load<T>(&self, result: &Result<T, CacheError>) {
+        match result {
+            Ok(_) => &self.loaded,
+            Err(CacheError::Refused(_)) => &self.refused,
+            Err(_) => &self.failed,
+        }
+        .increment(1);
+    }
+}
+
+impl<K: Hash + Eq + Clone, V: Clone> Inner<K, V> {
+    /// Whether the entry may be used without asking Redis.
+    #[inline]
+    fn is_trusted(&self, entry: &Entry<V>, now: Moment) -> bool {
+        #[cfg(feature = "redis")]
+        if self.remote.as_ref().is_some_and(|remote| !remote.is_current(entry.version)) {
+            return false;
+        }
+        now < entry.recheck_at
+    }
+
+    #[inline]
+    fn is_fresh(&self, entry: &Entry<V>, now: Moment) -> bool {
+        now < entry.fresh_until && self.is_trusted(entry, now)
+    }
+
+    /// An entry that did not come from Redis.
+    fn new_entry(&self, #[allow(unused)] key: &K, value: Option<V>) -> Entry<V> {
+        let (life, now) = (self.timing.lifetimes(value.is_some()), self.clock.now());
+        let entry = self.timing.entry(value, life, now);
+        #[cfg(feature = "redis")]
+        if let Some(remote) = &self.remote {
+            return Entry {
+                version: remote.version(&remote.names(key)),
+                recheck_at: now + remote.recheck_after,
+                ..entry
+            };
+        }
+        entry
+    }
+
+    /// Sets or removes the entry in memory, and cuts off the key's flight so that it stores nothing.
+    fn overtake(&self, key: &K, entry: Option<Entry<V>>) {
+        let flight = self.flights.entry(key.clone());
+        match entry {
+            Some(entry) => self.entries.insert(key.clone(), entry),
+            None => drop(self.entries.remove(key)),
+        }
+        if let dashmap::Entry::Occupied(flight) = flight {
+            flight.remove();
+        }
+    }
+}
+
+impl<K, V> Cache<K, V>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    V: Clone + Send + Sync + 'static,
+{
+    /// Starts a cache whose values are fresh for `fresh_for`. `name` goes into Redis keys and metrics.
+    pub fn builder(name: &str, fresh_for: Duration) -> CacheBuilder<K, V> {
+        CacheBuilder::new(name, fresh_for)
+    }
+
+    /// The key's value, from the cache or else from `loader`; `None` if there is no such thing.
+    ///
+    /// One loader runs per key, in a Tokio task of its own, and everyone who asks meanwhile gets its
+    /// result. A stale value is returned at once, while `loader` refreshes it.
+    ///
+    /// # Errors
+    ///
+    /// If there is no value to stand in, and the load fails, is refused or passes the deadline.
+    #[inline]
+    pub async fn get_or_load<L, F, E>(&self, key: K, loader: L) -> Result<Option<V>, CacheError>
+    where
+        L: FnOnce(K) -> F + Send + 'static,
+        F: Future<Output = Result<Option<V>, E>> + Send + 'static,
+        E: Into<Box<dyn Error + Send + Sync>> + Send + 'static,
+    {
+        let (cache, now) = (&self.0, self.0.clock.now());
+        match cache.entries.get(&key) {
+            Some(entry) if cache.is_fresh(&entry, now) => {
+                cache.counters.fresh.increment(1);
+                return Ok(entry.value);
+            }
+            Some(entry) if now < entry.kept_until && cache.is_trusted(&entry, now) => {
+                cache.counters.stale.increment(1);
+                if now >= entry.reload_at
+                    && !cache.budget.is_spent(now)
+                    && let Ok(Boarding::Lead(flight)) = cache.board(&key, Priority::Low)
+                {
+                    tokio::spawn(flight.fly(loader));
+                }
+                return Ok(entry.value);
+            }
+            _ => {}
+        }
+        Box::pin(self.miss(key, loader, now)).await
+    }
+
+    async fn miss<L, F, E>(&self, key: K, loader: L, began: Moment) -> Result<Option<V>, CacheError>
+    where
+        L: FnOnce(K) -> F + Send + 'static,
+        F: Future<Output = Result<Option<V>, E>> + Send + 'static,
+        E: Into<Box<dyn Error + Send + Sync>> + Send + 'static,
+    {
+        let cache = &self.0;
+        if let Some((filter, might_contain)) = &cache.filter
+            && !cache.entries.contains_key(&key)
+            && !might_contain(filter, &key).await
+        {
+            cache.counters.filtered.increment(1);
+            return Ok(None);
+        }
+        cache.counters.missed.increment(1);
+        let landed = async |mut arrivals: Arrivals<V>| {
+            arrivals.wait_for(Option::is_some).await.ok()?.clone()
+        };
+        let value = async {
+            let flight = loop {
+                match cache.board(&key, Priority::High)? {
+                    Boarding::Lead(flight) => break flight,
+                    // If another's load comes to nothing, this caller tries its own.
+                    Boarding::Join(arrivals) => match landed(arrivals).await {
+                        Some(Landing::Done(result)) => return result,
+                        _ => tokio::task::yield_now().await,
+                    },
+                }
+            };
+            let arrivals = flight.arrivals.clone();
+            tokio::spawn(flight.fly(loader));
+            match landed(arrivals).await {
+                Some(Landing::Done(result)) => result,
+                Some(Landing::Overtaken(value)) => Ok(value),
+                // It was answered with a stale value, and went on as a refresh.
+                Some(Landing::Skipped) => {
+                    cache.entries.get(&key).map(|entry| entry.value).ok_or_else(CacheError::late)
+                }
+                None => Err(CacheError::Panicked),
+            }
+        };
+        match select(pin!(value), pin!(cache.clock.timer(began + cache.timing.deadline))).await {
+            Either::Left((result, _)) => result,
+            Either::Right(_) => Err(CacheError::late()),
+        }
+    }
+
+    /// Replaces the key's value. A load that began earlier stores nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the value is too large, or Redis is away. Other replicas may then keep the old one.
+    pub async fn set(&self, key: K, value: V) -> Result<(), CacheError> {
+        #[cfg(feature = "redis")]
+        if let Some(remote) = &self.0.remote {
+            let bytes = remote.encode(Some(&value))?.unwrap_or_default();
+            let changed = remote
+                .change(&remote.names(&key), Some((bytes, self.0.timing.lifetimes(true))))
+                .await;
+            // Of two sets at once Redis picks the winner, so the next get reads it from there.
+            self.0.overtake(&key, changed.is_err().then(|| self.0.new_entry(&key, Some(value))));
+            return Ok(changed?);
+        }
+        self.0.overtake(&key, Some(self.0.new_entry(&key, Some(value))));
+        Ok(())
+    }
+
+    /// Forgets the key's value, or that it was not found. Call it after the database has committed.
+    /// A load that began earlier stores nothing.
+    ///
+    /// # Errors
+    ///
+    /// If Redis is away. It may then keep the old value, so try again.
+    pub async fn invalidate(&self, key: &K) -> Result<(), CacheError> {
+        self.0.overtake(key, None);
+        #[cfg(feature = "redis")]
+        if let Some(remote) = &self.0.remote {
+            let changed = remote.change(&remote.names(key), None).await;
+            // A get meanwhile may have fetched the old value again.
+            self.0.overtake(key, None);
+            changed?;
+        }
+        Ok(())
+    }
+}
+
+impl<K, V> Clone for Cache<K, V> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<K, V> fmt::Debug for Cache<K, V> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cache").field(&self.0.name).finish()
+    }
+}

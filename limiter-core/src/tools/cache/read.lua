@@ -1,0 +1,8 @@
+-- Reads the entry KEYS[1]: a kind, the millisecond until which it is fresh, then the value.
+-- Reply: nil, or the kind, the milliseconds that it stays fresh and stays at all, and the value.
+local entry = redis.pcall('GET', KEYS[1])
+if type(entry) ~= 'string' or #entry < 8 then return false end
+local kind, fresh_until = struct.unpack('<BI7', entry)
+local time = redis.call('TIME')
+local fresh = math.max(fresh_until - time[1] * 1000 - math.floor(time[2] / 1000), 0)
+return { kind, fresh, math.max(redis.call('PTTL', KEYS[1]), 0), string.sub(entry, 9) }
