@@ -1,0 +1,172 @@
+//! `Lock`, with holders that are cancelled, cut off and killed.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use limiter_core::{Lock, LockGuard, Redis};
+use limiter_testkit::{Fault, FaultProxy, RedisServer, eventually_async, redis};
+use tokio::time::{sleep, timeout};
+
+use crate::deployment::{Deployment, connect, store};
+use crate::support::*;
+
+/// Leaves out the fencing counters.
+const LOCKS: &str = "shop:v1:lock:jobs:*}";
+
+on_server_and_cluster!(
+    holders_take_turns_with_rising_fencing_numbers,
+    a_lock_outlives_its_lease_until_its_holder_is_killed,
+    a_holder_whose_lock_was_taken_away_is_told_and_releases_nothing,
+);
+
+fn lock(redis: &Redis, lease: Duration) -> Lock {
+    Lock::new(redis, "jobs").unwrap().lease(lease).unwrap()
+}
+
+async fn hold(lock: &Lock) -> LockGuard {
+    lock.acquire("report", PATIENCE).await.unwrap().expect("the lock comes free")
+}
+
+async fn is_taken(lock: &Lock) -> bool {
+    lock.try_acquire("report").await.unwrap().is_none()
+}
+
+fn behind_proxy() -> (Deployment, FaultProxy) {
+    let redis = Deployment::server();
+    let proxy = FaultProxy::start(redis.masters()[0].addr());
+    (redis, proxy)
+}
+
+fn start_recording(server: &RedisServer) {
+    server.run("CONFIG SET slowlog-log-slower-than 0");
+    server.run("SLOWLOG RESET");
+}
+
+/// The scripts that have run on locks, the latest first.
+fn recorded(server: &RedisServer) -> Vec<Vec<String>> {
+    let entries: Vec<Vec<redis::Value>> = server.query("SLOWLOG GET 128");
+    let words =
+        |entry: &Vec<redis::Value>| redis::from_redis_value_ref::<Vec<String>>(&entry[3]).ok();
+    let on_lock = |words: &Vec<String>| {
+        words[0].starts_with("EVAL") && words.concat().contains(":lock:jobs:")
+    };
+    entries.iter().filter_map(words).filter(on_lock).collect()
+}
+
+async fn holders_take_turns_with_rising_fencing_numbers(redis: Deployment) {
+    let (inside, fence) = (Cell::new(false), Cell::new(0));
+    let replica = async |_| {
+        let lock = lock(&redis.connect().await, HOUR);
+        for _ in 0..20 {
+            let guard = hold(&lock).await;
+            assert!(!inside.replace(true) && fence.replace(guard.fence()) < guard.fence());
+            assert!(is_taken(&lock).await);
+            inside.set(false);
+            assert!(guard.release().await.unwrap());
+        }
+    };
+    join_all((0..4).map(replica)).await;
+}
+
+async fn a_lock_outlives_its_lease_until_its_holder_is_killed(redis: Deployment) {
+    let lock = lock(&redis.connect().await, 2 * SECOND);
+    if redis.is_in_victim() {
+        let _guard = hold(&lock).await;
+        return sleep(PATIENCE).await;
+    }
+    let victim = redis.start_victim();
+    redis.until_keys(LOCKS, 1).await;
+    assert!(lock.acquire("report", ms(2_500)).await.unwrap().is_none());
+    assert!(lock.try_acquire("another").await.unwrap().is_some());
+    drop(victim);
+    assert!(!hold(&lock).await.is_lost());
+}
+
+async fn a_holder_whose_lock_was_taken_away_is_told_and_releases_nothing(redis: Deployment) {
+    let (a, b) = (lock(&redis.connect().await, 2 * SECOND), lock(&redis.connect().await, HOUR));
+    let old = hold(&a).await;
+    redis.masters().iter().for_each(|node| node.run("FLUSHALL"));
+    let new = hold(&b).await;
+    assert!(new.fence() > old.fence(), "even though the counter was lost");
+    timeout(PATIENCE, old.lost()).await.unwrap();
+    assert!(!old.release().await.unwrap());
+    assert!(new.release().await.unwrap());
+}
+
+#[tokio::test]
+async fn an_acquire_dropped_before_its_reply_leaves_the_lock_free() {
+    let (redis, proxy) = behind_proxy();
+    let lock = lock(&connect(store(proxy.url())).await, 3 * SECOND);
+    hold(&lock).await.release().await.unwrap();
+    proxy.set(Fault::Delay(ms(500)));
+    let mut acquire = Box::pin(lock.try_acquire("report"));
+    assert!(acquire.as_mut().now_or_never().is_none());
+    redis.until_keys(LOCKS, 1).await;
+    drop(acquire);
+    redis.until_keys(LOCKS, 0).await;
+}
+
+#[tokio::test]
+async fn quick_and_cancelled_rounds_leave_no_lock_and_no_renewal() {
+    let (redis, lease) = (Deployment::server(), ms(600));
+    let lock = lock(&redis.connect().await, lease);
+    for round in 0..1_000 {
+        match round % 3 {
+            0 => drop(lock.try_acquire(round).now_or_never()),
+            _ => drop(lock.try_acquire(round).await.unwrap().unwrap()),
+        }
+    }
+    redis.until_keys(LOCKS, 0).await;
+    let silent_for_a_lease = async || {
+        start_recording(&redis.masters()[0]);
+        sleep(lease).await;
+        recorded(&redis.masters()[0]).is_empty()
+    };
+    eventually_async("nothing is renewed", PATIENCE, silent_for_a_lease).await;
+    assert!(redis.keys(LOCKS).is_empty());
+}
+
+#[tokio::test]
+async fn a_renewal_that_times_out_is_tried_again() {
+    let (redis, proxy) = behind_proxy();
+    let guard = hold(&lock(&connect(store(proxy.url()).timeout(ms(300))).await, 4 * SECOND)).await;
+    // The first renewal is due after a third of the lease.
+    proxy.set(Fault::Silent);
+    assert!(timeout(ms(1_700), guard.lost()).await.is_err());
+    proxy.set(Fault::None);
+    assert!(timeout(3 * SECOND, guard.lost()).await.is_err(), "it is held past its first lease");
+    assert!(is_taken(&lock(&redis.connect().await, HOUR)).await);
+}
+
+#[tokio::test]
+async fn a_holder_that_is_cut_off_is_told_before_another_acquires() {
+    let (redis, proxy) = behind_proxy();
+    let (a, b) =
+        (lock(&connect(store(proxy.url())).await, SECOND), lock(&redis.connect().await, HOUR));
+    let old = hold(&a).await;
+    proxy.set(Fault::StopReading);
+    let new = hold(&b).await;
+    assert!(old.is_lost() && new.fence() > old.fence());
+    timeout(PATIENCE, old.lost()).await.unwrap();
+    proxy.set(Fault::None);
+    assert!(!matches!(old.release().await, Ok(true)));
+    eventually_async("it is back", PATIENCE, async || a.try_acquire("another").await.is_ok()).await;
+    assert!(is_taken(&a).await);
+    assert!(new.release().await.unwrap());
+}
+
+#[tokio::test]
+async fn an_acquire_delivered_twice_is_undone_by_one_release() {
+    let redis = Deployment::server();
+    let (server, lock) = (&redis.masters()[0], lock(&redis.connect().await, HOUR));
+    hold(&lock).await.release().await.unwrap();
+    start_recording(server);
+    let guard = hold(&lock).await;
+    let acquire = recorded(server).remove(0);
+    let again = redis::cmd(&acquire[0]).arg(&acquire[1..]).query(&mut server.connection());
+    assert_eq!(again, Ok(guard.fence()));
+    assert!(guard.release().await.unwrap());
+    assert!(!is_taken(&lock).await);
+}
