@@ -22,4 +22,5 @@ pages! {
     operations "../../docs/operations.md"
     degrading "../../docs/degrading.md"
     redis "../../docs/redis.md"
+    filters "../../docs/filters.md"
 }

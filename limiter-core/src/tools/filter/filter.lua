@@ -94,8 +94,9 @@ local function insert(t, id)
   return false
 end
 
+-- The token stays, to tell an earlier rebuild that it was overtaken.
 local function end_rebuild()
-  call('HDEL', STATE, 'token', 'began', 'began_on', 'next')
+  call('HDEL', STATE, 'began', 'began_on', 'next')
   call('DEL', NEXT)
   call('ZREM', JOURNAL, WITNESS)
 end
@@ -108,7 +109,7 @@ end
 local function obstacle(token)
   local holder, began_on = unpack(call('HMGET', STATE, 'token', 'began_on'))
   if holder and holder ~= token then return { 'superseded', 0 } end
-  if not holder or began_on ~= server() or not call('ZSCORE', JOURNAL, WITNESS) then return { 'interrupted', 0 } end
+  if not began_on or began_on ~= server() or not call('ZSCORE', JOURNAL, WITNESS) then return { 'interrupted', 0 } end
 end
 
 local operation = ARGV[1]
