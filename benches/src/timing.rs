@@ -43,6 +43,26 @@ impl Contender {
         Self { name, turn: Box::new(move || take_turn_together(name, &mut batches)) }
     }
 
+    /// Like [`Self::on_threads`], for operations that tell whether their verdict was right.
+    pub(crate) fn awaiting(
+        name: &'static str,
+        calls: impl Iterator<Item = impl AsyncFnMut() -> bool + Send + 'static>,
+    ) -> Self {
+        let batches = calls.map(|mut call| {
+            let runtime = runtime();
+            move || {
+                runtime.block_on(async {
+                    let mut right = 0;
+                    for _ in 0..BATCH {
+                        right += usize::from(call().await);
+                    }
+                    right
+                })
+            }
+        });
+        Self::on_threads(name, batches)
+    }
+
     fn turn(&mut self) -> f64 {
         (self.turn)()
     }

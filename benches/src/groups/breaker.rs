@@ -12,7 +12,7 @@ use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_resilience_circuitbreaker::CircuitBreakerLayer;
 
 use crate::row::{OURS, Row, Score, Target, Unit};
-use crate::timing::{self, BATCH, Contender};
+use crate::timing::{self, Contender};
 
 pub(super) fn rows() -> Vec<Row> {
     vec![
@@ -60,17 +60,5 @@ fn contender(
     threads: usize,
     call: impl AsyncFnMut() -> bool + Clone + Send + 'static,
 ) -> Contender {
-    let batch = |_| {
-        let (runtime, mut call) = (timing::runtime(), call.clone());
-        move || {
-            runtime.block_on(async {
-                let mut succeeded = 0;
-                for _ in 0..BATCH {
-                    succeeded += usize::from(call().await);
-                }
-                succeeded
-            })
-        }
-    };
-    Contender::on_threads(name, (0..threads).map(batch))
+    Contender::awaiting(name, std::iter::repeat_n(call, threads))
 }

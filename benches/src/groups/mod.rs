@@ -3,6 +3,7 @@
 mod actix;
 mod api;
 mod breaker;
+mod cache;
 mod http;
 mod keyed;
 pub(crate) mod memory;
@@ -24,6 +25,7 @@ pub(crate) fn all(heap: &Path) -> impl IntoIterator<Item = Row> {
         api::rows(),
         breaker::rows(),
         redis::rows(),
+        cache::rows(),
     ]
     .into_iter()
     .flatten()

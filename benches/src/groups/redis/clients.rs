@@ -25,10 +25,13 @@ pub(super) const RATE_TIER: &str = "tower-rate-tier";
 pub(super) const RATE_TIER_PLAIN: &str = "tower-rate-tier, plain";
 pub(super) const FIXED_WINDOW: &str = "actix-extensible-rate-limit";
 
-pub(super) async fn limiter(server: &RedisServer, load: Load) -> RedisLimiter {
+pub(crate) fn store(server: &RedisServer) -> Redis {
     let config = StoreConfig::url(server.url(), "bench").on_outage(OnOutage::Refuse);
-    let redis = Redis::new(config).expect("a valid store");
-    RedisLimiter::new(&redis, "api", load.quota()).expect("a valid name")
+    Redis::new(config).expect("a valid store")
+}
+
+pub(super) async fn limiter(server: &RedisServer, load: Load) -> RedisLimiter {
+    RedisLimiter::new(&store(server), "api", load.quota()).expect("a valid name")
 }
 
 impl Client for RedisLimiter {
@@ -56,7 +59,7 @@ fn plain_storage(connection: MultiplexedConnection) -> RedisStorage<MultiplexedC
     RedisStorage::new(connection).plain_user_ids()
 }
 
-async fn multiplexed(server: &RedisServer) -> MultiplexedConnection {
+pub(crate) async fn multiplexed(server: &RedisServer) -> MultiplexedConnection {
     client(server).get_multiplexed_async_connection().await.expect("Redis answers")
 }
 

@@ -22,33 +22,40 @@ const TURN: Duration = Duration::from_millis(40);
 const STRIDE: usize = 64;
 
 #[derive(Clone, Copy)]
-pub(super) struct Work {
+pub(crate) struct Work {
     /// Tasks, each of which awaits one check after another.
-    pub(super) in_flight: usize,
-    pub(super) keys: u32,
-    pub(super) load: Load,
-    pub(super) threads: usize,
+    pub(crate) in_flight: usize,
+    pub(crate) keys: u32,
+    pub(in crate::groups) load: Load,
+    pub(crate) threads: usize,
 }
 
-/// A limiter that is connected to Redis.
-pub(super) trait Client: Send + Sync + 'static {
-    /// Whether the request may pass. Panics if Redis fails.
+impl Work {
+    pub(crate) fn keys(self) -> Keys<String> {
+        keys::texts(self.keys, 16)
+    }
+}
+
+/// A limiter, or another tool, that is connected to Redis.
+pub(crate) trait Client: Send + Sync + 'static {
+    /// Whether the request may pass or, for another tool, whether its answer was right. Panics if
+    /// Redis fails.
     fn admits(&self, key: &str) -> impl Future<Output = bool> + Send;
 }
 
 /// One crate in one set-up, on a runtime of its own.
-pub(super) struct Contender {
+pub(crate) struct Contender {
     name: &'static str,
     turn: Box<dyn FnMut() -> Tally>,
 }
 
 impl Contender {
-    pub(super) fn new<C: Client>(
+    pub(crate) fn new<C: Client>(
         name: &'static str,
         work: Work,
         connect: impl Future<Output = C>,
     ) -> Self {
-        let (runtime, keys) = (runtime(work.threads), keys::texts(work.keys, 16));
+        let (runtime, keys) = (runtime(work.threads), work.keys());
         let client = runtime.block_on(async {
             let client = connect.await;
             for key in keys.iter() {
@@ -129,7 +136,7 @@ struct Turn {
 }
 
 /// Each contender's time per decision: a turn's length divided by its decisions.
-pub(super) fn measure(server: &RedisServer, mut contenders: Vec<Contender>) -> Vec<Score> {
+pub(crate) fn measure(server: &RedisServer, mut contenders: Vec<Contender>) -> Vec<Score> {
     let turns = timing::alternate(&mut contenders, |contender| {
         let before = server.cpu_time();
         Turn { tally: (contender.turn)(), redis_cpu: server.cpu_time() - before }

@@ -1,7 +1,7 @@
 //! Decisions made by a real Redis on loopback.
 
-mod clients;
-mod drive;
+pub(super) mod clients;
+pub(super) mod drive;
 
 use limiter_testkit::RedisServer;
 

@@ -1,0 +1,62 @@
+//! The cache, its filters and the lock.
+
+mod filters;
+mod hits;
+mod shared;
+
+use std::time::Duration;
+
+use limiter_testkit::RedisServer;
+
+use super::Load;
+use super::redis::drive::{self, Contender, Work};
+use crate::keys;
+use crate::row::{Row, Score, Target, Unit};
+
+const KEYS: u32 = 10_000;
+/// Nothing expires while a row is measured.
+const FRESH_FOR: Duration = Duration::from_secs(3600);
+
+type Contenders = fn(&RedisServer, Work) -> Vec<Contender>;
+
+pub(super) fn rows() -> Vec<Row> {
+    let (integers, texts) = (|| keys::integers(KEYS), || keys::texts(KEYS, 32));
+    let mut rows = vec![
+        row("memory hit, 10,000 integers", Target::Ratio(2.0), move || {
+            hits::measure(&integers(), 1)
+        }),
+        row("memory hit, 10,000 texts", Target::None, move || hits::measure(&texts(), 1)),
+        row("memory hit, 10,000 integers, 2 threads", Target::None, move || {
+            hits::measure(&integers(), 2)
+        }),
+        row("memory hit, 10,000 texts, 2 threads", Target::None, move || {
+            hits::measure(&texts(), 2)
+        }),
+        row("memory Bloom filter", Target::None, filters::bloom),
+        row("memory cuckoo filter", Target::None, filters::cuckoo),
+    ];
+    let on_redis: [(_, Contenders); 4] = [
+        ("hit", shared::hits),
+        ("Bloom filter", filters::shared_bloom),
+        ("cuckoo filter", filters::shared_cuckoo),
+        ("lock and release", shared::locks),
+    ];
+    for (name, contenders) in on_redis {
+        for in_flight in [1, 256] {
+            let work = Work { in_flight, keys: KEYS, load: Load::ADMIT, threads: 1 };
+            rows.push(row(
+                &format!("Redis {name}, {in_flight} in flight"),
+                Target::None,
+                move || {
+                    let server = RedisServer::start();
+                    drive::measure(&server, contenders(&server, work))
+                },
+            ));
+        }
+    }
+    rows
+}
+
+fn row(name: &str, target: Target, measure: impl Fn() -> Vec<Score> + 'static) -> Row {
+    Row::new(format!("cache: {name}"), Unit::Nanoseconds, target, measure)
+}
