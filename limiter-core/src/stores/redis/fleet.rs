@@ -66,8 +66,10 @@ impl Census {
     pub(super) fn join(&self, stem: &str, assumed: u64) -> Arc<Fleet> {
         let mut fleets = self.fleets.lock();
         fleets.get(stem).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let key = format!("{stem}{TAG}");
-            let fleet = Arc::new(Fleet { key, size: assumed.into(), recent: Mutex::default() });
+            // Replicas that start together take a moment to see each other.
+            let (key, recent) =
+                (format!("{stem}{TAG}"), Mutex::new([assumed; BEATS_TO_SHRINK].into()));
+            let fleet = Arc::new(Fleet { key, size: assumed.into(), recent });
             fleets.insert(stem.to_owned(), Arc::downgrade(&fleet));
             self.joined.notify_one();
             fleet

@@ -10,7 +10,7 @@ use super::budget::{Budget, Rate};
 use super::entry::Timing;
 #[cfg(feature = "redis")]
 use super::remote::{Codec, Remote, RemoteConfig};
-use super::{Cache, Counters, FilterCheck, Inner};
+use super::{Cache, Counters, Inner, KeyFilter};
 use crate::decisions::breaker::require_span;
 use crate::tools::backend::{Backend, BackendConfig};
 use crate::tools::filter::Filter;
@@ -31,7 +31,7 @@ pub struct CacheBuilder<K, V> {
     capacity: usize,
     budget: Option<Quota>,
     backend: Option<Backend>,
-    filter: Option<(Filter, FilterCheck<K>)>,
+    filter: Option<KeyFilter<K>>,
     clock: Option<Clock>,
     #[cfg(feature = "redis")]
     redis: Option<(Redis, Codec<K, V>)>,
@@ -56,6 +56,7 @@ where
             spread: Duration::ZERO,
             retry_after: seconds(1),
             deadline: seconds(10),
+            recheck_after: Duration::MAX,
         };
         Self {
             name: name.to_owned(),
@@ -142,7 +143,13 @@ where
     where
         K: Key,
     {
-        Self { filter: Some((filter, |filter, key| Box::pin(filter.might_contain(key)))), ..self }
+        let filter = KeyFilter {
+            filter,
+            might_contain: |filter, key| Box::pin(filter.might_contain(key)),
+            // A filter that has lost an add says "maybe" from then on.
+            add: |filter, key| Box::pin(async move { _ = filter.add(key).await }),
+        };
+        Self { filter: Some(filter), ..self }
     }
 
     /// Default [`Clock::system`].
@@ -187,8 +194,12 @@ where
     /// # Errors
     ///
     /// If a setting is out of range, or a cache on Redis has a filter in memory.
-    pub fn build(self) -> Result<Cache<K, V>, ConfigError> {
+    pub fn build(#[allow(unused_mut)] mut self) -> Result<Cache<K, V>, ConfigError> {
         self.validate()?;
+        #[cfg(feature = "redis")]
+        if self.redis.is_some() {
+            self.timing.recheck_after = self.remote.recheck_after;
+        }
         let (name, clock) = (Arc::<str>::from(self.name), self.clock.unwrap_or_default());
         #[allow(unused_mut)]
         let mut rate = self.budget.map(|quota| Rate::Local(Limiter::single(quota, clock.clone())));
@@ -254,7 +265,7 @@ where
             require_span(self.remote.recheck_after, "recheck_after")?;
             let blind = "one in memory cannot see ids that other replicas create; use a shared one";
             require(
-                self.filter.as_ref().is_none_or(|(filter, _)| filter.is_shared()),
+                self.filter.as_ref().is_none_or(|own| own.filter.is_shared()),
                 "filter",
                 blind,
             )?;

@@ -31,6 +31,9 @@ pub(super) struct Entry<V> {
     pub(super) reload_at: Moment,
     /// From then on it has to be read from Redis again.
     pub(super) recheck_at: Moment,
+    /// When Redis or the loader last vouched for it.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
+    pub(super) verified_at: Moment,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(super) version: Version,
 }
@@ -48,6 +51,8 @@ pub(super) struct Timing {
     pub(super) spread: Duration,
     pub(super) retry_after: Duration,
     pub(super) deadline: Duration,
+    /// Unlimited without Redis.
+    pub(super) recheck_after: Duration,
 }
 
 impl Timing {
@@ -66,15 +71,22 @@ impl Timing {
         Lifetimes { fresh, kept: fresh.saturating_add(jittered(stale)) }
     }
 
-    pub(super) fn entry<V>(&self, value: Option<V>, life: Lifetimes, now: Moment) -> Entry<V> {
+    pub(super) fn entry<V>(
+        &self,
+        value: Option<V>,
+        life: Lifetimes,
+        version: Version,
+        now: Moment,
+    ) -> Entry<V> {
         let fresh_until = now + life.fresh;
         Entry {
             value,
             fresh_until,
             kept_until: now + life.kept,
             reload_at: fresh_until + self.spread.mul_f64(fastrand::f64()),
-            recheck_at: Moment(u64::MAX),
-            version: Version::default(),
+            recheck_at: now + self.recheck_after,
+            verified_at: now,
+            version,
         }
     }
 }

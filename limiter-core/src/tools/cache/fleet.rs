@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::time::Duration;
 
 use super::CacheError;
-use super::entry::{Entry, Lifetimes, Version};
+use super::entry::{Entry, Version};
 use super::flight::{Flight, Landing};
 use super::remote::{Names, Remote, Stored, TOMBSTONE};
 use crate::decisions::slots::Priority;
@@ -31,7 +31,7 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         let (guard, version) = match self.read_or_lock(remote, &names, &mut known).await {
             Ok(Next::Land(landing)) => return landing,
             Ok(Next::Load(guard, version)) => (guard, version),
-            Err(_) => return self.without_redis(remote, known, load).await,
+            Err(_) => return self.without_redis(known, load).await,
         };
         let value = match self.load(load).await {
             Ok(value) => value,
@@ -45,7 +45,9 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         match remote.store(&names, guard, bytes, life).await {
             Ok(false) => Landing::Overtaken(value),
             // If Redis has gone, this replica at least need not load it again.
-            Ok(true) | Err(_) => self.land(self.checked(remote, value, life, version)),
+            Ok(true) | Err(_) => {
+                self.land(self.cache.timing.entry(value, life, version, self.cache.clock.now()))
+            }
         }
     }
 
@@ -56,37 +58,59 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         names: &Names,
         known: &mut Option<Entry<V>>,
     ) -> Result<Next<V>, StoreError> {
-        let clock = &self.cache.clock;
-        let give_up = clock.now() + self.cache.timing.deadline;
+        let (clock, timing) = (&self.cache.clock, &self.cache.timing);
+        let give_up = clock.now() + timing.deadline;
         let (mut guard, mut pauses, mut awaited) = (None, pauses(), self.priority != Priority::Low);
         loop {
             let version = remote.version(names);
-            match remote.read(names).await? {
-                Stored::Value(value, life) => {
-                    let mut entry = self.checked(remote, value, life, version);
+            let stored = remote.read(names).await?;
+            let now = clock.now();
+            let mut may_serve = true;
+            *known = match (stored, known.take()) {
+                (Stored::Value(value, life), old) => {
+                    let entry = timing.entry(value, life, version, now);
                     if !life.fresh.is_zero() {
                         return Ok(Next::Land(self.land(entry)));
                     }
                     // This replica's turn to reload it was settled when it was fresh.
-                    entry.reload_at =
-                        known.as_ref().map_or(entry.reload_at, |known| known.reload_at);
-                    let is_due = entry.reload_at <= clock.now();
-                    let landing = self.land(known.insert(entry).clone());
-                    if !is_due {
-                        return Ok(Next::Land(landing));
-                    }
-                    self.answer_early(landing);
-                    awaited = false;
+                    Some(Entry {
+                        reload_at: old.map_or(entry.reload_at, |old| old.reload_at),
+                        ..entry
+                    })
                 }
-                Stored::Invalidated => {
-                    *known = None;
+                // Redis has lost it. An invalidation since it was last verified would still show, so
+                // the copy here can stand in, as a stale one.
+                (Stored::Missing, Some(old))
+                    if now < old.kept_until && now.since(old.verified_at) < TOMBSTONE =>
+                {
+                    may_serve = !timing.stale_for.is_zero() && old.value.is_some();
+                    let reload_at = if now < old.fresh_until { now } else { old.reload_at };
+                    let (fresh_until, recheck_at) =
+                        (old.fresh_until.min(now), now + timing.recheck_after);
+                    Some(Entry {
+                        fresh_until,
+                        reload_at,
+                        recheck_at,
+                        verified_at: now,
+                        version,
+                        ..old
+                    })
+                }
+                (Stored::Missing, old) if old.as_ref().is_none_or(|old| now >= old.kept_until) => {
+                    // Kept only for its turn to reload.
+                    may_serve = false;
+                    old
+                }
+                (Stored::Missing | Stored::Invalidated, _) => {
                     self.change(|_| None);
+                    None
                 }
-                // Redis has lost it. If it had been invalidated since it was last checked, that
-                // would show, so the copy here can stand in.
-                Stored::Missing => drop(known.take_if(|entry| {
-                    clock.now().since(entry.recheck_at) + remote.recheck_after >= TOMBSTONE
-                })),
+            };
+            if let Some(entry) = known.as_ref().filter(|_| may_serve) {
+                if let Err(landing) = self.answer_early(entry) {
+                    return Ok(Next::Land(landing));
+                }
+                awaited = false;
             }
             // It is read once more under the lock, as its last holder may just have stored it.
             if let Some(guard) = guard {
@@ -109,36 +133,17 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
     /// The cache carries on in memory, within its share of the budget.
     async fn without_redis<E: Into<Box<dyn Error + Send + Sync>>>(
         &self,
-        remote: &Remote<K, V>,
         known: Option<Entry<V>>,
         load: impl Future<Output = Result<Option<V>, E>>,
     ) -> Landing<V> {
         let now = self.cache.clock.now();
+        let recheck_at = now + self.cache.timing.recheck_after;
         if let Some(entry) =
-            known.clone().filter(|e| now < e.kept_until && remote.is_current(e.version))
+            known.clone().filter(|old| now < old.kept_until && self.cache.is_current(old))
+            && let Err(landing) = self.answer_early(&Entry { recheck_at, ..entry })
         {
-            let is_due = now >= entry.fresh_until.max(entry.reload_at);
-            let landing = self.land(Entry { recheck_at: now + remote.recheck_after, ..entry });
-            if !is_due {
-                return landing;
-            }
-            self.answer_early(landing);
+            return landing;
         }
         self.alone(known, load).await
-    }
-
-    fn checked(
-        &self,
-        remote: &Remote<K, V>,
-        value: Option<V>,
-        life: Lifetimes,
-        version: Version,
-    ) -> Entry<V> {
-        let now = self.cache.clock.now();
-        Entry {
-            recheck_at: now + remote.recheck_after,
-            version,
-            ..self.cache.timing.entry(value, life, now)
-        }
     }
 }

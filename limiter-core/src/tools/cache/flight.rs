@@ -23,6 +23,9 @@ pub(super) enum Landing<V> {
     /// The key was changed during the load. Only the caller who began it, before the change, may
     /// have this value.
     Overtaken(Option<V>),
+    /// A stale value, while the flight goes on as a refresh. It is good only while it is trusted.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
+    Early(Entry<V>),
     /// A refresh left the key alone.
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     Skipped,
@@ -110,8 +113,9 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         load: impl Future<Output = Result<Option<V>, E>>,
     ) -> Landing<V> {
         self.await_turn(known.as_ref()).await;
+        let version = self.cache.version(&self.key);
         match self.load(load).await {
-            Ok(value) => self.land(self.cache.new_entry(&self.key, value)),
+            Ok(value) => self.land(self.cache.new_entry(value, version)),
             Err(error) => self.cover(known, error),
         }
     }
@@ -155,7 +159,9 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
 
     /// An old value that is still kept stands in for a load that failed.
     pub(super) fn cover(&self, known: Option<Entry<V>>, error: CacheError) -> Landing<V> {
-        match known.filter(|entry| self.cache.clock.now() < entry.kept_until) {
+        match known.filter(|entry| {
+            self.cache.clock.now() < entry.kept_until && self.cache.is_current(entry)
+        }) {
             Some(entry) if self.change(|entry| entry) => Landing::Done(Ok(entry.value)),
             Some(entry) => Landing::Overtaken(entry.value),
             None => Landing::Done(Err(error)),
@@ -177,10 +183,19 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         current.is_some()
     }
 
-    /// Answers the callers now, while the flight goes on as a refresh.
+    /// Keeps a stale entry, and answers the callers with it. `Err` if no refresh is due, so that
+    /// the flight is over.
     #[cfg(feature = "redis")]
-    pub(super) fn answer_early(&self, landing: Landing<V>) {
-        self.landing.send_replace(Some(landing));
+    pub(super) fn answer_early(&self, entry: &Entry<V>) -> Result<(), Landing<V>> {
+        match self.land(entry.clone()) {
+            Landing::Done(_)
+                if self.cache.clock.now() >= entry.fresh_until.max(entry.reload_at) =>
+            {
+                self.landing.send_replace(Some(Landing::Early(entry.clone())));
+                Ok(())
+            }
+            landing => Err(landing),
+        }
     }
 }
 

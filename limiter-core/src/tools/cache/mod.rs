@@ -25,7 +25,7 @@ use quick_cache::UnitWeighter;
 
 use self::budget::Budget;
 pub use self::builder::CacheBuilder;
-use self::entry::{Entry, Timing};
+use self::entry::{Entry, Timing, Version};
 use self::flight::{Arrivals, Boarding, Landing};
 pub use self::warm::WarmUp;
 use super::filter::Filter;
@@ -78,7 +78,12 @@ impl CacheError {
 /// ```
 pub struct Cache<K, V>(Arc<Inner<K, V>>);
 
-type FilterCheck<K> = for<'a> fn(&'a Filter, &'a K) -> BoxFuture<'a, bool>;
+/// Captures the bound on `K` that only a cache with a filter needs.
+struct KeyFilter<K> {
+    filter: Filter,
+    might_contain: for<'a> fn(&'a Filter, &'a K) -> BoxFuture<'a, bool>,
+    add: for<'a> fn(&'a Filter, &'a K) -> BoxFuture<'a, ()>,
+}
 
 struct Inner<K, V> {
     name: Arc<str>,
@@ -88,7 +93,7 @@ struct Inner<K, V> {
     in_flight: AtomicUsize,
     timing: Timing,
     budget: Budget,
-    filter: Option<(Filter, FilterCheck<K>)>,
+    filter: Option<KeyFilter<K>>,
     #[cfg(feature = "redis")]
     remote: Option<remote::Remote<K, V>>,
     counters: Counters,
@@ -126,14 +131,19 @@ impl Counters {
 }
 
 impl<K: Hash + Eq + Clone, V: Clone> Inner<K, V> {
+    /// False if another replica may have changed the key since.
+    #[inline]
+    fn is_current(&self, #[allow(unused)] entry: &Entry<V>) -> bool {
+        #[cfg(feature = "redis")]
+        return self.remote.as_ref().is_none_or(|remote| remote.is_current(entry.version));
+        #[cfg(not(feature = "redis"))]
+        true
+    }
+
     /// Whether the entry may be used without asking Redis.
     #[inline]
     fn is_trusted(&self, entry: &Entry<V>, now: Moment) -> bool {
-        #[cfg(feature = "redis")]
-        if self.remote.as_ref().is_some_and(|remote| !remote.is_current(entry.version)) {
-            return false;
-        }
-        now < entry.recheck_at
+        now < entry.recheck_at && self.is_current(entry)
     }
 
     #[inline]
@@ -141,19 +151,18 @@ impl<K: Hash + Eq + Clone, V: Clone> Inner<K, V> {
         now < entry.fresh_until && self.is_trusted(entry, now)
     }
 
-    /// An entry that did not come from Redis.
-    fn new_entry(&self, #[allow(unused)] key: &K, value: Option<V>) -> Entry<V> {
-        let (life, now) = (self.timing.lifetimes(value.is_some()), self.clock.now());
-        let entry = self.timing.entry(value, life, now);
+    fn version(&self, #[allow(unused)] key: &K) -> Version {
         #[cfg(feature = "redis")]
         if let Some(remote) = &self.remote {
-            return Entry {
-                version: remote.version(&remote.names(key)),
-                recheck_at: now + remote.recheck_after,
-                ..entry
-            };
+            return remote.version(&remote.names(key));
         }
-        entry
+        Version::default()
+    }
+
+    /// `version` is the key's from before the value was loaded.
+    fn new_entry(&self, value: Option<V>, version: Version) -> Entry<V> {
+        let life = self.timing.lifetimes(value.is_some());
+        self.timing.entry(value, life, version, self.clock.now())
     }
 
     /// Sets or removes the entry in memory, and cuts off the key's flight so that it stores nothing.
@@ -222,7 +231,7 @@ where
         E: Into<Box<dyn Error + Send + Sync>> + Send + 'static,
     {
         let cache = &self.0;
-        if let Some((filter, might_contain)) = &cache.filter
+        if let Some(KeyFilter { filter, might_contain, .. }) = &cache.filter
             && !cache.entries.contains_key(&key)
             && !might_contain(filter, &key).await
         {
@@ -238,8 +247,17 @@ where
                 match cache.board(&key, Priority::High)? {
                     Boarding::Lead(flight) => break flight,
                     // If another's load comes to nothing, this caller tries its own.
-                    Boarding::Join(arrivals) => match landed(arrivals).await {
+                    Boarding::Join(arrivals) => match landed(arrivals.clone()).await {
                         Some(Landing::Done(result)) => return result,
+                        Some(Landing::Early(entry))
+                            if cache.is_trusted(&entry, cache.clock.now()) =>
+                        {
+                            return Ok(entry.value);
+                        }
+                        // The refresh goes on under its lock, and a new flight asks Redis.
+                        Some(Landing::Early(_)) => drop(
+                            cache.flights.remove_if(&key, |_, own| own.same_channel(&arrivals)),
+                        ),
                         _ => tokio::task::yield_now().await,
                     },
                 }
@@ -248,7 +266,7 @@ where
             tokio::spawn(flight.fly(loader));
             match landed(arrivals).await {
                 Some(Landing::Done(result)) => result,
-                Some(Landing::Overtaken(value)) => Ok(value),
+                Some(Landing::Overtaken(value) | Landing::Early(Entry { value, .. })) => Ok(value),
                 // It was answered with a stale value, and went on as a refresh.
                 Some(Landing::Skipped) => {
                     cache.entries.get(&key).map(|entry| entry.value).ok_or_else(CacheError::late)
@@ -258,16 +276,28 @@ where
         };
         match select(pin!(value), pin!(cache.clock.timer(began + cache.timing.deadline))).await {
             Either::Left((result, _)) => result,
-            Either::Right(_) => Err(CacheError::late()),
+            Either::Right(_) => {
+                let now = cache.clock.now();
+                let old = cache
+                    .entries
+                    .get(&key)
+                    .filter(|old| now < old.kept_until && cache.is_trusted(old, now));
+                old.map(|old| old.value).ok_or_else(CacheError::late)
+            }
         }
     }
 
-    /// Replaces the key's value. A load that began earlier stores nothing.
+    /// Replaces the key's value, and adds the key to a filter that lacks it. A load that began earlier stores nothing.
     ///
     /// # Errors
     ///
     /// If the value is too large, or Redis is away. Other replicas may then keep the old one.
     pub async fn set(&self, key: K, value: V) -> Result<(), CacheError> {
+        if let Some(KeyFilter { filter, might_contain, add }) = &self.0.filter
+            && !might_contain(filter, &key).await
+        {
+            add(filter, &key).await;
+        }
         #[cfg(feature = "redis")]
         if let Some(remote) = &self.0.remote {
             let bytes = remote.encode(Some(&value))?.unwrap_or_default();
@@ -275,10 +305,13 @@ where
                 .change(&remote.names(&key), Some((bytes, self.0.timing.lifetimes(true))))
                 .await;
             // Of two sets at once Redis picks the winner, so the next get reads it from there.
-            self.0.overtake(&key, changed.is_err().then(|| self.0.new_entry(&key, Some(value))));
+            self.0.overtake(
+                &key,
+                changed.is_err().then(|| self.0.new_entry(Some(value), self.0.version(&key))),
+            );
             return Ok(changed?);
         }
-        self.0.overtake(&key, Some(self.0.new_entry(&key, Some(value))));
+        self.0.overtake(&key, Some(self.0.new_entry(Some(value), self.0.version(&key))));
         Ok(())
     }
 

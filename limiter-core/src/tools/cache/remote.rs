@@ -63,7 +63,6 @@ pub(super) struct Remote<K, V> {
     log: String,
     /// By stripe: the changes heard of.
     changes: Arc<[AtomicU32]>,
-    pub(super) recheck_after: Duration,
     max_value_bytes: usize,
 }
 
@@ -95,12 +94,12 @@ impl<K, V> Remote<K, V> {
         codec: Codec<K, V>,
         config: RemoteConfig,
     ) -> Result<Self, ConfigError> {
-        let RemoteConfig { lease, recheck_after, max_value_bytes } = config;
+        let RemoteConfig { lease, max_value_bytes, .. } = config;
         let lock = Lock::for_cache(&redis, name, lease)?;
         let (stem, log) = (redis.stem("cache", name), redis.stem("cache-log", name) + "{log}");
         let changes: Arc<[_]> = (0..=u16::MAX).map(|_| AtomicU32::new(0)).collect();
         redis.background().spawn(follow_log(redis.clone(), log.clone(), Arc::downgrade(&changes)));
-        Ok(Self { redis, codec, stem, lock, log, changes, recheck_after, max_value_bytes })
+        Ok(Self { redis, codec, stem, lock, log, changes, max_value_bytes })
     }
 
     pub(super) fn names(&self, key: &K) -> Names {
