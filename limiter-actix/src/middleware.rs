@@ -184,17 +184,23 @@ where
     }
 
     #[inline(always)]
-    fn set_header(output: &mut Self::Output, field: Field, value: Bytes) {
-        let Ok(value) = HeaderValue::from_maybe_shared(value) else { return };
-        let name = header_name!(HeaderName, field);
-        match output {
-            Ok(response) => drop(response.headers_mut().insert(name, value)),
-            Err(error) => error.add_response_mapper(move |mut response| {
-                if !response.headers().contains_key(&name) {
-                    response.headers_mut().insert(name.clone(), value.clone());
-                }
-                response
-            }),
+    fn set_headers<const N: usize>(
+        output: &mut Self::Output,
+        fields: [Field; N],
+        values: [Bytes; N],
+    ) {
+        for (field, value) in fields.into_iter().zip(values) {
+            let Ok(value) = HeaderValue::from_maybe_shared(value) else { continue };
+            let name = header_name!(HeaderName, field);
+            match output {
+                Ok(response) => drop(response.headers_mut().insert(name, value)),
+                Err(error) => error.add_response_mapper(move |mut response| {
+                    if !response.headers().contains_key(&name) {
+                        response.headers_mut().insert(name.clone(), value.clone());
+                    }
+                    response
+                }),
+            }
         }
     }
 

@@ -1,10 +1,11 @@
 //! The layer, its service, and the translation between tower and the gate.
 
 use std::marker::PhantomData;
+use std::sync::OnceLock;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
 use http_body::Body;
 use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, Passage, Upload};
 use limiter_core::{Gate, Reply, RequestView, header_name};
@@ -159,10 +160,27 @@ where
     }
 
     #[inline(always)]
-    fn set_header(output: &mut Self::Output, field: Field, value: Bytes) {
-        if let (Ok(response), Ok(value)) = (output, HeaderValue::from_maybe_shared(value)) {
-            // Fails only on a map that is at its limit of 32,768 headers.
-            drop(response.headers_mut().try_insert(header_name!(HeaderName, field), value));
+    fn set_headers<const N: usize>(
+        output: &mut Self::Output,
+        fields: [Field; N],
+        values: [Bytes; N],
+    ) {
+        let Ok(response) = output else { return };
+        let headers = response.headers_mut();
+        let values = values.into_iter().map(HeaderValue::from_maybe_shared);
+        if N > 1
+            && headers.is_empty()
+            && let Some(blank) = blank_headers(fields)
+        {
+            *headers = blank.clone();
+            for (place, value) in headers.values_mut().zip(values) {
+                *place = value.unwrap_or_else(|_| place.clone());
+            }
+            return;
+        }
+        for (field, value) in fields.into_iter().zip(values) {
+            // Inserting fails only in a map that is at its limit of 32,768 headers.
+            drop(value.map(|value| headers.try_insert(header_name!(HeaderName, field), value)));
         }
     }
 
@@ -188,6 +206,22 @@ fn own_response<B>(status: u16, body: Bytes) -> Response<GateBody<B>> {
     *response.status_mut() =
         StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
     response
+}
+
+/// A map that has these headers already, to copy: hashing their names is most of the cost of adding
+/// them. `None` unless it iterates in their order, which `http` does but does not promise.
+#[inline(always)]
+fn blank_headers<const N: usize>(fields: [Field; N]) -> Option<&'static HeaderMap> {
+    static BLANKS: [OnceLock<Option<HeaderMap>>; 128] = [const { OnceLock::new() }; 128];
+    let make = || {
+        let blank = |field| (header_name!(HeaderName, field), HeaderValue::from_static(""));
+        let map: HeaderMap = fields.map(blank).into_iter().collect();
+        map.iter().map(|(name, _)| name.as_str()).eq(fields.map(Field::name)).then_some(map)
+    };
+    BLANKS
+        .get(fields.iter().fold(0, |set, field| set | 1 << *field as usize))?
+        .get_or_init(make)
+        .as_ref()
 }
 
 fn append<B>(response: &mut Response<B>, name: &str, value: Bytes) {

@@ -131,8 +131,12 @@ pub trait Adapter {
     /// Has the body of the service's response report to `watch`.
     fn watch_body(output: Self::Output, watch: BodyWatch) -> Self::Output;
 
-    /// Replaces a header.
-    fn set_header(output: &mut Self::Output, field: Field, value: Bytes);
+    /// Replaces headers. `fields` are in their declared order, each once.
+    fn set_headers<const N: usize>(
+        output: &mut Self::Output,
+        fields: [Field; N],
+        values: [Bytes; N],
+    );
 
     /// Adds a header line, unless HTTP forbids its name or value.
     fn append_header(output: &mut Self::Output, name: &str, value: Bytes);

@@ -1,5 +1,6 @@
 //! The headers that tell a client its quota.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -86,18 +87,44 @@ impl Report {
     #[inline]
     pub(super) fn write<A: Adapter>(self, output: &mut A::Output) {
         if self.x_ratelimit && self.is_tighter_than::<A>(output, Field::Remaining) {
-            A::set_header(output, Field::Limit, number(self.limit));
-            A::set_header(output, Field::Remaining, number(self.remaining));
-            A::set_header(output, Field::Reset, number(self.reset));
+            A::set_headers(output, [Field::Limit, Field::Remaining, Field::Reset], self.numbers());
         }
+        self.write_ietf::<A>(output);
+    }
+
+    /// Writes all headers of a new response at once, which takes half the time.
+    #[inline]
+    pub(super) fn write_with<A: Adapter>(
+        self,
+        output: &mut A::Output,
+        content_type: Bytes,
+        retry_after: u64,
+    ) {
+        use Field::{ContentType, Limit, Remaining, Reset, RetryAfter};
+        if self.x_ratelimit {
+            let [limit, remaining, reset] = self.numbers();
+            let values = [content_type, number(retry_after), limit, remaining, reset];
+            A::set_headers(output, [ContentType, RetryAfter, Limit, Remaining, Reset], values);
+        } else {
+            A::set_headers(output, [ContentType, RetryAfter], [content_type, number(retry_after)]);
+        }
+        self.write_ietf::<A>(output);
+    }
+
+    #[inline(always)]
+    fn numbers(&self) -> [Bytes; 3] {
+        [number(self.limit), number(self.remaining), number(self.reset)]
+    }
+
+    #[inline(always)]
+    fn write_ietf<A: Adapter>(self, output: &mut A::Output) {
         // The draft warns that a client may take them for the quota of a redirect's target.
         if self.ietf.is_some()
             && !matches!(A::status(output), Some(300..400))
             && self.is_tighter_than::<A>(output, Field::RateLimit)
-            && let Some([state, policy]) = self.ietf.map(|pair| *pair)
+            && let Some(values) = self.ietf
         {
-            A::set_header(output, Field::RateLimit, state);
-            A::set_header(output, Field::RateLimitPolicy, policy);
+            A::set_headers(output, [Field::RateLimit, Field::RateLimitPolicy], *values);
         }
     }
 
@@ -123,27 +150,36 @@ impl Report {
     }
 }
 
-/// Decimal text. Below 10,000 it is a slice of a table, which saves an allocation per header.
-#[inline]
+/// Decimal text. Up to about a million it is a slice of a table, which saves an allocation per
+/// header. The table's pages of 8 KiB are written when first needed.
+#[inline(always)]
 pub(super) fn number(value: u64) -> Bytes {
-    static DIGITS: [[u8; 4]; 10_000] = {
-        let mut table = [[0; 4]; 10_000];
-        let mut n = 0;
-        while n < table.len() {
-            let digits = [n / 1_000, n / 100 % 10, n / 10 % 10, n % 10];
-            let mut place = 0;
-            while place < 4 {
-                table[n][place] = b'0' + digits[place] as u8;
-                place += 1;
-            }
-            n += 1;
-        }
-        table
-    };
-    match usize::try_from(value).ok().and_then(|index| DIGITS.get(index)) {
-        Some(digits) => Bytes::from_static(&digits[3 - value.max(1).ilog10() as usize..]),
-        None => Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes()),
+    const PAGE: u64 = 1_024;
+    /// Each number's digits, and in the last byte how many they are.
+    static PAGES: [OnceLock<Box<[[u8; 8]]>>; 1_024] = [const { OnceLock::new() }; 1_024];
+
+    #[cold]
+    fn write_page(page: u64) -> Box<[[u8; 8]]> {
+        let write = |value| {
+            let (mut entry, mut buffer) = ([0; 8], itoa::Buffer::new());
+            let digits = buffer.format(value).as_bytes();
+            entry[..digits.len()].copy_from_slice(digits);
+            entry[7] = digits.len() as u8;
+            entry
+        };
+        (page * PAGE..(page + 1) * PAGE).map(write).collect()
     }
+
+    #[inline(never)]
+    fn allocate(value: u64) -> Bytes {
+        Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes())
+    }
+
+    let Some(page) = usize::try_from(value / PAGE).ok().and_then(|page| PAGES.get(page)) else {
+        return allocate(value);
+    };
+    let entry = &page.get_or_init(|| write_page(value / PAGE))[(value % PAGE) as usize];
+    Bytes::from_static(&entry[..entry[7].into()])
 }
 
 #[cfg(test)]
@@ -152,7 +188,7 @@ mod tests {
 
     #[test]
     fn numbers_are_decimal_on_both_sides_of_the_table() {
-        for value in (0..10_010).chain([u64::MAX]) {
+        for value in (0..3_000).chain(1_048_000..1_049_000).chain([u64::MAX]) {
             assert_eq!(number(value), value.to_string());
         }
     }

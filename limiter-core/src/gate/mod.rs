@@ -31,13 +31,14 @@ use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Acquire;
 use std::thread::{self, ThreadId};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use self::adapter::Adapter;
-use self::admission::{Admission, Verdict};
 use self::builder::GateBuilder;
 use self::config::{Config, Limit, Route};
 use self::hints::Hints;
@@ -60,6 +61,10 @@ pub struct Gate(Arc<Inner>);
 
 struct Inner {
     rules: ArcSwap<Rules>,
+    /// The same, until `reloaded`. Reading these takes no atomic write, which is a fifth of the time
+    /// that a request spends in memory. Rules with a store are not kept: they would stay connected.
+    first: Option<Arc<Rules>>,
+    reloaded: AtomicBool,
     reloads: Mutex<Reloads>,
     hints: Hints,
     built_on: ThreadId,
@@ -100,10 +105,12 @@ impl Gate {
     }
 
     fn new(rules: Rules) -> Self {
-        let (rules, reloads) = (ArcSwap::from_pointee(rules), Mutex::default());
+        let rules = Arc::new(rules);
         Self(Arc::new(Inner {
-            rules,
-            reloads,
+            first: (!rules.has_store()).then(|| rules.clone()),
+            rules: ArcSwap::new(rules),
+            reloaded: false.into(),
+            reloads: Mutex::default(),
             hints: Hints::default(),
             built_on: thread::current().id(),
         }))
@@ -142,13 +149,21 @@ impl Gate {
 /// Runs `request` through `gate` to `service`, which must be ready.
 #[inline]
 pub fn serve<A: Adapter>(gate: &Gate, service: &mut A::Service, request: A::Request) -> Passage<A> {
-    let (rules, hints) = (gate.0.rules.load(), &gate.0.hints);
+    let Inner { rules: latest, first, reloaded, hints, .. } = &*gate.0;
+    let loaded;
+    let rules = match first {
+        Some(rules) if !reloaded.load(Acquire) => rules,
+        _ => {
+            loaded = latest.load();
+            &*loaded
+        }
+    };
     let admission = rules.admit(&A::view(&request), hints);
-    let refused = matches!(admission, Admission::Now(Verdict { refusal: Some(_), .. }));
+    let refused = admission.is_refusal();
     if hints.should_search_headers(refused) && rules.clients.trusts_nobody() {
         hints.search_headers(&A::view(&request), rules.clients.header(), refused);
     }
-    Passage::start(&rules, admission, service, request)
+    Passage::start(rules, admission, service, request)
 }
 
 /// For frameworks that build their app once per worker: called on the worker's thread, it warns if

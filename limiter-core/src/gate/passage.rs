@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use pin_project_lite::pin_project;
 
@@ -16,7 +17,7 @@ use super::degrade::StandIn;
 use super::grpc;
 use super::head::RequestHead;
 use super::headers::Report;
-use super::reply::Reply;
+use super::reply::{PROBLEM, Reply};
 use super::request::RequestView;
 use super::rules::Rules;
 use super::ticket::Ticket;
@@ -87,6 +88,16 @@ impl<A: Adapter> Passage<A> {
         match admission {
             Admission::Open(report) => {
                 Self { state: State::Open { future: A::call(service, request), report } }
+            }
+            Admission::Throttled { limit, retry_after, report } => {
+                let body = rules.limits[limit].problem.clone();
+                let mut output = A::respond(Asker::Request(request), 429, body);
+                report.write_with::<A>(
+                    &mut output,
+                    Bytes::from_static(PROBLEM.as_bytes()),
+                    retry_after,
+                );
+                Self { state: State::Answered { output } }
             }
             Admission::Now(verdict) => {
                 Self { state: State::enter(rules, verdict, service, request) }
@@ -240,7 +251,6 @@ impl<A: Adapter> State<A> {
             (Some(reply), asker) => (true, reply, asker),
         };
         rules.rule(route).inspect(|rule| rule.counters.unserved(refusal.reason(), degraded));
-        tracing::trace!(%refusal, degraded, "a request was not served");
         Self::answered(respond::<A>(asker, reply), report)
     }
 
@@ -307,7 +317,7 @@ fn respond<A: Adapter>(asker: AskerOf<A>, mut reply: Reply) -> A::Output {
     if status != 429 {
         A::mark(&mut output);
     }
-    fields.for_each(|(field, value)| A::set_header(&mut output, field, value));
+    fields.for_each(|(field, value)| A::set_headers(&mut output, [field], [value]));
     for (name, value) in reply.headers {
         A::append_header(&mut output, &name, value);
     }

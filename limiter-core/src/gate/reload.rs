@@ -1,6 +1,7 @@
 //! Changes a running gate's rules.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 use std::{io, thread};
@@ -62,6 +63,7 @@ impl Gate {
             .map(|new| {
                 let new = Arc::new(new);
                 self.0.rules.store(new.clone());
+                self.0.reloaded.store(true, Release);
                 new.take_over_from(&old);
             });
         reloads.count += u64::from(result.is_ok());

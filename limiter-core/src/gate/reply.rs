@@ -1,5 +1,7 @@
 //! The gate's own answers.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
 use super::adapter::Field;
@@ -8,6 +10,14 @@ use super::request::is_token;
 use crate::values::error::{ConfigError, require};
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::seconds_up;
+
+pub(super) const PROBLEM: &str = "application/problem+json";
+
+/// Whole seconds. Zero would invite a retry that cannot pass.
+#[inline]
+pub(super) fn retry_seconds(wait: Duration) -> u64 {
+    seconds_up(wait).max(1)
+}
 
 /// A response in no framework's terms: a refusal, or a route's fallback.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -96,9 +106,8 @@ impl Reply {
     /// An RFC 9457 problem with `body`, which is [`problem_body`] of `refusal`.
     pub(super) fn problem(refusal: &Refusal, body: Bytes) -> Self {
         Self {
-            // Zero would invite a retry that cannot pass.
-            retry_after: refusal.retry_after().map(|wait| seconds_up(wait).max(1)),
-            ..Self::new(refusal.reason().status()).with_body("application/problem+json", body)
+            retry_after: refusal.retry_after().map(retry_seconds),
+            ..Self::new(refusal.reason().status()).with_body(PROBLEM, body)
         }
     }
 

@@ -247,6 +247,13 @@ impl Rules {
         self.routes.rules().get(usize::from(index?))
     }
 
+    pub(super) fn has_store(&self) -> bool {
+        #[cfg(feature = "redis")]
+        return self.context.redis.is_some();
+        #[cfg(not(feature = "redis"))]
+        false
+    }
+
     pub(super) fn backend_named(&self, name: &str) -> Option<&Backend> {
         self.backends.iter().find(|backend| backend.name().eq_ignore_ascii_case(name))
     }

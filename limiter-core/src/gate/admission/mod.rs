@@ -50,13 +50,7 @@ impl Rules {
             limit.note(&caller, !decision.is_allowed());
             self.count(cost, decision.is_allowed());
             if !decision.is_allowed() {
-                return Admission::Now(Verdict::of(
-                    self,
-                    limit,
-                    level,
-                    &decision,
-                    rule.terms.guards,
-                ));
+                return self.throttle(caller.request, limit, level, &decision, rule.terms.guards);
             }
             rule.counters.admitted.increment(1);
             return Admission::Open(self.report(limit, level, &decision));

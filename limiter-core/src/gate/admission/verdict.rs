@@ -4,8 +4,11 @@ use futures_util::future::BoxFuture;
 
 use super::Claim;
 use crate::decisions::decision::Decision;
+use crate::gate::grpc;
 use crate::gate::headers::Report;
 use crate::gate::limit::{Level, LimitRule};
+use crate::gate::reply::retry_seconds;
+use crate::gate::request::RequestView;
 use crate::gate::rules::Rules;
 use crate::gate::settlement::Settlement;
 use crate::gate::terms::{Cost, Guards};
@@ -26,9 +29,22 @@ pub(crate) type Wait = BoxFuture<'static, Verdict>;
 pub(crate) enum Admission {
     /// Admitted, with nothing left to do but add headers.
     Open(Option<Report>),
+    /// Over the limit with this index, and due the usual 429. A flood is when speed matters most.
+    Throttled {
+        limit: usize,
+        retry_after: u64,
+        report: Report,
+    },
     Now(Verdict),
     /// After Redis or a leaky bucket's delay. Dropping it gives the charges back.
     Later(Wait),
+}
+
+impl Admission {
+    #[inline(always)]
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self, Self::Throttled { .. } | Self::Now(Verdict { refusal: Some(_), .. }))
+    }
 }
 
 impl Verdict {
@@ -54,6 +70,25 @@ impl Verdict {
 }
 
 impl Rules {
+    /// The admission of a request that `limit` has refused.
+    #[inline(always)]
+    pub(super) fn throttle(
+        &self,
+        request: &impl RequestView,
+        limit: &LimitRule,
+        level: &Level,
+        decision: &Decision,
+        guards: Guards,
+    ) -> Admission {
+        let is_usual = self.context.hooks.reply.is_none() && !grpc::is_call(request);
+        let Some(wait) = decision.retry_after().filter(|_| is_usual) else {
+            return Admission::Now(Verdict::of(self, limit, level, decision, guards));
+        };
+        self.rule(guards.route).inspect(|rule| rule.counters.unserved(Reason::RateLimited, false));
+        let report = Report::new(self.families, &limit.meter.name, &level.policy, decision);
+        Admission::Throttled { limit: limit.index, retry_after: retry_seconds(wait), report }
+    }
+
     #[inline(always)]
     pub(crate) fn report(
         &self,
