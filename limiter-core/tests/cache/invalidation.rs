@@ -11,6 +11,9 @@ on_server_and_cluster!(
     changes_reach_the_memory_of_other_replicas,
     a_load_begun_before_another_replicas_invalidation_stores_nothing,
     not_found_is_shared_and_ends_with_a_create,
+    a_change_arrives_while_a_refresh_hangs,
+    a_stale_value_is_served_at_once_after_redis_loses_it,
+    a_set_gets_past_the_filter,
 );
 
 #[tokio::test(start_paused = true)]
@@ -115,4 +118,39 @@ async fn an_invalidation_while_redis_is_dead_says_so_and_holds_here() {
     db.write(2);
     assert!(matches!(cache.invalidate(&7).await, Err(CacheError::Store(_))));
     assert_eq!(db.get(&cache, 7).await, Some(2));
+}
+
+async fn a_change_arrives_while_a_refresh_hangs(deployment: Deployment) {
+    let replica =
+        async || shared(&deployment.connect().await, ms(50)).stale_for(HOUR).build().unwrap();
+    let (db, writer, reader) = (Db::new(), replica().await, replica().await);
+    db.get(&reader, 7).await;
+    let _stalled = db.stall().await;
+    let refreshing = async || db.get(&reader, 7).await == Some(1) && db.loads() == 2;
+    limiter_testkit::eventually_async("a refresh begins", PATIENCE, refreshing).await;
+    writer.set(7, 2).await.unwrap();
+    let changed = async || db.get(&reader, 7).await == Some(2);
+    limiter_testkit::eventually_async("the change arrives", 10 * SECOND, changed).await;
+}
+
+async fn a_stale_value_is_served_at_once_after_redis_loses_it(deployment: Deployment) {
+    let cache = shared(&deployment.connect().await, HOUR).stale_for(HOUR).recheck_after(ms(1));
+    let (db, cache) = (Db::new(), cache.build().unwrap());
+    db.get(&cache, 7).await;
+    let _stalled = db.stall().await;
+    for server in deployment.masters() {
+        limiter_testkit::redis::cmd("FLUSHALL").exec(&mut server.connection()).unwrap();
+    }
+    let refreshing = async || db.get(&cache, 7).await == Some(1) && db.loads() == 2;
+    limiter_testkit::eventually_async("it is served and refreshed", 5 * SECOND, refreshing).await;
+}
+
+async fn a_set_gets_past_the_filter(deployment: Deployment) {
+    let redis = deployment.connect().await;
+    let filter = limiter_core::Filter::shared_bloom(&redis, "ids", 1_000, 0.001).unwrap();
+    filter.rebuild([1_u64]).await.unwrap();
+    let (db, cache) = (Db::new(), shared(&redis, HOUR).filter(filter).build().unwrap());
+    assert_eq!(db.get(&cache, 7).await, None);
+    cache.set(7, 2).await.unwrap();
+    assert_eq!((db.get(&cache, 7).await, db.loads()), (Some(2), 0));
 }

@@ -187,9 +187,11 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
     /// the flight is over.
     #[cfg(feature = "redis")]
     pub(super) fn answer_early(&self, entry: &Entry<V>) -> Result<(), Landing<V>> {
+        let now = self.cache.clock.now();
         match self.land(entry.clone()) {
             Landing::Done(_)
-                if self.cache.clock.now() >= entry.fresh_until.max(entry.reload_at) =>
+                if now >= entry.fresh_until.max(entry.reload_at)
+                    && !self.cache.budget.is_spent(now) =>
             {
                 self.landing.send_replace(Some(Landing::Early(entry.clone())));
                 Ok(())

@@ -10,6 +10,7 @@ mod flight;
 mod remote;
 mod warm;
 
+use std::borrow::Borrow;
 use std::error::Error;
 use std::fmt;
 use std::hash::Hash;
@@ -203,8 +204,30 @@ where
         F: Future<Output = Result<Option<V>, E>> + Send + 'static,
         E: Into<Box<dyn Error + Send + Sync>> + Send + 'static,
     {
+        self.get_or_load_ref(&key, loader).await
+    }
+
+    /// Like [`get_or_load`](Self::get_or_load), with a borrowed key, such as a `&str` for a `String`.
+    /// It is copied only for a load.
+    ///
+    /// # Errors
+    ///
+    /// As `get_or_load`.
+    #[inline]
+    pub async fn get_or_load_ref<Q, L, F, E>(
+        &self,
+        key: &Q,
+        loader: L,
+    ) -> Result<Option<V>, CacheError>
+    where
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+        K: Borrow<Q>,
+        L: FnOnce(K) -> F + Send + 'static,
+        F: Future<Output = Result<Option<V>, E>> + Send + 'static,
+        E: Into<Box<dyn Error + Send + Sync>> + Send + 'static,
+    {
         let (cache, now) = (&self.0, self.0.clock.now());
-        match cache.entries.get(&key) {
+        match cache.entries.get(key) {
             Some(entry) if cache.is_fresh(&entry, now) => {
                 cache.counters.fresh.increment(1);
                 return Ok(entry.value);
@@ -213,7 +236,7 @@ where
                 cache.counters.stale.increment(1);
                 if now >= entry.reload_at
                     && !cache.budget.is_spent(now)
-                    && let Ok(Boarding::Lead(flight)) = cache.board(&key, Priority::Low)
+                    && let Ok(Boarding::Lead(flight)) = cache.board(&key.to_owned(), Priority::Low)
                 {
                     tokio::spawn(flight.fly(loader));
                 }
@@ -221,7 +244,7 @@ where
             }
             _ => {}
         }
-        Box::pin(self.miss(key, loader, now)).await
+        Box::pin(self.miss(key.to_owned(), loader, now)).await
     }
 
     async fn miss<L, F, E>(&self, key: K, loader: L, began: Moment) -> Result<Option<V>, CacheError>
