@@ -24,7 +24,7 @@ pub(crate) const BRIEF: Duration = Duration::from_millis(500);
 const RECOVERY: Duration = Duration::from_secs(5);
 
 /// What the documentation tells users to allow.
-pub(crate) const ACL: &str = "~shop:* +eval +evalsha +script|load +time +mget +setex +del +zadd \
+pub(crate) const ACL: &str = "~shop:* +eval +evalsha +script|load +time +mget +setex +setrange +del +zadd \
                               +zremrangebyscore +zcard +expire +ping +select";
 pub(crate) const CLUSTER_ACL: &str = "+cluster|slots +asking";
 

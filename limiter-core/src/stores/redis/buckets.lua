@@ -15,7 +15,9 @@ local RULE = '<BBddddddd'
 local VALUE, VALUE_SIZE = '<I7I7ddd', 38
 local TAKE, UNDO, LEAVE, RESET, DEBIT, REFUND = 1, 2, 3, 4, 5, 6
 local MOST_BACKLOG = 4611686018427387
-local call, pack, unpack_struct, floor = redis.call, struct.pack, struct.unpack, math.floor
+-- Globals are slow to reach.
+local call, try, pack, unpack_struct = redis.call, redis.pcall, struct.pack, struct.unpack
+local KEYS, floor, type = KEYS, math.floor, type
 
 local time = call('TIME')
 local now = time[1] * 1000000 + time[2]
@@ -29,11 +31,15 @@ while at <= #ARGV[1] do
   rules[#rules + 1] = {
     op = op, backdate = backdate == 1, ticks = ticks, interval = interval, room = room,
     whole = whole, part = part, bound = bound, bound_part = bound_part,
+    -- A key expires at the first multiple of this after it is full. Most writes then leave the
+    -- expiry as it is, which halves their cost.
+    grain = math.max(floor(math.min(16 * interval, room / 8)), 1000000),
   }
 end
 
--- By key: its backlog, the rule whose quota that is counted in, and whether to write it.
-local wholes, parts, owners, paces, dirty = {}, {}, {}, {}, {}
+-- By key: its backlog, the rule whose quota that is counted in, whether to write it, and when it
+-- was to be full if its expiry may be kept.
+local wholes, parts, owners, paces, dirty, was_full = {}, {}, {}, {}, {}, {}
 
 -- Keeps the tokens spent when a key moves to the quota of `rule`.
 local function carry_over(backlog, interval, room, pace, rule)
@@ -69,12 +75,13 @@ local function open(k, rule)
   end
   local part
   if interval == rule.interval and room == rule.room then
-    whole, part = whole - elapsed, floor(fraction * rule.ticks + 0.5)
+    whole, part = whole - elapsed, fraction > 0 and floor(fraction * rule.ticks + 0.5) or 0
+    if not (owner or pace or dirty[k]) then was_full[k] = now + whole end
   else
     -- Nobody knows when the quota changed. Backdating takes it to be just after the last write.
     local before = rule.backdate and 0 or elapsed
     whole, part, pace = carry_over(whole - before + fraction, interval, room, pace or interval, rule)
-    whole, dirty[k] = whole - (elapsed - before), true
+    whole, dirty[k], was_full[k] = whole - (elapsed - before), true, nil
     if whole < 0 then whole, part = 0, 0 end
   end
   if pace or paces[k] then
@@ -117,30 +124,30 @@ local function correct(k, rule)
   end
 end
 
+local function tolerates(k, rule)
+  local over = wholes[k] - rule.bound
+  return rule.op ~= TAKE or over < 0 or (over == 0 and parts[k] <= rule.bound_part)
+end
+
 local jobs, found, count = { string.byte(ARGV[2], 1, -1) }, { now }, 1
 at = 1
 while jobs[at] do
   local times, first, last = jobs[at], at + 2, at + 2 * jobs[at + 1]
   at = last + 2
+  local fits = true
   for step = first, last, 2 do
-    local k = jobs[step]
-    local whole, part = open(k, rules[jobs[step + 1]])
+    local k, rule = jobs[step], rules[jobs[step + 1]]
+    local whole, part = open(k, rule)
     wholes[k], parts[k] = whole, part
     found[count + 1], found[count + 2], count = whole, part, count + 2
+    if whole >= rule.bound then fits = fits and tolerates(k, rule) end
   end
-  for _ = 1, times do
-    local fits = true
-    for step = first, last, 2 do
-      local k, rule = jobs[step], rules[jobs[step + 1]]
-      local over = wholes[k] - rule.bound
-      if rule.op == TAKE and (over > 0 or (over == 0 and parts[k] > rule.bound_part)) then
-        fits = false
-      end
-    end
-    if not fits then break end
+  while fits and times > 0 do
+    times = times - 1
     for step = first, last, 2 do
       local k, rule = jobs[step], rules[jobs[step + 1]]
       if rule.op == TAKE then add(k, rule.whole, rule.part, rule.ticks) else correct(k, rule) end
+      if times > 0 then fits = fits and tolerates(k, rule) end
     end
   end
 end
@@ -154,15 +161,18 @@ for k = 1, #KEYS do
       call('DEL', KEYS[k])
     else
       local value = pack(VALUE, now, whole, part / rule.ticks, rule.interval, rule.room)
-      if paces[k] then value = value .. pack('<d', paces[k]) end
-      -- Rounded up, with a millisecond for the rounding of Redis's expiry clock.
-      local seconds = floor((whole + 1000) / 1000000) + 1
-      local lifetime = lifetimes[seconds]
-      if not lifetime then
-        lifetime = string.format('%d', seconds)
-        lifetimes[seconds] = lifetime
+      local full, grain, before = now + whole, rule.grain, was_full[k]
+      local expiry = full - full % grain + grain
+      -- If this fails, so will SETEX, unless it is only the ACL that lacks SETRANGE.
+      local kept = before and before < expiry and before >= expiry - grain
+        and type(try('SETRANGE', KEYS[k], '0', value)) == 'number'
+      if not kept then
+        if paces[k] then value = value .. pack('<d', paces[k]) end
+        -- Rounded up, with a millisecond for the rounding of Redis's expiry clock.
+        local seconds = floor((expiry - now + 1000) / 1000000) + 1
+        lifetimes[seconds] = lifetimes[seconds] or string.format('%d', seconds)
+        call('SETEX', KEYS[k], lifetimes[seconds], value)
       end
-      call('SETEX', KEYS[k], lifetime, value)
     end
   end
 end

@@ -18,7 +18,7 @@ use crate::values::quota::{Quota, Ticks};
 const PRELUDE: &str = r"
 local real = redis.call
 local clock = real('GET', 'now')
-local redis = { call = function(name, ...)
+local redis = { pcall = redis.pcall, call = function(name, ...)
   if name == 'TIME' then return { clock:sub(1, -7), clock:sub(-6) } end
   if name == 'MGET' then
     for _, key in ipairs({ ... }) do
