@@ -1,7 +1,8 @@
 //! Programs that use the gate as an application would.
 //!
 //! - `cargo run -p limiter-examples --bin playground` serves a configuration file, to try with curl.
-//! - `cargo run -p limiter-examples --example axum`, or `actix`, runs a short program to copy.
+//! - `cargo run --release -p limiter-examples --bin avalanche` shows what the cache saves a database.
+//! - `cargo run -p limiter-examples --example axum`, or `actix` or `api`, runs a short program to copy.
 //!
 //! The code samples of the README and the manual are this crate's doctests.
 
@@ -23,4 +24,5 @@ pages! {
     degrading "../../docs/degrading.md"
     redis "../../docs/redis.md"
     filters "../../docs/filters.md"
+    migrating "../../docs/migrating.md"
 }
