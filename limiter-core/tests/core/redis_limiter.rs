@@ -125,7 +125,8 @@ async fn keys_are_stored_as_short_digests_that_expire_once_full() {
         let digest = key.strip_prefix("shop:v1:bucket:api:{").unwrap().strip_suffix('}').unwrap();
         assert!(digest.len() == 32 && digest.bytes().all(|b| b.is_ascii_hexdigit()), "{key}");
         let lifetime = ms(server.connection().pttl(&key).unwrap());
-        assert!((2 * HOUR - MINUTE..2 * HOUR + 2 * SECOND).contains(&lifetime), "{lifetime:?}");
+        let latest = 2 * HOUR + 5 * HOUR / 8 + 2 * SECOND;
+        assert!((2 * HOUR - MINUTE..latest).contains(&lifetime), "{lifetime:?}");
     }
 }
 

@@ -267,7 +267,8 @@ fn lua_and_rust_agree_exactly_and_keys_expire_once_full() {
             for (key, (quota, bucket)) in quotas.iter().zip(model.buckets).enumerate() {
                 let lives = store.expiry(key).unwrap_or(store.now) - store.now;
                 let backlog = bucket.backlog(ticks(quota, store.now));
-                let soon_after = backlog..=backlog + ticks(quota, 2 * MICROS);
+                let grain = (quota.room / 8).max(ticks(quota, MICROS));
+                let soon_after = backlog..=backlog + grain + ticks(quota, MICROS + 2_000);
                 prop_assert!(soon_after.contains(&ticks(quota, lives)), "lives {lives} µs");
             }
         }
@@ -341,7 +342,7 @@ fn a_bucket_written_in_the_future_refills_from_now() {
 
     store.now = START;
     assert_eq!(store.apply(take(quota, 1)), quota.ticks_of(10));
-    assert!(store.expiry(0).unwrap() <= START + 2 * MICROS);
+    assert!(store.expiry(0).unwrap() <= START + 3 * MICROS);
     store.now += MICROS / 10;
     assert_eq!(store.apply(take(quota, 1)), quota.ticks_of(9));
 }

@@ -56,7 +56,7 @@ where
             spread: Duration::ZERO,
             retry_after: seconds(1),
             deadline: seconds(10),
-            recheck_after: Duration::MAX,
+            recheck_after: seconds(5),
         };
         Self {
             name: name.to_owned(),
@@ -69,11 +69,7 @@ where
             #[cfg(feature = "redis")]
             redis: None,
             #[cfg(feature = "redis")]
-            remote: RemoteConfig {
-                lease: seconds(3),
-                recheck_after: seconds(5),
-                max_value_bytes: 1 << 20,
-            },
+            remote: RemoteConfig { lease: seconds(3), max_value_bytes: 1 << 20 },
             values: PhantomData,
         }
     }
@@ -178,7 +174,7 @@ where
     /// invalidation takes to arrive if its message is lost. Default 5 s.
     #[cfg(feature = "redis")]
     pub fn recheck_after(mut self, span: Duration) -> Self {
-        self.remote.recheck_after = span;
+        self.timing.recheck_after = span;
         self
     }
 
@@ -194,11 +190,14 @@ where
     /// # Errors
     ///
     /// If a setting is out of range, or a cache on Redis has a filter in memory.
-    pub fn build(#[allow(unused_mut)] mut self) -> Result<Cache<K, V>, ConfigError> {
+    pub fn build(mut self) -> Result<Cache<K, V>, ConfigError> {
         self.validate()?;
         #[cfg(feature = "redis")]
-        if self.redis.is_some() {
-            self.timing.recheck_after = self.remote.recheck_after;
+        let is_shared = self.redis.is_some();
+        #[cfg(not(feature = "redis"))]
+        let is_shared = false;
+        if !is_shared {
+            self.timing.recheck_after = Duration::MAX;
         }
         let (name, clock) = (Arc::<str>::from(self.name), self.clock.unwrap_or_default());
         #[allow(unused_mut)]
@@ -262,7 +261,7 @@ where
         require(spread < stale_for.max(deadline), "spread", fix)?;
         #[cfg(feature = "redis")]
         if self.redis.is_some() {
-            require_span(self.remote.recheck_after, "recheck_after")?;
+            require_span(self.timing.recheck_after, "recheck_after")?;
             let blind = "one in memory cannot see ids that other replicas create; use a shared one";
             require(
                 self.filter.as_ref().is_none_or(|own| own.filter.is_shared()),

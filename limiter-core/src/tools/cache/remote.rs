@@ -83,7 +83,6 @@ pub(super) enum Stored<V> {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct RemoteConfig {
     pub(super) lease: Duration,
-    pub(super) recheck_after: Duration,
     pub(super) max_value_bytes: usize,
 }
 
@@ -94,7 +93,7 @@ impl<K, V> Remote<K, V> {
         codec: Codec<K, V>,
         config: RemoteConfig,
     ) -> Result<Self, ConfigError> {
-        let RemoteConfig { lease, max_value_bytes, .. } = config;
+        let RemoteConfig { lease, max_value_bytes } = config;
         let lock = Lock::for_cache(&redis, name, lease)?;
         let (stem, log) = (redis.stem("cache", name), redis.stem("cache-log", name) + "{log}");
         let changes: Arc<[_]> = (0..=u16::MAX).map(|_| AtomicU32::new(0)).collect();
