@@ -2,6 +2,8 @@
 
 /// The contender's name that marks our side.
 pub(crate) const OURS: &str = "ours";
+/// The name of the same work without any limiter, which is never the best peer.
+pub(crate) const BARE: &str = "no limiter";
 
 /// One kind of work that we and the peers all do.
 pub(crate) struct Row {
@@ -28,7 +30,9 @@ impl Row {
     pub(crate) fn measure(&self) -> Outcome {
         let (mut ours, mut peers): (Vec<_>, Vec<_>) =
             (self.measure)().into_iter().partition(|score| score.name == OURS);
-        peers.sort_by(|a, b| a.value.total_cmp(&b.value));
+        peers.sort_by(|a, b| {
+            (a.name == BARE).cmp(&(b.name == BARE)).then(a.value.total_cmp(&b.value))
+        });
         Outcome { ours: ours.pop().expect("a row has our side"), peers }
     }
 }

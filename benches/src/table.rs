@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::iter;
 
+use crate::page::Sheet;
 use crate::row::{Mean, Outcome, Row, Score, Target, Unit};
 
 const COLUMNS: [(&str, usize); 7] = [
@@ -12,7 +13,7 @@ const COLUMNS: [(&str, usize); 7] = [
     ("Ratio", 7),
     ("Target", 8),
     ("Met", 3),
-    ("Next peer", 29),
+    ("Next", 29),
 ];
 
 const REDIS_COLUMNS: [(&str, usize); 5] = [
@@ -23,7 +24,10 @@ const REDIS_COLUMNS: [(&str, usize); 5] = [
     ("Reach Redis", 11),
 ];
 
+const MEAN_COLUMNS: [(&str, usize); 3] = [("Rows", 24), ("Against", 20), ("Geometric mean", 14)];
+
 pub(crate) struct Table {
+    lines: Vec<[String; COLUMNS.len()]>,
     /// For each mean, its rows' ratios to each peer.
     ratios: BTreeMap<Mean, BTreeMap<String, Vec<f64>>>,
     /// The lines of a second table, which follows the first.
@@ -33,7 +37,7 @@ pub(crate) struct Table {
 impl Table {
     pub(crate) fn start() -> Self {
         print_headings(COLUMNS);
-        Self { ratios: BTreeMap::new(), redis: Vec::new() }
+        Self { lines: Vec::new(), ratios: BTreeMap::new(), redis: Vec::new() }
     }
 
     pub(crate) fn print(&mut self, row: &Row, outcome: &Outcome) {
@@ -47,18 +51,17 @@ impl Table {
             }
             Target::AtMost(most) => (format!("≤ {}", amount(most, row.unit)), Some(*ours <= most)),
         };
-        print_line(
-            COLUMNS,
-            [
-                row.name.clone(),
-                amount(*ours, row.unit),
-                named(best),
-                outcome.ratio(best).map(times).unwrap_or_default(),
-                target,
-                met.map_or("", |met| if met { "yes" } else { "no" }).to_owned(),
-                peers.get(1).map(named).unwrap_or_default(),
-            ],
-        );
+        let line = [
+            row.name.clone(),
+            amount(*ours, row.unit),
+            named(best),
+            outcome.ratio(best).map(times).unwrap_or_default(),
+            target,
+            met.map_or("", |met| if met { "yes" } else { "no" }).to_owned(),
+            peers.get(1).map(named).unwrap_or_default(),
+        ];
+        print_line(COLUMNS, &line);
+        self.lines.push(line);
         let scores = iter::once(&outcome.ours).chain(peers);
         self.redis.extend(scores.filter_map(|score| redis_line(row, score)));
         if let Some(mean) = row.mean {
@@ -70,21 +73,22 @@ impl Table {
         }
     }
 
-    pub(crate) fn finish(self) {
-        if !self.redis.is_empty() {
-            println!();
-            print_headings(REDIS_COLUMNS);
-            self.redis.into_iter().for_each(|line| print_line(REDIS_COLUMNS, line));
-        }
+    /// A mean is left out if one of its rows was `skipped`.
+    pub(crate) fn finish(mut self, skipped: &[Row]) -> [Sheet; 3] {
+        self.ratios.retain(|mean, _| skipped.iter().all(|row| row.mean != Some(*mean)));
+        let mut means = Vec::new();
         for (Mean(rows), peers) in self.ratios {
-            println!("\nGeometric mean of the {rows}:\n");
             for (peer, ratios) in peers {
-                let count = ratios.len();
-                let logarithms: f64 = ratios.into_iter().map(f64::ln).sum();
-                let mean = times((logarithms / count as f64).exp());
-                println!("- {mean} against {peer} ({count} rows)");
+                let logarithms: f64 = ratios.iter().copied().map(f64::ln).sum();
+                let mean = times((logarithms / ratios.len() as f64).exp());
+                means.push([rows.to_owned(), peer, mean]);
             }
         }
+        [
+            Sheet::new(COLUMNS, &self.lines),
+            print_sheet(MEAN_COLUMNS, &means),
+            print_sheet(REDIS_COLUMNS, &self.redis),
+        ]
     }
 }
 
@@ -99,18 +103,31 @@ fn redis_line(row: &Row, score: &Score) -> Option<[String; REDIS_COLUMNS.len()]>
     ])
 }
 
-pub(crate) fn print_headings<const N: usize>(columns: [(&str, usize); N]) {
-    print_line(columns, columns.map(|(heading, _)| heading.to_owned()));
-    print_line(columns, columns.map(|(_, width)| "-".repeat(width)));
+pub(crate) fn print_sheet<const N: usize>(
+    columns: [(&str, usize); N],
+    lines: &[[String; N]],
+) -> Sheet {
+    if !lines.is_empty() {
+        println!();
+        print_headings(columns);
+        lines.iter().for_each(|line| print_line(columns, line));
+    }
+    Sheet::new(columns, lines)
 }
 
-pub(crate) fn print_line<const N: usize>(columns: [(&str, usize); N], cells: [String; N]) {
+fn print_headings<const N: usize>(columns: [(&str, usize); N]) {
+    print_line(columns, &columns.map(|(heading, _)| heading.to_owned()));
+    print_line(columns, &columns.map(|(_, width)| "-".repeat(width)));
+}
+
+fn print_line<const N: usize>(columns: [(&str, usize); N], cells: &[String; N]) {
     let padded = cells.iter().zip(columns).map(|(cell, (_, width))| format!("{cell:width$}"));
     println!("| {} |", padded.collect::<Vec<_>>().join(" | "));
 }
 
 fn amount(value: f64, unit: Unit) -> String {
     match unit {
+        Unit::Nanoseconds if value >= 1e6 => format!("{:.1} ms", value / 1e6),
         Unit::Nanoseconds if value >= 10_000.0 => format!("{:.1} µs", value / 1000.0),
         Unit::Nanoseconds => format!("{value:.1} ns"),
         Unit::Bytes => format!("{value:.1} B"),

@@ -100,8 +100,17 @@ pub(crate) fn runtime() -> Runtime {
 
 /// The results of each contender's turns.
 pub(crate) fn alternate<C, T>(contenders: &mut [C], turn: impl Fn(&mut C) -> T) -> Vec<Vec<T>> {
+    alternate_for(ROUNDS, contenders, turn)
+}
+
+/// Like [`alternate`], for long turns. `rounds` is odd.
+pub(crate) fn alternate_for<C, T>(
+    rounds: usize,
+    contenders: &mut [C],
+    turn: impl Fn(&mut C) -> T,
+) -> Vec<Vec<T>> {
     let mut turns: Vec<_> = contenders.iter().map(|_| Vec::new()).collect();
-    for round in 0..ROUNDS {
+    for round in 0..rounds {
         for place in 0..contenders.len() {
             let index = (round + place) % contenders.len();
             turns[index].push(turn(&mut contenders[index]));

@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use actix_governor::{Governor, GovernorConfigBuilder};
+use actix_governor::governor::middleware::StateInformationMiddleware;
+use actix_governor::{Governor, GovernorConfig, GovernorConfigBuilder, PeerIpKeyExtractor};
 use actix_http::Request;
 use actix_web::dev::{Service, ServiceResponse};
 use actix_web::test::{TestRequest, init_service};
@@ -33,12 +34,7 @@ pub(super) fn rows() -> Vec<Row> {
 
 fn contenders(load: Load) -> Vec<Contender> {
     let ours = GateMiddleware::new(&http::gate(load, Headers::Quota));
-    let config = GovernorConfigBuilder::default()
-        .period(load.refill)
-        .burst_size(load.burst)
-        .use_headers()
-        .finish();
-    let governor = Governor::new(&config.expect("a valid quota"));
+    let governor = Governor::new(&governor_config(load));
     vec![
         contender(OURS, load, Headers::Quota, init_service(App::new().configure(route).wrap(ours))),
         contender(
@@ -48,6 +44,17 @@ fn contenders(load: Load) -> Vec<Contender> {
             init_service(App::new().configure(route).wrap(governor)),
         ),
     ]
+}
+
+pub(super) fn governor_config(
+    load: Load,
+) -> GovernorConfig<PeerIpKeyExtractor, StateInformationMiddleware> {
+    let config = GovernorConfigBuilder::default()
+        .period(load.refill)
+        .burst_size(load.burst)
+        .use_headers()
+        .finish();
+    config.expect("a valid quota")
 }
 
 fn route(config: &mut web::ServiceConfig) {

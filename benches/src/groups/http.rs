@@ -9,7 +9,7 @@ use super::Load;
 use crate::keys::{self, Cursor};
 use crate::timing::{BATCH, Batch};
 
-const CLIENTS: u32 = 10_000;
+pub(super) const CLIENTS: u32 = 10_000;
 
 /// Whether an admitted response carries the quota.
 #[derive(Clone, Copy, PartialEq, Eq)]

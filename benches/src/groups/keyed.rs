@@ -101,7 +101,7 @@ pub(super) fn governor<K: Key>(load: Load) -> impl Check<K> {
 }
 
 /// The hasher that we use, in place of governor's default SipHash.
-fn governor_with_ahash<K: Key>(load: Load) -> impl Check<K> {
+pub(super) fn governor_with_ahash<K: Key>(load: Load) -> impl Check<K> {
     let limiter =
         RateLimiter::dashmap_with_hasher(load.governor_quota(), ahash::RandomState::new());
     move |key: &K| limiter.check_key(key).is_ok()

@@ -4,12 +4,15 @@ mod actix;
 mod api;
 mod breaker;
 mod cache;
+mod flood;
+mod gate;
 mod http;
 mod keyed;
 pub(crate) mod memory;
 pub(crate) mod overload;
 mod redis;
 mod tower;
+pub(crate) mod wrk;
 
 use std::path::Path;
 use std::time::Duration;
@@ -19,10 +22,13 @@ use crate::row::Row;
 pub(crate) fn all(heap: &Path) -> impl IntoIterator<Item = Row> {
     [
         keyed::rows(),
+        flood::rows(),
         memory::rows(heap),
         tower::rows(),
         actix::rows(),
+        gate::rows(),
         api::rows(),
+        wrk::rows(),
         breaker::rows(),
         redis::rows(),
         cache::rows(),
@@ -43,6 +49,8 @@ struct Load {
 impl Load {
     /// No key runs out, and none refills and leaves the table, while a row is measured.
     const ADMIT: Self = Self { refill: Duration::from_secs(60), burst: 1_000_000, admitted: true };
+    /// A burst of a usual size, which is enough while many clients share the requests.
+    const EVERYDAY: Self = Self { burst: 10_000, ..Self::ADMIT };
     /// One key takes every check, so it needs a deeper bucket.
     const ADMIT_ONE_KEY: Self =
         Self { refill: Duration::from_secs(1), burst: 100_000_000, admitted: true };

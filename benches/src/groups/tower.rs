@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use axum::Router;
 use axum::body::Body;
 use axum::extract::{ConnectInfo, Request};
+use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, Response, Uri};
 use axum::routing::get;
 use governor::middleware::{NoOpMiddleware, StateInformationMiddleware};
@@ -31,17 +32,20 @@ pub(super) fn rows() -> Vec<Row> {
     };
     vec![
         row("tower: time added, quota headers", Target::Ratio(2.0), || {
-            timing::added(bare(handler()), with_headers(Load::ADMIT))
+            timing::added(bare(handler()), with_headers(Load::ADMIT, handler))
+        }),
+        row("tower: time added, a content type, burst 10,000", Target::None, || {
+            timing::added(bare(typed_handler()), with_headers(Load::EVERYDAY, typed_handler))
         }),
         row("tower: time added, no headers", Target::Ratio(1.0), without_headers),
         row("tower: a whole refusal", Target::Ratio(3.0), || {
-            timing::whole(with_headers(Load::REFUSE))
+            timing::whole(with_headers(Load::REFUSE, handler))
         }),
         row("tower: time added in an axum router, quota headers", Target::None, in_router),
     ]
 }
 
-fn with_headers(load: Load) -> Vec<Contender> {
+fn with_headers<H: Handler>(load: Load, handler: fn() -> H) -> Vec<Contender> {
     vec![
         quoted(OURS, load, ours(load, Headers::Quota).layer(handler())),
         quoted("tower_governor", load, tower_governor_with_headers(load).layer(handler())),
@@ -84,7 +88,7 @@ pub(super) fn allocations_added() -> Vec<Score> {
     ]
 }
 
-fn ours(load: Load, headers: Headers) -> GateLayer {
+pub(super) fn ours(load: Load, headers: Headers) -> GateLayer {
     GateLayer::new(&http::gate(load, headers))
 }
 
@@ -94,7 +98,9 @@ fn ours_unquoted() -> impl Batch {
 
 pub(super) type TowerGovernor<M> = tower_governor::GovernorLayer<PeerIpKeyExtractor, M, Body>;
 
-fn tower_governor_config(load: Load) -> GovernorConfigBuilder<PeerIpKeyExtractor, NoOpMiddleware> {
+pub(super) fn tower_governor_config(
+    load: Load,
+) -> GovernorConfigBuilder<PeerIpKeyExtractor, NoOpMiddleware> {
     GovernorConfigBuilder::default().const_period(load.refill).const_burst_size(load.burst)
 }
 
@@ -123,11 +129,22 @@ fn axum_governor(load: Load) -> axum_governor::GovernorLayer<IpAddr> {
     axum_governor::GovernorLayer::new(config.finish().expect("a valid quota"))
 }
 
-pub(super) fn handler()
--> impl Service<Request, Response = Response<Body>, Error = Infallible, Future: Send>
-+ Clone
-+ Send
-+ Sync {
+/// What every contender's layer can wrap.
+pub(super) trait Handler: HttpService<Body, Future: Send> + Clone + Send + Sync {}
+
+impl<S: HttpService<Body, Future: Send> + Clone + Send + Sync> Handler for S {}
+
+/// Its response already has a header map when the quota is added, as most do.
+fn typed_handler() -> impl Handler {
+    service_fn(|request: Request| {
+        black_box(&request);
+        let mut response = Response::new(Body::empty());
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        ready(Ok(response))
+    })
+}
+
+pub(super) fn handler() -> impl Handler {
     service_fn(|request: Request| {
         black_box(&request);
         ready(Ok(Response::new(Body::empty())))

@@ -3,7 +3,7 @@
 use std::hash::Hash;
 use std::io;
 
-use limiter_core::Cache;
+use limiter_core::{Cache, CacheError};
 
 use super::FRESH_FOR;
 use crate::keys::{Cursor, Keys};
@@ -13,10 +13,28 @@ use crate::timing::{self, Contender};
 /// Our default.
 const CAPACITY: u64 = 100_000;
 
-pub(super) fn measure<K>(keys: &[K], threads: usize) -> Vec<Score>
-where
-    K: Clone + Eq + Hash + ToString + Send + Sync + 'static,
-{
+pub(super) trait Key: Clone + Eq + Hash + ToString + Send + Sync + 'static {
+    /// Our cheapest way to ask for a key of this type.
+    fn get_from(&self, cache: &Cache<Self, u64>) -> impl Future<Output = Found>;
+}
+
+type Found = Result<Option<u64>, CacheError>;
+
+impl Key for u64 {
+    #[inline]
+    fn get_from(&self, cache: &Cache<Self, u64>) -> impl Future<Output = Found> {
+        cache.get_or_load(*self, async |_| io::Result::Ok(None))
+    }
+}
+
+impl Key for String {
+    #[inline]
+    fn get_from(&self, cache: &Cache<Self, u64>) -> impl Future<Output = Found> {
+        cache.get_or_load_ref(self.as_str(), async |_| io::Result::Ok(None))
+    }
+}
+
+pub(super) fn measure<K: Key>(keys: &[K], threads: usize) -> Vec<Score> {
     let entries: Keys<(K, u64)> = keys.iter().cloned().zip(0..).collect();
     // amalgam-cache takes only text, which is made before the timing starts.
     let texts: Keys<(String, u64)> = keys.iter().map(K::to_string).zip(0..).collect();
@@ -45,9 +63,7 @@ where
 
     let reader = amalgam.clone();
     timing::whole(vec![
-        contender(OURS, &entries, threads, async move |key: &K| {
-            ours.get_or_load(key.clone(), async |_| io::Result::Ok(None)).await.ok()?
-        }),
+        contender(OURS, &entries, threads, async move |key: &K| key.get_from(&ours).await.ok()?),
         contender("amalgam-cache, get_or_set", &texts, threads, async move |key: &String| {
             amalgam.get_or_set(key, |_| async { Err(io::Error::other("a miss")) }).await.ok()
         }),

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use self::contenders::{AUTO, Contender};
 use self::drive::{Baseline, Tally};
-use crate::table::{print_headings, print_line, times};
+use crate::page::Sheet;
+use crate::table::{print_sheet, times};
 use crate::timing;
 
 pub(crate) const NAME: &str = "overload";
@@ -34,11 +35,11 @@ const COLUMNS: [(&str, usize); 6] = [
     ("Targets met", 13),
 ];
 
-pub(crate) fn print() {
+pub(crate) fn print() -> Sheet {
     timing::runtime().block_on(async {
         let baseline = drive::baseline().await;
         let Baseline { capacity, latency } = baseline;
-        println!("\nOverload: {capacity:.0} a second at most, {latency:.1?} unloaded.\n");
+        println!("\nOverload: {capacity:.0} a second at most, {latency:.1?} unloaded.");
 
         let start = |load, Contender { name, service }| {
             (load, name, tokio::spawn(drive::flood(service, baseline, load)))
@@ -47,9 +48,9 @@ pub(crate) fn print() {
             .into_iter()
             .flat_map(|load| contenders::all().map(|contender| start(load, contender)))
             .collect();
-        print_headings(COLUMNS);
+        let mut lines = Vec::new();
         for (load, name, run) in runs {
-            print_line(COLUMNS, line(load, name, &run.await.expect("a run ends"), baseline));
+            lines.push(line(load, name, &run.await.expect("a run ends"), baseline));
         }
         let targets = [
             format!("{HEAVY}×"),
@@ -59,8 +60,9 @@ pub(crate) fn print() {
             format!("≥ {}", percent(LEAST_HIGH_ANSWERED)),
             String::new(),
         ];
-        print_line(COLUMNS, targets);
-    });
+        lines.push(targets);
+        print_sheet(COLUMNS, &lines)
+    })
 }
 
 fn line(load: u32, name: &str, tally: &Tally, baseline: Baseline) -> [String; COLUMNS.len()] {

@@ -1,0 +1,155 @@
+//! Other configurations than one limit by address, through the tower layer with quota headers.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::{ConnectInfo, Request};
+use axum::http::{self, HeaderName, HeaderValue, Uri};
+use axum::routing::get;
+use governor::middleware::StateInformationMiddleware;
+use limiter_tower::{Gate, GateLayer};
+use tower::{Layer, ServiceExt};
+use tower_governor::key_extractor::{GlobalKeyExtractor, KeyExtractor, SmartIpKeyExtractor};
+use tower_governor::{GovernorError, GovernorLayer};
+
+use super::Load;
+use super::http::CLIENTS;
+use super::tower::{self as layers, CLIENT, HttpService, bare, handler, quoted};
+use crate::keys::{self, Cursor, Keys};
+use crate::row::{OURS, Row, Score, Target, Unit};
+use crate::timing;
+
+/// A contender that took all clients for one would use up this burst, and fail the run.
+const LOAD: Load = Load::EVERYDAY;
+const PEER: &str = "tower_governor";
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const OUTER_PROXY: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
+const INNER_PROXY: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
+
+pub(super) fn rows() -> Vec<Row> {
+    let row = |name, measure: fn() -> Vec<Score>| {
+        Row::new(format!("gate: time added, {name}"), Unit::Nanoseconds, Target::None, measure)
+    };
+    vec![
+        row("a leaky bucket", leaky_bucket),
+        row("three limits", three_limits),
+        row("1 route", || routes(1)),
+        row("1,000 routes", || routes(1_000)),
+        row("behind two proxies", behind_proxies),
+        row("a header key", header_key),
+    ]
+}
+
+/// A client's slot is free again long before its next request, so none waits.
+fn leaky_bucket() -> Vec<Score> {
+    let ours = on_every_route(
+        "[limits.a]\nalgorithm = 'leaky_bucket'\nrate = '10000/s'\nqueue = 100",
+        "'a'",
+    );
+    let peer = layers::tower_governor_with_headers(LOAD);
+    beside_governor(ours.layer(handler()), peer.layer(handler()))
+}
+
+fn three_limits() -> Vec<Score> {
+    let limits = [
+        limit("a", LOAD, "ip"),
+        limit("b", LOAD, &format!("header:{CLIENT}")),
+        limit("c", Load::ADMIT_ONE_KEY, "global"),
+    ];
+    let ours = on_every_route(&limits.concat(), "'a', 'b', 'c'");
+    let peer = (
+        layers::tower_governor_with_headers(LOAD),
+        governor(LOAD, ClientHeader),
+        governor(Load::ADMIT_ONE_KEY, GlobalKeyExtractor),
+    );
+    beside_governor(ours.layer(handler()), peer.layer(handler()))
+}
+
+/// The peer has no rules for routes, and leaves all matching to the router.
+fn routes(count: usize) -> Vec<Score> {
+    let patterns: Vec<_> = (0..count).map(|at| format!("/api/kind{at}/{{id}}")).collect();
+    let rule = |pattern| format!("[routes.'GET {pattern}']\nlimits = ['a']\n");
+    let ours = layer(&(limit("a", LOAD, "ip") + &patterns.iter().map(rule).collect::<String>()));
+    let router =
+        || patterns.iter().fold(Router::new(), |router, path| router.route(path, get(async || ())));
+    let uri = |pattern: &String| pattern.replace("{id}", "42").parse().expect("a path");
+    let uris: Keys<Uri> = patterns.iter().map(uri).collect();
+    let visiting = |router: Router| {
+        let mut uris = Cursor::new(uris.clone(), 0);
+        router.with_state::<()>(()).map_request(move |mut request: Request| {
+            *request.uri_mut() = uris.advance().clone();
+            request
+        })
+    };
+    let peer = layers::tower_governor_with_headers(LOAD);
+    let contenders = vec![
+        quoted(OURS, LOAD, visiting(router().layer(ours))),
+        quoted(PEER, LOAD, visiting(router().layer(peer))),
+    ];
+    timing::added(bare(visiting(router())), contenders)
+}
+
+fn behind_proxies() -> Vec<Score> {
+    let trusted = format!("[client]\ntrusted_proxies = ['{OUTER_PROXY}', '{INNER_PROXY}']\n");
+    let ours = on_every_route(&(trusted + &limit("a", LOAD, "ip")), "'a'");
+    let contenders = vec![
+        quoted(OURS, LOAD, proxied(ours.layer(handler()))),
+        quoted(PEER, LOAD, proxied(governor(LOAD, SmartIpKeyExtractor).layer(handler()))),
+    ];
+    timing::added(bare(proxied(handler())), contenders)
+}
+
+fn proxied<B>(service: impl HttpService<B>) -> impl HttpService<B> {
+    let hops = |client| format!("{client}, {OUTER_PROXY}").parse().expect("a header value");
+    let values: Keys<HeaderValue> = keys::addresses(CLIENTS).iter().map(hops).collect();
+    let mut values = Cursor::new(values, 0);
+    service.map_request(move |mut request: Request| {
+        request.headers_mut().insert(FORWARDED_FOR, values.advance().clone());
+        request.extensions_mut().insert(ConnectInfo(SocketAddr::from((INNER_PROXY, 40_000))));
+        request
+    })
+}
+
+fn header_key() -> Vec<Score> {
+    let ours = on_every_route(&limit("a", LOAD, &format!("header:{CLIENT}")), "'a'");
+    beside_governor(ours.layer(handler()), governor(LOAD, ClientHeader).layer(handler()))
+}
+
+fn beside_governor<B: 'static>(
+    ours: impl HttpService<B>,
+    peer: impl HttpService<Body>,
+) -> Vec<Score> {
+    timing::added(bare(handler()), vec![quoted(OURS, LOAD, ours), quoted(PEER, LOAD, peer)])
+}
+
+fn limit(name: &str, Load { refill, burst, .. }: Load, key: &str) -> String {
+    format!("[limits.{name}]\nrate = '1/{}s'\nburst = {burst}\nkey = '{key}'\n", refill.as_secs())
+}
+
+fn on_every_route(file: &str, limits: &str) -> GateLayer {
+    layer(&format!("{file}\n[routes.'*']\nlimits = [{limits}]"))
+}
+
+fn layer(file: &str) -> GateLayer {
+    GateLayer::new(&Gate::from_toml(file).expect("a valid file"))
+}
+
+fn governor<K: KeyExtractor>(
+    load: Load,
+    key: K,
+) -> GovernorLayer<K, StateInformationMiddleware, Body> {
+    let config = layers::tower_governor_config(load).key_extractor(key).use_headers().finish();
+    GovernorLayer::new(config.expect("a valid quota"))
+}
+
+#[derive(Clone)]
+struct ClientHeader;
+
+impl KeyExtractor for ClientHeader {
+    type Key = HeaderValue;
+
+    fn extract<T>(&self, request: &http::Request<T>) -> Result<HeaderValue, GovernorError> {
+        request.headers().get(CLIENT).cloned().ok_or(GovernorError::UnableToExtractKey)
+    }
+}
