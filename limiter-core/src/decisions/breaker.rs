@@ -336,3 +336,7 @@ impl Window {
         self.slices.into_iter().fold(Tally::default(), Tally::plus)
     }
 }
+
+#[cfg(test)]
+#[path = "breaker_tests.rs"]
+mod tests;

@@ -178,4 +178,72 @@ mod tests {
         bucket.correct(Correction::Undo { amount: 10, end: 10 }, 6);
         assert_eq!(bucket.full_at, 26);
     }
+
+    #[test]
+    fn a_token_bucket_tolerates_what_leaves_room_for_the_cost() {
+        let quota = per_minute(60, 5);
+        let (amount, free) = (quota.ticks_of(2), quota.ticks_of(3));
+        let demand = Demand::new(&quota, 2).unwrap();
+        assert_eq!(demand, Demand { amount, free, tolerance: free });
+        assert!(demand.fits(free) && !demand.fits(free + 1));
+        assert_eq!(Demand::new(&quota, 5).unwrap().tolerance, 0);
+        assert_eq!(Demand::new(&quota, 6), None);
+        assert_eq!(Demand::of_amount(&quota, quota.ticks_of(6)).tolerance, 0);
+    }
+
+    #[test]
+    fn patience_widens_a_token_bucket_up_to_what_can_be_stored() {
+        let quota = per_minute(60, 5);
+        let demand = Demand::new(&quota, 2).unwrap();
+        let patient = demand.waiting(&quota, Duration::from_secs(4));
+        assert_eq!(patient, Demand { tolerance: quota.ticks_of(7), ..demand });
+        let endless = demand.waiting(&quota, Duration::MAX);
+        assert_eq!(endless.tolerance + endless.amount, quota.most_backlog());
+    }
+
+    #[test]
+    fn a_leaky_bucket_tolerates_its_queue_or_the_patience_if_that_is_less() {
+        let quota = Quota::leaky_bucket(1, Duration::from_secs(1), 5).unwrap();
+        let demand = Demand::new(&quota, 2).unwrap();
+        let (amount, tolerance) = (quota.ticks_of(2), quota.ticks_of(5));
+        assert_eq!(demand, Demand { amount, free: 0, tolerance });
+        assert_eq!(demand.waiting(&quota, Duration::from_secs(9)), demand);
+        assert_eq!(demand.waiting(&quota, Duration::from_secs(3)).tolerance, quota.ticks_of(3));
+    }
+
+    #[test]
+    fn idle_time_and_refunds_fill_a_bucket_no_further_than_full() {
+        let mut bucket = Bucket { full_at: 30 };
+        assert_eq!((bucket.backlog(10), bucket.backlog(100)), (20, 0));
+        bucket.take(7, 100);
+        bucket.correct(Correction::Debit { amount: 5 }, 101);
+        assert_eq!(bucket.full_at, 112);
+        bucket.correct(Correction::Refund { amount: 3 }, 102);
+        assert_eq!(bucket.full_at, 109);
+        bucket.correct(Correction::Refund { amount: 50 }, 102);
+        assert_eq!(bucket.full_at, 102);
+    }
+
+    #[test]
+    fn excess_keeps_the_fastest_pace_that_it_has_had() {
+        let (slow, middle, fast) = (per_minute(6, 2), per_minute(60, 10), per_minute(600, 50));
+        let moved = |backlog, pace, from, to| carry_over(Carried { backlog, pace }, from, to);
+        let paced = |to: &Quota, pace, millis| Carried {
+            backlog: to.room + to.ticks_in(Duration::from_millis(millis)),
+            pace,
+        };
+        // Ten tokens spent in the bucket and ten beyond it.
+        let in_debt = paced(&middle, &fast, 1_000).backlog;
+        assert_eq!(moved(in_debt, &fast, &middle, &slow), paced(&slow, &fast, 1_800));
+        // A debt that was paid off leaves no pace behind.
+        assert_eq!(moved(middle.room, &fast, &middle, &slow), paced(&slow, &middle, 8_000));
+        assert_eq!(moved(middle.ticks_of(2), &fast, &middle, &slow), paced(&slow, &slow, 0));
+        assert_eq!(moved(slow.ticks_of(13), &slow, &slow, &middle), paced(&middle, &middle, 3_000));
+    }
+
+    #[test]
+    fn scaling_rounds_up_and_saturates() {
+        assert_eq!([9, 10, 11].map(|value| mul_div_up(value, 7, 3)), [21, 24, 26]);
+        assert_eq!(mul_div_up(Ticks::MAX, 7, 3), Ticks::MAX);
+    }
 }
