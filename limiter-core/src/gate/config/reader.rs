@@ -13,6 +13,9 @@ use crate::values::rate::{parse_duration, whole_number};
 
 pub(super) type Result<T> = std::result::Result<T, ConfigError>;
 
+/// Every value carries the names above it, so a long one would make reading quadratic.
+const LONGEST_NAME: usize = 1 << 10;
+
 pub(super) struct Document<'a> {
     root: DeValue<'a>,
     line_ends: Vec<usize>,
@@ -107,6 +110,11 @@ impl<'a> Item<'a> {
         let table = self.value.as_table().ok_or_else(|| self.expected("a table"))?;
         let entries = table.iter().map(|(key, value)| {
             let name = key.get_ref().trim();
+            if name.len() > LONGEST_NAME {
+                let line = Some(line_at(&self.document.line_ends, key.span().start));
+                let error = ConfigError::new("", "a name or a pattern must be at most 1 KiB");
+                return Err(self.place(error.on_line(line)));
+            }
             Ok((name.to_owned(), read(&self.child(name, key.span().start, value.get_ref()))?))
         });
         entries.collect()

@@ -5,6 +5,8 @@ local call = redis.call
 
 local PRINT, BUCKET, FREE = 6, 24, '\0\0\0\0\0\0'
 local MOST_KICKS = 500
+-- Twice what the lowest error rate needs. It keeps a damaged label from stalling the server.
+local MOST_HASHES = 60
 local REBUILD_LEASE_MS = 3600000
 -- A journal entry that is no id. If it goes missing, so did the journal.
 local WITNESS = 'rebuild'
@@ -23,12 +25,21 @@ local function server()
   return info:find('role:master', 1, true) and info:match('master_replid:(%x+)')
 end
 
+-- Like `call`, but nil if the key holds another type of value.
+local function read(...)
+  local reply = redis.pcall(...)
+  if type(reply) ~= 'table' or not reply.err then return reply end
+  if not reply.err:find('WRONGTYPE', 1, true) then return call(...) end
+end
+
 -- Nil unless the table is there and whole.
 local function open(key, label)
   if not label then return nil end
   local kind, bytes, hashes = label:match('^(%l+):(%d+):(%d+)$')
-  if (kind ~= 'bloom' and kind ~= 'cuckoo') or call('STRLEN', key) ~= tonumber(bytes) then return nil end
-  return { key = key, bloom = kind == 'bloom', bits = bytes * 8, buckets = bytes / BUCKET, hashes = tonumber(hashes) }
+  if kind ~= 'bloom' and (kind ~= 'cuckoo' or bytes % BUCKET ~= 0) then return nil end
+  bytes, hashes = tonumber(bytes), tonumber(hashes)
+  if bytes == 0 or hashes > MOST_HASHES or read('STRLEN', key) ~= bytes then return nil end
+  return { key = key, bloom = kind == 'bloom', bits = bytes * 8, buckets = bytes / BUCKET, hashes = hashes }
 end
 
 -- Whether `visit` holds for each of the id's bits.
@@ -114,8 +125,14 @@ end
 
 local operation = ARGV[1]
 
+-- Foreign data would fail every write for good, whereas a lost key is mended by a rebuild.
+if operation ~= 'check' then
+  if read('HGET', STATE, 'token') == nil then call('DEL', STATE) end
+  if read('ZSCORE', JOURNAL, WITNESS) == nil then call('DEL', JOURNAL) end
+end
+
 if operation == 'check' then
-  local label, built_on = unpack(call('HMGET', STATE, 'table', 'built_on'))
+  local label, built_on = unpack(read('HMGET', STATE, 'table', 'built_on') or {})
   local t = open(TABLE, label)
   -- Only "absent" needs the server's identity.
   return (not t or contains(t, ARGV[2]) or built_on ~= server()) and 1 or 0
@@ -126,7 +143,7 @@ elseif operation == 'add' then
   -- The first write is one that a full server refuses.
   journal(id, now, ARGV[3])
   local upcoming = open(NEXT, next_label)
-  if began and (now - began > REBUILD_LEASE_MS or (upcoming and not insert(upcoming, id))) then
+  if began and (now - (tonumber(began) or 0) > REBUILD_LEASE_MS or (upcoming and not insert(upcoming, id))) then
     end_rebuild()
     began = nil
   end
