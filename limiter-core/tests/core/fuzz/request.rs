@@ -1,0 +1,117 @@
+//! The least of a web framework. Unlike a real one, it lets any bytes reach the gate.
+
+use std::any::Any;
+use std::future::{Ready, ready};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use limiter_core::adapter::{Adapter, Asker, BodyWatch, Field, Upload, serve};
+use limiter_core::{Gate, Identity, Peer, RequestView};
+
+/// From the peer 10.0.0.1.
+pub(super) struct Request {
+    pub(super) path: String,
+    query: Option<String>,
+    headers: Vec<(&'static str, Vec<u8>)>,
+}
+
+pub(super) struct Response {
+    pub(super) status: u16,
+    pub(super) remaining: Option<u64>,
+}
+
+impl Request {
+    pub(super) fn get(target: &str) -> Self {
+        let (path, query) = target.split_once('?').map_or((target, None), |(p, q)| (p, Some(q)));
+        Self { path: path.into(), query: query.map(Into::into), headers: Vec::new() }
+    }
+
+    pub(super) fn header(mut self, name: &'static str, value: impl Into<Vec<u8>>) -> Self {
+        self.headers.push((name, value.into()));
+        self
+    }
+
+    /// To a handler that answers 200.
+    pub(super) fn send(self, gate: &Gate) -> Response {
+        serve::<Bare>(gate, &mut (), self).now_or_never().expect("nothing makes it wait")
+    }
+}
+
+impl RequestView for &Request {
+    fn method(&self) -> &str {
+        "GET"
+    }
+    fn authority(&self) -> Option<&str> {
+        None
+    }
+    fn path(&self) -> &str {
+        &self.path
+    }
+    fn query(&self) -> Option<&str> {
+        self.query.as_deref()
+    }
+    fn peer(&self) -> Option<Peer> {
+        Some(Peer::Ip([10, 0, 0, 1].into()))
+    }
+    fn headers<'a>(&'a self, visit: &mut dyn FnMut(&'a str, &'a [u8])) {
+        self.headers.iter().for_each(|(name, value)| visit(name, value));
+    }
+    fn identity(&self) -> Option<Identity> {
+        None
+    }
+    fn extensions(&self, _: &mut dyn FnMut(&dyn Any)) {}
+}
+
+struct Bare;
+
+impl Adapter for Bare {
+    type Service = ();
+    type Request = Request;
+    type Future = Ready<Response>;
+    type Output = Response;
+    type Stub = ();
+
+    fn view(request: &Request) -> impl RequestView {
+        request
+    }
+    fn stub(_: &Request) {}
+    fn watch_upload(_: &mut Request, _: impl FnOnce() -> Upload) {}
+    fn extend<T: Clone + Send + Sync + 'static>(_: &mut Request, _: impl FnOnce(Option<T>) -> T) {}
+    fn detach((): &mut ()) {}
+    fn poll_ready((): &mut (), _: &mut Context<'_>) -> Poll<Result<(), Response>> {
+        Poll::Ready(Ok(()))
+    }
+    fn call((): &mut (), _: Request) -> Ready<Response> {
+        ready(Response { status: 200, remaining: None })
+    }
+    fn output(response: Response) -> Response {
+        response
+    }
+    fn respond(_: Asker<Request, (), Response>, status: u16, _: Bytes) -> Response {
+        Response { status, remaining: None }
+    }
+    fn mark(_: &mut Response) {}
+    fn is_marked(_: &Response) -> bool {
+        false
+    }
+    fn status(response: &Response) -> Option<u16> {
+        Some(response.status)
+    }
+    fn headers(_: &Response) -> impl Iterator<Item = (&str, &[u8])> {
+        std::iter::empty()
+    }
+    fn watch_body(response: Response, _: BodyWatch) -> Response {
+        response
+    }
+    fn set_headers<const N: usize>(
+        response: &mut Response,
+        fields: [Field; N],
+        values: [Bytes; N],
+    ) {
+        if let Some(at) = fields.iter().position(|field| *field == Field::Remaining) {
+            response.remaining = Some(str::from_utf8(&values[at]).unwrap().parse().unwrap());
+        }
+    }
+    fn append_header(_: &mut Response, _: &str, _: Bytes) {}
+}
