@@ -392,3 +392,12 @@ mod store {
         assert!(shown.contains("in Redis") && !shown.contains("hunter2"), "{shown}");
     }
 }
+
+#[test]
+fn a_character_pasted_from_a_web_page_is_named() {
+    for line in ["rate =\u{a0}'1/s'", "rate = “1/s”"] {
+        let error = limiter_core::Gate::from_toml(&format!("[limits.a]\n{line}")).unwrap_err();
+        assert_eq!(error.line(), Some(2));
+        assert!(error.to_string().contains("no-break space or a curly quote"), "{error}");
+    }
+}

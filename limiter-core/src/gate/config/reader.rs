@@ -28,7 +28,15 @@ impl<'a> Document<'a> {
         // Only the message is shown, since the line itself may hold a password.
         let root = DeTable::parse(text).map_err(|error| {
             let line = error.span().map(|span| line_at(&line_ends, span.start));
-            ConfigError::new("", format_args!("not valid TOML: {}", error.message())).on_line(line)
+            let pasted = |c: char| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(c);
+            let typed = line.and_then(|line| text.lines().nth(line - 1)).unwrap_or_default();
+            let hint = if typed.contains(pasted) {
+                "; the line has a no-break space or a curly quote, so retype it"
+            } else {
+                ""
+            };
+            ConfigError::new("", format_args!("not valid TOML: {}{hint}", error.message()))
+                .on_line(line)
         })?;
         Ok(Self { root: DeValue::Table(root.into_inner()), line_ends, lines: RefCell::default() })
     }
