@@ -4,6 +4,7 @@ mod adaptive;
 mod backend;
 mod buckets;
 mod config;
+mod fuzz;
 mod keys;
 mod properties;
 #[cfg(feature = "redis")]
@@ -19,5 +20,6 @@ mod redis_outage;
 #[cfg(feature = "redis")]
 mod redis_runtimes;
 mod simulation;
+mod stress;
 mod support;
 mod waiting;
