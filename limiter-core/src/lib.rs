@@ -14,7 +14,8 @@
 //! # Ok::<(), limiter_core::ConfigError>(())
 //! ```
 //!
-//! The cargo feature `redis` adds limits that a fleet shares, and `redis-tls` adds `rediss://`.
+//! The cargo feature `redis` adds limits that a fleet shares, and a `Lock`; `redis-tls` adds
+//! `rediss://`; `filters` adds `Filter`; and `cache` adds `Cache`.
 
 // Each of these imports only from those before it.
 mod values;

@@ -63,7 +63,7 @@ where
         self.inner.poll_ready(cx)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Request<In>) -> Self::Future {
         adapter::serve(&self.gate, &mut self.inner, request)
     }

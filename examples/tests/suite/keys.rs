@@ -180,7 +180,7 @@ async fn a_narrower_rule_does_not_change_a_parameter(rig: &Rig) {
 
 async fn a_number_is_one_key_however_it_is_padded(rig: &Rig) {
     let server = rig.serve(&once_per("'query:id'"));
-    let same = ["/?id=7", "/?id=007", "/?id=%2B7"].map(|target| server.get(target));
+    let same = ["/?id=7", "/?id=007", "/?id=%2B7", "/?id=+7"].map(|target| server.get(target));
     assert_keyed(same, server.get("/?id=70")).await;
 }
 

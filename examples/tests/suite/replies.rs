@@ -133,7 +133,8 @@ async fn cors_decorates_every_refusal(rig: &Rig) {
 async fn a_hook_replaces_the_reply(rig: &Rig) {
     let rules = one_limit("rate = '1/day', key = 'query:k'");
     let builder = rig.builder(&rules).reply_fn(|refusal, usual| match refusal.reason() {
-        Reason::RateLimited => Reply::new(420)
+        Reason::RateLimited => Reply::new(200)
+            .with_status(420)
             .with_body("text/plain", format!("calm down: {}", refusal.name().unwrap()))
             .with_header("x-split", "a\r\nx-injected: b"),
         _ => usual.with_header("x-help", "/docs"),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::values::error::{ConfigError, require};
+use crate::values::error::{ConfigError, require, require_span};
 use crate::values::refusal::Refusal;
 use crate::values::time::{Moment, nanos};
 
@@ -10,13 +10,6 @@ use crate::values::time::{Moment, nanos};
 const SLICES: usize = 10;
 /// A breaker that keeps reopening stays open for up to 2^4 times `open_for`.
 const MOST_DOUBLINGS: u32 = 4;
-const LONGEST_SPAN: Duration = Duration::from_secs(365 * 86_400);
-
-/// Fails unless `span` is a usable timeout or window.
-pub(crate) fn require_span(span: Duration, field: &str) -> Result<(), ConfigError> {
-    let usable = (Duration::from_millis(1)..=LONGEST_SPAN).contains(&span);
-    require(usable, field, "must be between 1ms and a year")
-}
 
 /// When a breaker opens and how it closes again.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -17,7 +17,7 @@ use super::ticket::Answer;
 use crate::decisions::breaker::Outcome;
 use crate::decisions::slots::Priority;
 #[cfg(feature = "redis")]
-use crate::stores::redis::StoreConfig;
+use crate::stores::redis::{Redis, StoreConfig};
 use crate::tools::backend::BackendConfig;
 use crate::values::error::ConfigError;
 use crate::values::refusal::Refusal;
@@ -176,14 +176,37 @@ impl GateBuilder {
     ///
     /// For the first mistake found, with its place and its fix.
     pub fn build(self) -> Result<Gate, ConfigError> {
-        let Self { config, hooks, clock } = self;
+        let (config, context) = self.into_parts();
+        Rules::new(&config, context, None).map(Gate::new)
+    }
+
+    /// Checks the configuration as [`build`](Self::build) does, but never connects to Redis. Returns
+    /// what would apply to each route.
+    ///
+    /// # Errors
+    ///
+    /// For the first mistake found, with its place and its fix.
+    pub fn check(self) -> Result<String, ConfigError> {
+        let (config, context) = self.into_parts();
+        #[cfg(feature = "redis")]
+        let context = {
+            let redis = config.store.clone().map(Redis::dormant).transpose();
+            Context {
+                redis: redis.map_err(|error| config.locate(error.within("store")))?,
+                ..context
+            }
+        };
+        Rules::new(&config, context, None).map(|rules| rules.to_string())
+    }
+
+    fn into_parts(self) -> (Config, Context) {
         let context = Context {
             #[cfg(feature = "redis")]
             redis: None,
-            clock: clock.unwrap_or_default(),
-            hooks: Arc::new(hooks),
+            clock: self.clock.unwrap_or_default(),
+            hooks: Arc::new(self.hooks),
         };
-        Rules::new(&config, context, None).map(Gate::new)
+        (self.config, context)
     }
 }
 

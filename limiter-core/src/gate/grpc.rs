@@ -4,6 +4,7 @@ use super::adapter::{Adapter, header};
 use super::reply::Reply;
 use super::request::RequestView;
 use crate::values::refusal::{Reason, Refusal};
+use crate::values::time::millis;
 
 const CONTENT_TYPE: &str = "application/grpc";
 
@@ -41,7 +42,7 @@ pub(super) fn reply(refusal: &Refusal) -> Reply {
     let reply = Reply::new(200).with_body(CONTENT_TYPE, "");
     let reply = reply.with_header("grpc-status", code).with_header("grpc-message", message);
     let pushback = match refusal.retry_after() {
-        Some(wait) => i32::try_from(wait.as_nanos().div_ceil(1_000_000)).unwrap_or(i32::MAX),
+        Some(wait) => i32::try_from(millis(wait)).unwrap_or(i32::MAX),
         // This forbids retrying.
         None if reason == Reason::CostTooHigh => -1,
         None => return reply,

@@ -84,7 +84,7 @@ impl Report {
     }
 
     /// Writes the headers, unless a gate further in has written tighter ones.
-    #[inline]
+    #[inline(never)]
     pub(super) fn write<A: Adapter>(self, output: &mut A::Output) {
         if self.x_ratelimit && self.is_tighter_than::<A>(output, Field::Remaining) {
             A::set_headers(output, [Field::Limit, Field::Remaining, Field::Reset], self.numbers());

@@ -147,7 +147,7 @@ impl Gate {
 }
 
 /// Runs `request` through `gate` to `service`, which must be ready.
-#[inline]
+#[inline(always)]
 pub fn serve<A: Adapter>(gate: &Gate, service: &mut A::Service, request: A::Request) -> Passage<A> {
     let Inner { rules: latest, first, reloaded, hints, .. } = &*gate.0;
     let loaded;

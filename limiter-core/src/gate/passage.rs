@@ -89,6 +89,21 @@ impl<A: Adapter> Passage<A> {
             Admission::Open(report) => {
                 Self { state: State::Open { future: A::call(service, request), report } }
             }
+            other => Self::start_slowly(rules, other, service, request),
+        }
+    }
+
+    /// Kept apart so that the path above is small enough to be inlined, which spares it copies of
+    /// the request and the response.
+    #[inline(never)]
+    fn start_slowly(
+        rules: &Arc<Rules>,
+        admission: Admission,
+        service: &mut A::Service,
+        request: A::Request,
+    ) -> Self {
+        match admission {
+            Admission::Open(_) => Self::start(rules, admission, service, request),
             Admission::Throttled { limit, retry_after, report } => {
                 let body = rules.limits[limit].problem.clone();
                 let mut output = A::respond(Asker::Request(request), 429, body);
@@ -327,7 +342,7 @@ fn respond<A: Adapter>(asker: AskerOf<A>, mut reply: Reply) -> A::Output {
 impl<A: Adapter> Future for Passage<A> {
     type Output = A::Output;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<A::Output> {
         let mut state = self.project().state;
         loop {

@@ -14,13 +14,11 @@ use super::request::is_token;
 use super::routes::{Pattern, Routes};
 use super::stale::Copies;
 use super::terms::{Cost, Guards, Rule, Terms};
-use crate::decisions::breaker::require_span;
 use crate::stores::memory::Digester;
 #[cfg(feature = "redis")]
 use crate::stores::redis::Redis;
 use crate::tools::backend::Backend;
-use crate::tools::meter::require_name;
-use crate::values::error::{ConfigError, require};
+use crate::values::error::{ConfigError, require, require_name, require_span};
 use crate::values::time::Clock;
 
 const MOST_NAMES: usize = 1_000;

@@ -186,3 +186,17 @@ impl Drop for Settlement {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_goes_to_every_limit_or_to_the_one_named() {
+        let usage = Usage::new(["tokens", "bytes"].into_iter().map(Arc::from));
+        usage.report_to("Bytes", 40);
+        assert_eq!((usage.reported("tokens"), usage.reported("bytes")), (None, Some(40)));
+        usage.add(2);
+        assert_eq!((usage.reported("tokens"), usage.reported("bytes")), (Some(2), Some(42)));
+    }
+}

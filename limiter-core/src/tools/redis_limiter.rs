@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::meter::{Charge, Meter, Pending, Remote, Shared, require_name};
+use super::meter::{Charge, Meter, Pending, Remote, Shared};
 use crate::decisions::bucket::Demand;
 use crate::decisions::decision::Decision;
 use crate::stores::memory::{DEFAULT_MAX_KEYS, Digester, Tier};
 use crate::stores::redis::{EncodedKey, OnOutage, Redis};
-use crate::values::error::ConfigError;
+use crate::values::error::{ConfigError, require_name};
 use crate::values::key::Key;
 use crate::values::quota::Quota;
 use crate::values::store_error::StoreError;

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// A mistake in the configuration: where it is and how to fix it.
 ///
@@ -99,4 +100,19 @@ impl std::error::Error for ConfigError {}
 /// Fails with `message` for `field` unless `holds`.
 pub(crate) fn require(holds: bool, field: &str, message: impl Display) -> Result<(), ConfigError> {
     if holds { Ok(()) } else { Err(ConfigError::new(field, message)) }
+}
+
+const LONGEST_SPAN: Duration = Duration::from_secs(365 * 86_400);
+
+/// Fails unless `span` is a usable timeout or window.
+pub(crate) fn require_span(span: Duration, field: &str) -> Result<(), ConfigError> {
+    let usable = (Duration::from_millis(1)..=LONGEST_SPAN).contains(&span);
+    require(usable, field, "must be between 1ms and a year")
+}
+
+/// Fails unless `name` can go unescaped into a Redis key, a header, JSON and a metric label.
+pub(crate) fn require_name(name: &str) -> Result<(), ConfigError> {
+    let plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-.".contains(&b));
+    let message = "a name must be 1 to 64 ASCII letters, digits or any of _-.";
+    require(plain && (1..=64).contains(&name.len()), "", message)
 }

@@ -37,6 +37,11 @@ pub(crate) fn nanos(span: Duration) -> u64 {
     u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)
 }
 
+/// Whole milliseconds, rounded up.
+pub(crate) fn millis(span: Duration) -> u64 {
+    nanos(span).div_ceil(1_000_000)
+}
+
 /// Whole seconds, rounded up.
 #[inline]
 pub(crate) fn seconds_up(span: Duration) -> u64 {

@@ -82,11 +82,12 @@ fn main() -> ExitCode {
 fn run(args: &Args) -> Result<(), Box<dyn Error>> {
     let file = args.config.as_deref().unwrap_or(tour::FILE.as_ref());
     let metrics = monitor::install_recorder()?;
-    let gate = Gate::from_file(file)?;
+    let builder = Gate::builder().config(limiter_tower::Config::from_file(file)?);
     if args.check {
-        say(gate.to_string().trim_end());
+        say(builder.check()?.trim_end());
         return Ok(());
     }
+    let gate = builder.build()?;
     gate.watch(file)?;
     let cores = || thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let workers = args.workers.unwrap_or_else(cores);

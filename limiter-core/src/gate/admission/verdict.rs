@@ -71,7 +71,7 @@ impl Verdict {
 
 impl Rules {
     /// The admission of a request that `limit` has refused.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn throttle(
         &self,
         request: &impl RequestView,

@@ -142,8 +142,9 @@ impl<'a> Sole<'a> {
 
 /// A handler that takes an integer reads `7`, `07` and `+7` alike, so they must be one key.
 fn plain(text: Cow<'_, str>) -> Cow<'_, [u8]> {
-    let padded = text.starts_with(['0', '+', '-']);
-    match (text.parse::<i128>(), text) {
+    // In a query, `+` has become a space.
+    let padded = text.starts_with(['0', '+', '-', ' ']);
+    match (text.trim_start().parse::<i128>(), text) {
         (Ok(number), _) if padded => number.to_string().into_bytes().into(),
         (_, Cow::Borrowed(text)) => text.as_bytes().into(),
         (_, Cow::Owned(text)) => text.into_bytes().into(),

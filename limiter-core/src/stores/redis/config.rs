@@ -8,8 +8,7 @@ use redis::{IntoConnectionInfo, RedisConnectionInfo};
 
 use super::connection::Endpoint;
 use super::topology::Deployment;
-use crate::decisions::breaker::require_span;
-use crate::values::error::{ConfigError, require};
+use crate::values::error::{ConfigError, require, require_span};
 
 pub(super) const MOST_REPLICAS: u64 = 100_000;
 

@@ -66,6 +66,11 @@ impl Redis {
     ///
     /// If a setting is invalid.
     pub fn new(config: StoreConfig) -> Result<Self, ConfigError> {
+        Self::dormant(config).inspect(|redis| upkeep::start(&redis.0))
+    }
+
+    /// A handle that connects to nothing by itself.
+    pub(crate) fn dormant(config: StoreConfig) -> Result<Self, ConfigError> {
         let store = Arc::new(Store {
             topology: Topology::new(config.resolve()?, config.timeout),
             config,
@@ -73,7 +78,6 @@ impl Redis {
             probe_quota: Quota::token_bucket(1_000_000, Duration::from_secs(1))?,
             background: upkeep::runtime()?,
         });
-        upkeep::start(&store);
         Ok(Self(store))
     }
 

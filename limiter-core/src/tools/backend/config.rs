@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::decisions::adaptive::MOST_SLOTS;
-use crate::decisions::breaker::{BreakerConfig, require_span};
+use crate::decisions::breaker::BreakerConfig;
 use crate::decisions::slots::Concurrency;
-use crate::values::error::{ConfigError, require};
+use crate::values::error::{ConfigError, require, require_span};
 
 /// The settings of a [`Backend`](crate::Backend): a `[backends.NAME]` table.
 #[derive(Debug, Clone, Copy, PartialEq)]

@@ -11,12 +11,10 @@ use super::entry::Timing;
 #[cfg(feature = "redis")]
 use super::remote::{Codec, Remote, RemoteConfig};
 use super::{Cache, Counters, Inner, KeyFilter};
-use crate::decisions::breaker::require_span;
 use crate::tools::backend::{Backend, BackendConfig};
 use crate::tools::filter::Filter;
 use crate::tools::limiter::Limiter;
-use crate::tools::meter::require_name;
-use crate::values::error::{ConfigError, require};
+use crate::values::error::{ConfigError, require, require_name, require_span};
 use crate::values::key::Key;
 use crate::values::quota::Quota;
 use crate::values::time::Clock;

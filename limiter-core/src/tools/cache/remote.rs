@@ -14,10 +14,11 @@ use serde::de::DeserializeOwned;
 use super::CacheError;
 use super::entry::{Lifetimes, Version};
 use crate::stores::redis::{EncodedKey, Redis, Script, StoredKey};
-use crate::tools::lock::{Lock, LockGuard, millis};
+use crate::tools::lock::{Lock, LockGuard};
 use crate::values::error::ConfigError;
 use crate::values::key::Key;
 use crate::values::store_error::StoreError;
+use crate::values::time::millis;
 
 static READ: Script = Script::new(include_str!("read.lua"));
 static WRITE: Script = Script::new(include_str!("write.lua"));

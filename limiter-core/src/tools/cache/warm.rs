@@ -57,12 +57,8 @@ where
                             if let Some(wait) = refusal.retry_after() =>
                         {
                             // The others were told the same wait, and one at a time gets through.
-                            clock
-                                .timer(
-                                    clock.now()
-                                        + wait.mul_f64(1.0 + fastrand::f64() * AT_ONCE as f64),
-                                )
-                                .await;
+                            let pause = wait.mul_f64(1.0 + fastrand::f64() * AT_ONCE as f64);
+                            clock.timer(clock.now() + pause).await;
                         }
                         result => return result.is_ok(),
                     }

@@ -11,10 +11,10 @@ use super::{FilterError, Kind, Plan, warn_full};
 use crate::decisions::filter::{Id, Image, Shape};
 use crate::stores::redis::{EncodedKey, Redis, Script, StoredKey, random};
 use crate::tools::OnCancel;
-use crate::tools::meter::require_name;
-use crate::values::error::{ConfigError, require};
+use crate::values::error::{ConfigError, require, require_name};
 use crate::values::key::Key;
 use crate::values::store_error::StoreError;
+use crate::values::time::millis;
 
 static SCRIPT: Script = Script::new(include_str!("filter.lua"));
 
@@ -154,10 +154,6 @@ impl Shared {
         self.call::<(), _>("begin", &rebuild.token).await?;
         Ok(rebuild)
     }
-}
-
-fn millis(duration: Duration) -> u64 {
-    duration.as_nanos().div_ceil(1_000_000) as u64
 }
 
 /// The next table. It is built here, which spares Redis a command for each id.

@@ -8,11 +8,11 @@ use futures_util::future::select;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::meter::require_name;
 use crate::stores::redis::{EncodedKey, Redis, Script, StoredKey, random};
-use crate::values::error::{ConfigError, require};
+use crate::values::error::{ConfigError, require, require_name};
 use crate::values::key::Key;
 use crate::values::store_error::StoreError;
+use crate::values::time::millis;
 
 static ACQUIRE: Script = Script::new(include_str!("acquire.lua"));
 static RENEW: Script = Script::new(include_str!("renew.lua"));
@@ -144,10 +144,6 @@ pub(crate) fn pauses() -> impl FnMut() -> Duration {
         longest = (longest * 2).min(Duration::from_millis(50));
         longest.mul_f64(0.5 + fastrand::f64() / 2.0)
     }
-}
-
-pub(crate) fn millis(span: Duration) -> u64 {
-    span.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
 /// Leaves a margin for timers and for clocks that run at different rates, so that a holder hears of

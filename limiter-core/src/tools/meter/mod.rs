@@ -20,17 +20,9 @@ pub(crate) use self::shared::{Remote, Shared};
 use crate::decisions::bucket::{Correction, Demand};
 use crate::decisions::decision::Decision;
 use crate::stores::memory::{Digest, Place, Reading, Request, Table, Tier, reserve_all};
-use crate::values::error::{ConfigError, require};
 use crate::values::quota::{Quota, Ticks};
 use crate::values::store_error::StoreError;
 use crate::values::time::Clock;
-
-/// Fails unless `name` can go unescaped into a Redis key, a header, JSON and a metric label.
-pub(crate) fn require_name(name: &str) -> Result<(), ConfigError> {
-    let plain = name.bytes().all(|b| b.is_ascii_alphanumeric() || b"_-.".contains(&b));
-    let message = "a name must be 1 to 64 ASCII letters, digits or any of _-.";
-    require(plain && (1..=64).contains(&name.len()), "", message)
-}
 
 /// The state of one named limit.
 #[derive(Debug)]
