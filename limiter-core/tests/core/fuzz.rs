@@ -6,13 +6,12 @@
 mod mutator;
 #[cfg(feature = "redis")]
 mod redis;
-mod request;
 mod sizes;
 
 use limiter_core::{ConfigError, Gate, ManualClock, parse_duration};
 
 use self::mutator::Fuzzer;
-use self::request::Request;
+use crate::request::Request;
 
 const RATES: [&str; 6] = [
     "100/s",

@@ -19,6 +19,7 @@ mod redis_limiter;
 mod redis_outage;
 #[cfg(feature = "redis")]
 mod redis_runtimes;
+mod request;
 mod simulation;
 mod stress;
 mod support;

@@ -1,10 +1,6 @@
 //! Threads that race on shared state. Their choices are seeded, and the assertions hold for every
 //! interleaving.
 
-#[path = "fuzz/request.rs"]
-#[allow(dead_code, clippy::duplicate_mod)]
-mod request;
-
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Barrier, Mutex, mpsc};
@@ -20,7 +16,7 @@ use limiter_core::{
 };
 use tokio::task::yield_now;
 
-use self::request::Request;
+use crate::request::Request;
 use crate::support::{DAY, HOUR, MINUTE, NANO, SECOND, capped, ms, token};
 
 const THREADS: usize = 4;

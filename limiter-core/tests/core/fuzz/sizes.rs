@@ -1,7 +1,7 @@
 //! The manual's size limits, and input that is extreme within them.
 
 use super::gate;
-use super::request::Request;
+use crate::request::Request;
 
 const BASE: &str = "limits.a.rate = '9/s'\nroutes.'*'.limits = 'a'\n";
 
