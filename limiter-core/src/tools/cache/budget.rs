@@ -2,8 +2,6 @@
 
 use std::error::Error;
 use std::pin::pin;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
@@ -14,7 +12,7 @@ use crate::decisions::slots::Priority;
 use crate::tools::backend::{Backend, CallError};
 use crate::tools::limiter::Limiter;
 use crate::values::refusal::{Reason, Refusal};
-use crate::values::time::{Clock, Moment};
+use crate::values::time::Clock;
 
 /// A load that hangs would keep its key from ever being loaded again.
 const LONGEST_LOAD: Duration = Duration::from_secs(300);
@@ -31,13 +29,18 @@ pub(super) struct Budget {
     pub(super) patience: Duration,
     pub(super) backend: Backend,
     pub(super) clock: Clock,
-    /// Until this moment a refresh would only be refused.
-    pub(super) spent_until: AtomicU64,
+    /// Holds this replica's attempts to refresh to the same quota. One that the budget refuses has
+    /// cost several calls to Redis by then, which 100,000 stale keys would multiply.
+    pub(super) attempts: Option<Limiter>,
 }
 
 impl Budget {
-    pub(super) fn is_spent(&self, now: Moment) -> bool {
-        now.0 < self.spent_until.load(Relaxed)
+    pub(super) fn has_attempts_left(&self) -> bool {
+        self.attempts.as_ref().is_none_or(|attempts| attempts.peek(()).is_allowed())
+    }
+
+    pub(super) fn take_attempt(&self) -> bool {
+        self.attempts.as_ref().is_none_or(|attempts| attempts.check(()).is_allowed())
     }
 
     pub(super) async fn run<T, E: Into<Box<dyn Error + Send + Sync>>>(
@@ -76,7 +79,6 @@ impl Budget {
             return Ok(());
         }
         let wait = decision.retry_after().unwrap_or(Refusal::SOON);
-        self.spent_until.store((self.clock.now() + wait).0, Relaxed);
         // The caller has done nothing wrong, so this is a 503, not a 429.
         Err(CacheError::Refused(Refusal::new(Reason::Overloaded).retry_in(wait)))
     }

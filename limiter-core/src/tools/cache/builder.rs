@@ -213,7 +213,7 @@ where
                 .backend
                 .map_or_else(|| Backend::with_clock(&name, usual, clock.clone()), Ok)?,
             clock: clock.clone(),
-            spent_until: 0.into(),
+            attempts: self.budget.map(|quota| Limiter::single(quota, clock.clone())),
         };
         let (capacity, weigher, lifecycle) =
             (self.capacity, quick_cache::UnitWeighter, Default::default());

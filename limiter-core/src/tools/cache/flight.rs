@@ -188,11 +188,14 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
     #[cfg(feature = "redis")]
     pub(super) fn answer_early(&self, entry: &Entry<V>) -> Result<(), Landing<V>> {
         let now = self.cache.clock.now();
+        // A flight that began as a refresh, or has answered before, has paid for its attempt.
+        let may_go_on = || {
+            self.priority == Priority::Low
+                || self.arrivals.borrow().is_some()
+                || self.cache.budget.take_attempt()
+        };
         match self.land(entry.clone()) {
-            Landing::Done(_)
-                if now >= entry.fresh_until.max(entry.reload_at)
-                    && !self.cache.budget.is_spent(now) =>
-            {
+            Landing::Done(_) if now >= entry.fresh_until.max(entry.reload_at) && may_go_on() => {
                 self.landing.send_replace(Some(Landing::Early(entry.clone())));
                 Ok(())
             }

@@ -235,8 +235,9 @@ where
             Some(entry) if now < entry.kept_until && cache.is_trusted(&entry, now) => {
                 cache.counters.stale.increment(1);
                 if now >= entry.reload_at
-                    && !cache.budget.is_spent(now)
+                    && cache.budget.has_attempts_left()
                     && let Ok(Boarding::Lead(flight)) = cache.board(&key.to_owned(), Priority::Low)
+                    && cache.budget.take_attempt()
                 {
                     tokio::spawn(flight.fly(loader));
                 }
