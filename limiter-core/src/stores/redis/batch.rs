@@ -6,7 +6,7 @@ use hashbrown::HashTable;
 use redis::{Cmd, Script, Value};
 use smallvec::SmallVec;
 
-use super::error::{StoreError, StoreErrorKind};
+use super::error::StoreError;
 use super::key::StoredKey;
 use crate::decisions::bucket::{Correction, Demand};
 use crate::stores::memory::Reading;
@@ -185,9 +185,7 @@ impl Batch {
         &self,
         reply: &Value,
     ) -> Result<impl Iterator<Item = Readings>, StoreError> {
-        let mut found = self.decode(reply).ok_or_else(|| {
-            StoreError::new(StoreErrorKind::Protocol, "the script's reply has the wrong shape")
-        })?;
+        let mut found = self.decode(reply).ok_or_else(StoreError::misshapen)?;
         Ok(self.requests.iter().map(move |&run| {
             let range = self.runs[run].steps.clone();
             let readings = Readings::from_slice(&found[range.clone()]);

@@ -141,6 +141,5 @@ fn moving() -> StoreError {
 }
 
 fn misshapen() -> StoreError {
-    StoreError::new(StoreErrorKind::Protocol, "the script's reply has the wrong shape")
-        .after_sending()
+    StoreError::misshapen().after_sending()
 }
