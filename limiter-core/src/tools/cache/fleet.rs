@@ -138,8 +138,7 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
     ) -> Landing<V> {
         let now = self.cache.clock.now();
         let recheck_at = now + self.cache.timing.recheck_after;
-        if let Some(entry) =
-            known.clone().filter(|old| now < old.kept_until && self.cache.is_current(old))
+        if let Some(entry) = known.clone().filter(|old| self.cache.may_stand_in(old, now))
             && let Err(landing) = self.answer_early(&Entry { recheck_at, ..entry })
         {
             return landing;

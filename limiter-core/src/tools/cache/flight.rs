@@ -159,9 +159,7 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
 
     /// An old value that is still kept stands in for a load that failed.
     pub(super) fn cover(&self, known: Option<Entry<V>>, error: CacheError) -> Landing<V> {
-        match known.filter(|entry| {
-            self.cache.clock.now() < entry.kept_until && self.cache.is_current(entry)
-        }) {
+        match known.filter(|entry| self.cache.may_stand_in(entry, self.cache.clock.now())) {
             Some(entry) if self.change(|entry| entry) => Landing::Done(Ok(entry.value)),
             Some(entry) => Landing::Overtaken(entry.value),
             None => Landing::Done(Err(error)),

@@ -141,6 +141,11 @@ impl<K: Hash + Eq + Clone, V: Clone> Inner<K, V> {
         true
     }
 
+    /// Whether the entry, fresh or stale, may be served when no newer value can be had.
+    fn may_stand_in(&self, entry: &Entry<V>, now: Moment) -> bool {
+        now < entry.kept_until && self.is_current(entry)
+    }
+
     /// Whether the entry may be used without asking Redis.
     #[inline]
     fn is_trusted(&self, entry: &Entry<V>, now: Moment) -> bool {
