@@ -20,17 +20,33 @@
 // Each of these imports only from those before it.
 mod values;
 
-mod decisions;
+mod metrics;
 
-mod stores;
+mod algorithms;
 
-mod tools;
+mod store;
+
+mod limit;
+
+mod backend;
+#[cfg(feature = "filters")]
+mod filter;
+#[cfg(feature = "redis")]
+mod lock;
+
+#[cfg(feature = "cache")]
+mod cache;
 
 mod gate;
 
-pub use decisions::breaker::{BreakerConfig, BreakerState, Outcome};
-pub use decisions::decision::Decision;
-pub use decisions::slots::{Concurrency, Priority};
+pub use algorithms::breaker::{BreakerConfig, BreakerState, Outcome};
+pub use algorithms::decision::Decision;
+pub use algorithms::slots::{Concurrency, Priority};
+pub use backend::{Backend, BackendConfig, CallError, Load};
+#[cfg(feature = "cache")]
+pub use cache::{Cache, CacheBuilder, CacheError, WarmUp};
+#[cfg(feature = "filters")]
+pub use filter::{Filter, FilterError};
 pub use gate::Gate;
 pub use gate::builder::GateBuilder;
 pub use gate::config::{ClientConfig, Config, KeyPart, Limit, Plan, QuotaHeaders, Route};
@@ -42,18 +58,13 @@ pub use gate::settlement::{Decisions, Usage};
 pub use gate::snapshot::{BackendSnapshot, LimitSnapshot, Snapshot, StoreSnapshot};
 pub use gate::stale::Audience;
 pub use gate::ticket::Answer;
+pub use limit::limiter::{Limiter, LimiterBuilder};
 #[cfg(feature = "redis")]
-pub use stores::redis::{OnOutage, Redis, StoreConfig, TlsConfig};
-pub use tools::backend::{Backend, BackendConfig, CallError, Load};
-#[cfg(feature = "cache")]
-pub use tools::cache::{Cache, CacheBuilder, CacheError, WarmUp};
-#[cfg(feature = "filters")]
-pub use tools::filter::{Filter, FilterError};
-pub use tools::limiter::{Limiter, LimiterBuilder};
+pub use limit::redis_limiter::RedisLimiter;
 #[cfg(feature = "redis")]
-pub use tools::lock::{Lock, LockGuard};
+pub use lock::{Lock, LockGuard};
 #[cfg(feature = "redis")]
-pub use tools::redis_limiter::RedisLimiter;
+pub use store::redis::{OnOutage, Redis, StoreConfig, TlsConfig};
 pub use values::error::ConfigError;
 pub use values::key::{Key, KeyWriter};
 pub use values::quota::Quota;
@@ -64,9 +75,9 @@ pub use values::time::{Clock, ManualClock};
 
 /// For those who connect the gate to another web framework.
 pub mod adapter {
+    pub use crate::backend::Upload;
     pub use crate::gate::adapter::{Adapter, Asker, Field};
     pub use crate::gate::body::{BodyShape, BodyWatch};
     pub use crate::gate::passage::Passage;
     pub use crate::gate::{serve, start_worker};
-    pub use crate::tools::backend::Upload;
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::body::BodyWatch;
 use super::request::RequestView;
-use crate::tools::backend::Upload;
+use crate::backend::Upload;
 
 /// A response header that the gate sets often, so that an adapter can keep its name ready.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::settlement::Settlement;
 use super::stale::Capture;
-use crate::decisions::breaker::Outcome;
-use crate::tools::backend::{Backend, Call, Slot};
+use crate::algorithms::breaker::Outcome;
+use crate::backend::{Backend, Call, Slot};
 
 /// What is known of a response body before it is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -14,11 +14,11 @@ use super::reply::Reply;
 use super::request::RequestView;
 use super::rules::{Context, Rules};
 use super::ticket::Answer;
-use crate::decisions::breaker::Outcome;
-use crate::decisions::slots::Priority;
+use crate::algorithms::breaker::Outcome;
+use crate::algorithms::slots::Priority;
+use crate::backend::BackendConfig;
 #[cfg(feature = "redis")]
-use crate::stores::redis::{Redis, StoreConfig};
-use crate::tools::backend::BackendConfig;
+use crate::store::redis::{Redis, StoreConfig};
 use crate::values::error::ConfigError;
 use crate::values::refusal::Refusal;
 use crate::values::time::Clock;

@@ -3,8 +3,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use metrics::{Counter, counter};
-
+use crate::metrics::{self, Counter, Labels};
 use crate::values::refusal::Reason;
 
 /// The decisions of one limit on one route.
@@ -15,7 +14,14 @@ pub(super) struct LimitCounters {
 
 impl LimitCounters {
     pub(super) fn new(limit: &Arc<str>, route: &str, shadow: bool) -> Self {
-        let of = |outcome: &'static str| counter!("limiter_decisions_total", "limit" => limit.clone(), "route" => route.to_owned(), "outcome" => outcome);
+        let of = |outcome: &'static str| {
+            metrics::DECISIONS.with(
+                &Labels::NONE
+                    .and("limit", limit.clone())
+                    .and("route", route.to_owned())
+                    .and("outcome", outcome),
+            )
+        };
         Self {
             allowed: of("allowed"),
             refused: of(if shadow { "would_refuse" } else { "refused" }),
@@ -38,15 +44,15 @@ pub(crate) struct RouteCounters {
 
 impl RouteCounters {
     pub(super) fn new(route: &str) -> Self {
-        let admitted = counter!("limiter_admitted_total", "route" => route.to_owned());
+        let admitted = metrics::ADMITTED.with(&Labels::NONE.and("route", route.to_owned()));
         Self { route: route.to_owned(), admitted, unserved: Box::default() }
     }
 
     #[inline]
     pub(super) fn unserved(&self, reason: Reason, degraded: bool) {
-        let name = if degraded { "limiter_degraded_total" } else { "limiter_refused_total" };
+        let metric = if degraded { metrics::DEGRADED } else { metrics::REFUSED };
         let register =
-            || counter!(name, "route" => self.route.clone(), "reason" => reason.as_str());
+            || metric.with(&Labels::NONE.and("route", &*self.route).and("reason", reason.as_str()));
         self.unserved[reason as usize][usize::from(degraded)].get_or_init(register).increment(1);
     }
 }

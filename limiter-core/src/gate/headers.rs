@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::adapter::{Adapter, Field, header};
 use super::config::QuotaHeaders;
-use crate::decisions::decision::Decision;
+use crate::algorithms::decision::Decision;
 use crate::values::quota::gcd;
 use crate::values::rate::Rate;
 use crate::values::time::{nanos, seconds_up};

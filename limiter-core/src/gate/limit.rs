@@ -13,19 +13,19 @@ use super::reply::problem_body;
 use super::request::{Identity, RequestView, is_token};
 use super::rules::Context;
 use super::terms::Rule;
-use crate::decisions::decision::Decision;
-use crate::stores::memory::{Tier, require_max_keys};
-use crate::tools::meter::Meter;
+use crate::algorithms::decision::Decision;
+use crate::limit::Meter;
+use crate::store::memory::{Tier, require_max_keys};
 use crate::values::error::{ConfigError, require};
 use crate::values::quota::Quota;
 use crate::values::rate::Rate;
 use crate::values::refusal::{Reason, Refusal};
 #[cfg(feature = "redis")]
 use crate::{
-    decisions::bucket::Demand,
-    stores::memory::Digester,
-    stores::redis::{EncodedKey, OnOutage},
-    tools::meter::{Charge, Remote, Shared},
+    algorithms::bucket::Demand,
+    limit::{Charge, Remote, Shared},
+    store::memory::Digester,
+    store::redis::{EncodedKey, OnOutage},
 };
 
 const MOST_KEY_PARTS: usize = 16;

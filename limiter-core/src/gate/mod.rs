@@ -47,7 +47,7 @@ use self::passage::Passage;
 use self::reload::Reloads;
 use self::reply::Reply;
 use self::rules::Rules;
-use crate::tools::backend::Backend;
+use crate::backend::Backend;
 use crate::values::error::ConfigError;
 use crate::values::refusal::Refusal;
 use crate::values::store_error::StoreError;

@@ -8,9 +8,9 @@ use super::identity::{Address, Clients};
 use super::limit::{Level, LimitRule};
 use super::reply::Reply;
 use super::rules::Rules;
-use crate::decisions::bucket::Demand;
-use crate::decisions::decision::Decision;
-use crate::tools::meter::{Charge, Pending};
+use crate::algorithms::bucket::Demand;
+use crate::algorithms::decision::Decision;
+use crate::limit::{Charge, Pending};
 use crate::values::key::{Key, KeyWriter};
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::store_error::StoreError;
@@ -115,7 +115,7 @@ impl NamedLimit {
         if limit.meter.is_shared() {
             return limit.remote_charge(
                 level,
-                crate::stores::redis::EncodedKey::of(key),
+                crate::store::redis::EncodedKey::of(key),
                 cost,
                 digester,
             );

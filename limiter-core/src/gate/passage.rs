@@ -21,7 +21,7 @@ use super::reply::{PROBLEM, Reply};
 use super::request::RequestView;
 use super::rules::Rules;
 use super::ticket::Ticket;
-use crate::tools::backend::{Call, Entry};
+use crate::backend::{Call, Entry};
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::Timer;
 

@@ -9,6 +9,7 @@ use std::{io, thread};
 use super::config::Config;
 use super::rules::Rules;
 use super::{Gate, Inner};
+use crate::metrics::{self, Labels};
 use crate::values::error::ConfigError;
 
 /// Reading the file by its path sees renames, symlink swaps and network file systems alike, where
@@ -76,7 +77,7 @@ impl Gate {
             }
         }
         let outcome = if result.is_ok() { "applied" } else { "rejected" };
-        metrics::counter!("limiter_reloads_total", "outcome" => outcome).increment(1);
+        metrics::RELOADS.with(&Labels::NONE.and("outcome", outcome)).increment(1);
         result
     }
 }

@@ -14,10 +14,10 @@ use super::request::is_token;
 use super::routes::{Pattern, Routes};
 use super::stale::Copies;
 use super::terms::{Cost, Guards, Rule, Terms};
-use crate::stores::memory::Digester;
+use crate::backend::Backend;
+use crate::store::memory::Digester;
 #[cfg(feature = "redis")]
-use crate::stores::redis::Redis;
-use crate::tools::backend::Backend;
+use crate::store::redis::Redis;
 use crate::values::error::{ConfigError, require, require_name, require_span};
 use crate::values::time::Clock;
 

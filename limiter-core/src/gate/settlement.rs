@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 
 use super::adapter::Adapter;
 use super::limit::LimitRule;
-use crate::decisions::decision::Decision;
-use crate::tools::meter::Charge;
+use crate::algorithms::decision::Decision;
+use crate::limit::Charge;
 
 /// Takes the real cost of a request to a route with a `metered` limit. It is in the request's
 /// extensions; clone it into the response body to report from there.

@@ -3,8 +3,8 @@
 use serde::Serialize;
 
 use super::Gate;
-use crate::decisions::breaker::BreakerState;
-use crate::tools::backend::Load;
+use crate::algorithms::breaker::BreakerState;
+use crate::backend::Load;
 
 /// From [`Gate::snapshot`]. It holds no key, user or password.
 #[derive(Debug, Clone, Serialize)]

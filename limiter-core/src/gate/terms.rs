@@ -9,7 +9,7 @@ use super::degrade::FallbackFn;
 use super::reply::Reply;
 use super::routes::{Matches, Pattern};
 use super::stale::Stale;
-use crate::decisions::slots::Priority;
+use crate::algorithms::slots::Priority;
 use crate::values::refusal::{Reason, Refusal};
 
 /// One entry of `[routes]`.

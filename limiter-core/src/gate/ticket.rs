@@ -11,8 +11,8 @@ use super::rules::Rules;
 use super::settlement::Settlement;
 use super::stale::Began;
 use super::terms::Guards;
-use crate::decisions::breaker::Outcome;
-use crate::tools::backend::{Backend, Call};
+use crate::algorithms::breaker::Outcome;
+use crate::backend::{Backend, Call};
 
 /// A handler's answer, as the hook of [`GateBuilder::failure_fn`](crate::GateBuilder::failure_fn)
 /// sees it.

@@ -2,6 +2,7 @@
 
 pub(crate) mod error;
 pub(crate) mod key;
+pub(crate) mod on_cancel;
 pub(crate) mod quota;
 pub(crate) mod rate;
 pub(crate) mod refusal;

@@ -8,7 +8,7 @@ use super::{Admission, Claim, Tightest, Verdict};
 use crate::gate::rules::Rules;
 use crate::gate::settlement::{Account, Decisions, Payee, Settlement, Usage};
 use crate::gate::terms::Guards;
-use crate::tools::meter::{Charge, Pending};
+use crate::limit::{Charge, Pending};
 use crate::values::refusal::{Reason, Refusal};
 
 #[derive(Default)]

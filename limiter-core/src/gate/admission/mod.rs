@@ -17,9 +17,9 @@ use super::request::RequestView;
 use super::routes::Matches;
 use super::rules::Rules;
 use super::terms::{Cost, Guards, Terms};
-use crate::decisions::bucket::Demand;
-use crate::stores::memory::{Place, Request, reserve_all};
-use crate::tools::meter::Charge;
+use crate::algorithms::bucket::Demand;
+use crate::limit::Charge;
+use crate::store::memory::{Place, Request, reserve_all};
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::Moment;
 
@@ -201,7 +201,7 @@ impl Rules {
         let level = &limit.levels[claim.level];
         #[cfg(feature = "redis")]
         if limit.meter.is_shared() {
-            let mut key = crate::stores::redis::EncodedKey::default();
+            let mut key = crate::store::redis::EncodedKey::default();
             caller.write_key(&limit.key, &mut key)?;
             return Ok(limit.remote_charge(level, key, claim.cost.tokens, &self.digester));
         }

@@ -3,7 +3,8 @@
 use futures_util::future::BoxFuture;
 
 use super::Claim;
-use crate::decisions::decision::Decision;
+use crate::algorithms::decision::Decision;
+use crate::backend::Slot;
 use crate::gate::grpc;
 use crate::gate::headers::Report;
 use crate::gate::limit::{Level, LimitRule};
@@ -12,7 +13,6 @@ use crate::gate::request::RequestView;
 use crate::gate::rules::Rules;
 use crate::gate::settlement::Settlement;
 use crate::gate::terms::{Cost, Guards};
-use crate::tools::backend::Slot;
 use crate::values::refusal::{Reason, Refusal};
 
 pub(crate) struct Verdict {

@@ -7,11 +7,11 @@ use std::path::Path;
 use super::limit::Size;
 use super::reader::{Document, Item, Result, Table};
 use super::{ClientConfig, Config, Limit, Plan, QuotaHeaders, Route};
-use crate::decisions::breaker::BreakerConfig;
-use crate::decisions::slots::{Concurrency, Priority};
+use crate::algorithms::breaker::BreakerConfig;
+use crate::algorithms::slots::{Concurrency, Priority};
+use crate::backend::BackendConfig;
 use crate::gate::reply::Reply;
 use crate::gate::stale::{Audience, Stale};
-use crate::tools::backend::BackendConfig;
 use crate::values::error::{ConfigError, require};
 
 const MOST_BYTES: usize = 4 << 20;

@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::stores::memory::DEFAULT_MAX_KEYS;
+use crate::store::memory::DEFAULT_MAX_KEYS;
 #[cfg(feature = "redis")]
-use crate::stores::redis::OnOutage;
+use crate::store::redis::OnOutage;
 use crate::values::error::{ConfigError, require};
 use crate::values::quota::Quota;
 use crate::values::rate::Rate;

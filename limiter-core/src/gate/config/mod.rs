@@ -15,9 +15,9 @@ use std::sync::Arc;
 pub(super) use self::limit::Size;
 pub use self::limit::{KeyPart, Limit, Plan};
 pub use self::route::Route;
+use crate::backend::BackendConfig;
 #[cfg(feature = "redis")]
-use crate::stores::redis::StoreConfig;
-use crate::tools::backend::BackendConfig;
+use crate::store::redis::StoreConfig;
 use crate::values::error::ConfigError;
 
 /// Everything that the configuration file can say.

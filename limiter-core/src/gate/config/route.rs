@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::decisions::slots::Priority;
+use crate::algorithms::slots::Priority;
 use crate::gate::reply::Reply;
 use crate::gate::stale::{Audience, Stale};
 

@@ -1,7 +1,7 @@
 //! The TOML form of the `[store]` table.
 
 use super::reader::{Item, Result};
-use crate::stores::redis::{Location, OnOutage, Secret, StoreConfig, TlsConfig};
+use crate::store::redis::{Location, OnOutage, Secret, StoreConfig, TlsConfig};
 
 pub(super) fn store(item: &Item<'_>) -> Result<StoreConfig> {
     let table = item.table(&[

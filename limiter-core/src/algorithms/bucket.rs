@@ -1,0 +1,249 @@
+//! The arithmetic of both buckets. `store/redis/buckets.lua` mirrors this file.
+//!
+//! A bucket's *backlog* is the time until it is full again. A request adds its cost to the backlog,
+//! and passes if the backlog that it finds is tolerable. A token bucket tolerates a burst's worth
+//! and lets the request go at once; a leaky bucket tolerates a wait and makes it sit the backlog out.
+
+use std::time::Duration;
+
+use crate::values::quota::{Quota, Ticks};
+
+/// What one request asks of one bucket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Demand {
+    /// Added to the backlog.
+    pub(crate) amount: Ticks,
+    /// The largest backlog that costs no wait.
+    pub(crate) free: Ticks,
+    /// The largest backlog that is not a refusal.
+    pub(crate) tolerance: Ticks,
+}
+
+impl Demand {
+    /// `None` if `cost` can never fit.
+    #[inline]
+    pub(crate) fn new(quota: &Quota, cost: u64) -> Option<Self> {
+        (cost <= quota.burst()).then(|| Self::of_amount(quota, quota.ticks_of(cost)))
+    }
+
+    /// An `amount` larger than the bucket passes when the bucket is full.
+    #[inline]
+    pub(crate) fn of_amount(quota: &Quota, amount: Ticks) -> Self {
+        if quota.leaky {
+            Self { amount, free: 0, tolerance: quota.room - quota.ticks_of(1) }
+        } else {
+            let free = quota.room.saturating_sub(amount);
+            Self { amount, free, tolerance: free }
+        }
+    }
+
+    /// The demand of a caller who waits for `patience` at most.
+    #[inline]
+    pub(crate) fn waiting(self, quota: &Quota, patience: Duration) -> Self {
+        let storable = quota.most_backlog() - self.amount;
+        let patient = (self.free + quota.ticks_in(patience)).min(storable);
+        let tolerance = if quota.leaky { patient.min(self.tolerance) } else { patient };
+        Self { tolerance: tolerance.max(self.free), ..self }
+    }
+
+    #[inline]
+    pub(crate) fn fits(&self, backlog: Ticks) -> bool {
+        backlog <= self.tolerance
+    }
+}
+
+/// A change to a bucket after a request was charged.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Correction {
+    /// Withdraws a charge that left the bucket full at `end`, less what has refilled since.
+    Undo { amount: Ticks, end: Ticks },
+    /// Withdraws a place in the queue, but only the last one: others have been told when to leave,
+    /// so a place in the middle would be handed out at the wrong time.
+    Leave { amount: Ticks, end: Ticks },
+    /// Adds to the backlog whether it fits or not.
+    Debit { amount: Ticks },
+    /// Takes from the backlog.
+    Refund { amount: Ticks },
+}
+
+/// One key's whole state.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Bucket {
+    pub(crate) full_at: Ticks,
+}
+
+impl Bucket {
+    #[inline]
+    pub(crate) fn backlog(&self, now: Ticks) -> Ticks {
+        self.full_at.saturating_sub(now)
+    }
+
+    #[inline]
+    pub(crate) fn take(&mut self, amount: Ticks, now: Ticks) {
+        self.full_at = self.full_at.max(now) + amount;
+    }
+
+    pub(crate) fn correct(&mut self, correction: Correction, now: Ticks) {
+        let returned = match correction {
+            Correction::Undo { amount, end } => amount.min(end.saturating_sub(now)),
+            Correction::Leave { amount, end } if end == self.full_at => amount,
+            Correction::Leave { .. } => 0,
+            Correction::Refund { amount } => amount,
+            Correction::Debit { amount } => return self.take(amount, now),
+        };
+        self.full_at -= returned.min(self.backlog(now));
+    }
+}
+
+/// A backlog restated for another quota.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Carried<'q, Q> {
+    pub(crate) backlog: Ticks,
+    /// The quota at whose rate the part beyond the bucket's room drains.
+    pub(crate) pace: &'q Q,
+}
+
+/// Keeps the tokens spent when a key moves `from` one quota `to` another.
+///
+/// What exceeds the smaller bucket drains at the fastest rate that it has had. Remembering that
+/// `pace` is what lets a move back find the whole debt again. Rounding never creates a token.
+pub(crate) fn carry_over<'q, Q: AsRef<Quota>>(
+    Carried { backlog, pace }: Carried<'q, Q>,
+    from: &'q Q,
+    to: &'q Q,
+) -> Carried<'q, Q> {
+    let (old, new) = (from.as_ref(), to.as_ref());
+    let same_tokens = |ticks, a: &Quota, b: &Quota| mul_div_up(ticks, b.interval, a.interval);
+    let same_time =
+        |ticks, a: &Quota, b: &Quota| mul_div_up(ticks, b.per_nano.into(), a.per_nano.into());
+
+    let beyond = backlog.saturating_sub(old.room);
+    let debt = same_tokens(same_time(beyond, old, pace.as_ref()), pace.as_ref(), new);
+    let spent = same_tokens(backlog - beyond, old, new).saturating_add(debt);
+    if spent <= new.room {
+        return Carried { backlog: spent, pace: to };
+    }
+    let before = if beyond > 0 { pace } else { from };
+    let pace = if before.as_ref().refills_faster_than(new) { before } else { to };
+    let excess = same_time(same_tokens(spent - new.room, new, pace.as_ref()), pace.as_ref(), new);
+    Carried { backlog: new.room.saturating_add(excess).min(new.most_backlog()), pace }
+}
+
+impl AsRef<Quota> for Quota {
+    fn as_ref(&self) -> &Quota {
+        self
+    }
+}
+
+fn mul_div_up(value: Ticks, times: u64, over: u64) -> Ticks {
+    let (times, over) = (Ticks::from(times), Ticks::from(over));
+    (value / over).saturating_mul(times).saturating_add((value % over * times).div_ceil(over))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn per_minute(count: u64, burst: u64) -> Quota {
+        Quota::token_bucket(count, Duration::from_secs(60)).unwrap().with_burst(burst).unwrap()
+    }
+
+    #[test]
+    fn a_larger_quota_keeps_what_was_spent() {
+        let (free, pro) = (per_minute(7, 7), per_minute(1_000, 200));
+        let carried = carry_over(Carried { backlog: free.ticks_of(5), pace: &free }, &free, &pro);
+        assert_eq!(carried.backlog, pro.ticks_of(5));
+    }
+
+    #[test]
+    fn excess_drains_at_the_old_rate_and_survives_a_move_back() {
+        let (free, pro) = (per_minute(60, 60), per_minute(1_000, 200));
+        let down = carry_over(Carried { backlog: pro.ticks_of(200), pace: &pro }, &pro, &free);
+        assert_eq!(free.duration_of(down.backlog - free.room), Duration::from_millis(140 * 60));
+        assert_eq!(carry_over(down, &free, &pro).backlog, pro.ticks_of(200));
+    }
+
+    #[test]
+    fn only_the_last_in_the_queue_frees_its_place() {
+        let mut bucket = Bucket { full_at: 30 };
+        bucket.correct(Correction::Leave { amount: 10, end: 20 }, 0);
+        assert_eq!(bucket.full_at, 30);
+        bucket.correct(Correction::Leave { amount: 10, end: 30 }, 0);
+        assert_eq!(bucket.full_at, 20);
+    }
+
+    #[test]
+    fn an_undone_charge_returns_only_what_has_not_refilled() {
+        let mut bucket = Bucket { full_at: 30 };
+        bucket.correct(Correction::Undo { amount: 10, end: 10 }, 6);
+        assert_eq!(bucket.full_at, 26);
+    }
+
+    #[test]
+    fn a_token_bucket_tolerates_what_leaves_room_for_the_cost() {
+        let quota = per_minute(60, 5);
+        let (amount, free) = (quota.ticks_of(2), quota.ticks_of(3));
+        let demand = Demand::new(&quota, 2).unwrap();
+        assert_eq!(demand, Demand { amount, free, tolerance: free });
+        assert!(demand.fits(free) && !demand.fits(free + 1));
+        assert_eq!(Demand::new(&quota, 5).unwrap().tolerance, 0);
+        assert_eq!(Demand::new(&quota, 6), None);
+        assert_eq!(Demand::of_amount(&quota, quota.ticks_of(6)).tolerance, 0);
+    }
+
+    #[test]
+    fn patience_widens_a_token_bucket_up_to_what_can_be_stored() {
+        let quota = per_minute(60, 5);
+        let demand = Demand::new(&quota, 2).unwrap();
+        let patient = demand.waiting(&quota, Duration::from_secs(4));
+        assert_eq!(patient, Demand { tolerance: quota.ticks_of(7), ..demand });
+        let endless = demand.waiting(&quota, Duration::MAX);
+        assert_eq!(endless.tolerance + endless.amount, quota.most_backlog());
+    }
+
+    #[test]
+    fn a_leaky_bucket_tolerates_its_queue_or_the_patience_if_that_is_less() {
+        let quota = Quota::leaky_bucket(1, Duration::from_secs(1), 5).unwrap();
+        let demand = Demand::new(&quota, 2).unwrap();
+        let (amount, tolerance) = (quota.ticks_of(2), quota.ticks_of(5));
+        assert_eq!(demand, Demand { amount, free: 0, tolerance });
+        assert_eq!(demand.waiting(&quota, Duration::from_secs(9)), demand);
+        assert_eq!(demand.waiting(&quota, Duration::from_secs(3)).tolerance, quota.ticks_of(3));
+    }
+
+    #[test]
+    fn idle_time_and_refunds_fill_a_bucket_no_further_than_full() {
+        let mut bucket = Bucket { full_at: 30 };
+        assert_eq!((bucket.backlog(10), bucket.backlog(100)), (20, 0));
+        bucket.take(7, 100);
+        bucket.correct(Correction::Debit { amount: 5 }, 101);
+        assert_eq!(bucket.full_at, 112);
+        bucket.correct(Correction::Refund { amount: 3 }, 102);
+        assert_eq!(bucket.full_at, 109);
+        bucket.correct(Correction::Refund { amount: 50 }, 102);
+        assert_eq!(bucket.full_at, 102);
+    }
+
+    #[test]
+    fn excess_keeps_the_fastest_pace_that_it_has_had() {
+        let (slow, middle, fast) = (per_minute(6, 2), per_minute(60, 10), per_minute(600, 50));
+        let moved = |backlog, pace, from, to| carry_over(Carried { backlog, pace }, from, to);
+        let paced = |to: &Quota, pace, millis| Carried {
+            backlog: to.room + to.ticks_in(Duration::from_millis(millis)),
+            pace,
+        };
+        // Ten tokens spent in the bucket and ten beyond it.
+        let in_debt = paced(&middle, &fast, 1_000).backlog;
+        assert_eq!(moved(in_debt, &fast, &middle, &slow), paced(&slow, &fast, 1_800));
+        // A debt that was paid off leaves no pace behind.
+        assert_eq!(moved(middle.room, &fast, &middle, &slow), paced(&slow, &middle, 8_000));
+        assert_eq!(moved(middle.ticks_of(2), &fast, &middle, &slow), paced(&slow, &slow, 0));
+        assert_eq!(moved(slow.ticks_of(13), &slow, &slow, &middle), paced(&middle, &middle, 3_000));
+    }
+
+    #[test]
+    fn scaling_rounds_up_and_saturates() {
+        assert_eq!([9, 10, 11].map(|value| mul_div_up(value, 7, 3)), [21, 24, 26]);
+        assert_eq!(mul_div_up(Ticks::MAX, 7, 3), Ticks::MAX);
+    }
+}

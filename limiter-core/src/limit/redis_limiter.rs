@@ -1,0 +1,134 @@
+//! A keyed limiter that a fleet shares.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Charge, Meter, Pending, Remote, Shared};
+use crate::algorithms::bucket::Demand;
+use crate::algorithms::decision::Decision;
+use crate::store::memory::{DEFAULT_MAX_KEYS, Digester, Tier};
+use crate::store::redis::{EncodedKey, OnOutage, Redis};
+use crate::values::error::{ConfigError, require_name};
+use crate::values::key::Key;
+use crate::values::quota::Quota;
+use crate::values::store_error::StoreError;
+use crate::values::time::Clock;
+
+/// [`Limiter`](crate::Limiter)'s twin on Redis: every process that uses the same prefix and name
+/// shares its buckets.
+///
+/// While Redis is away, charges follow the store's [`OnOutage`](crate::OnOutage), and fail only
+/// under `Refuse`.
+///
+/// ```no_run
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// use std::time::Duration;
+/// use limiter_core::{Quota, Redis, RedisLimiter, StoreConfig};
+///
+/// let redis = Redis::new(StoreConfig::url("redis://127.0.0.1:6379", "shop"))?;
+/// let mail = RedisLimiter::new(&redis, "mail", Quota::token_bucket(5, Duration::from_secs(60))?)?;
+/// if mail.check("ann@example.com").await?.is_allowed() { /* send it */ }
+/// # Ok(()) }
+/// ```
+#[derive(Debug, Clone)]
+pub struct RedisLimiter {
+    meter: Arc<Meter>,
+    tier: Tier,
+    on_outage: OnOutage,
+    digester: Digester,
+}
+
+impl RedisLimiter {
+    /// A limiter whose buckets are stored under `name`.
+    ///
+    /// # Errors
+    ///
+    /// Unless `name` is 1 to 64 ASCII letters, digits, `_`, `-` or `.`.
+    pub fn new(redis: &Redis, name: &str, quota: Quota) -> Result<Self, ConfigError> {
+        require_name(name).map_err(|error| error.within("name"))?;
+        Ok(Self::named(redis, name, quota, DEFAULT_MAX_KEYS, redis.config().on_outage))
+    }
+
+    /// A cache's budget, which has to hold most of all while Redis is away. No limit can have its name.
+    #[cfg(feature = "cache")]
+    pub(crate) fn for_cache(redis: &Redis, name: &str, quota: Quota) -> Self {
+        Self::named(redis, &format!("cache:{name}"), quota, 1, OnOutage::Local)
+    }
+
+    fn named(redis: &Redis, name: &str, quota: Quota, max_keys: u64, on_outage: OnOutage) -> Self {
+        let (mut meter, tier) = Meter::new(name, quota, max_keys, Clock::system());
+        meter.shared = Some(Shared::new(redis, name));
+        let meter = Arc::new(meter);
+        Self { meter, tier, on_outage, digester: Digester::new() }
+    }
+
+    /// Charges one request, if it can go now.
+    ///
+    /// # Errors
+    ///
+    /// If Redis is away and the store refuses then.
+    pub async fn check(&self, key: impl Key) -> Result<Decision, StoreError> {
+        self.wait(key, 1, Duration::ZERO).await
+    }
+
+    /// Like [`check`](Self::check), for a request that counts as `cost`.
+    ///
+    /// # Errors
+    ///
+    /// If Redis is away and the store refuses then.
+    pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, StoreError> {
+        self.wait(key, cost, Duration::ZERO).await
+    }
+
+    /// Whether a request would pass, and what the bucket holds. Charges nothing.
+    ///
+    /// # Errors
+    ///
+    /// If Redis is away.
+    pub async fn peek(&self, key: impl Key) -> Result<Decision, StoreError> {
+        self.charge(key, 1, Duration::ZERO).peek().await
+    }
+
+    /// Refills the key's bucket.
+    ///
+    /// # Errors
+    ///
+    /// If Redis is away.
+    pub async fn reset(&self, key: impl Key) -> Result<(), StoreError> {
+        self.charge(key, 1, Duration::ZERO).reset().await
+    }
+
+    /// Charges `cost` and waits for its turn, as [`Limiter::wait`](crate::Limiter::wait) does.
+    ///
+    /// # Errors
+    ///
+    /// If Redis is away and the store refuses then.
+    pub async fn wait(
+        &self,
+        key: impl Key,
+        cost: u64,
+        deadline: Duration,
+    ) -> Result<Decision, StoreError> {
+        let mut pending = Pending([self.charge(key, cost, deadline)].into());
+        pending.make(false).await?;
+        let decision = pending.0[0].decision().unwrap_or_else(|| Decision::full(&self.tier.quota));
+        if decision.delay().is_some() {
+            Box::pin(pending.turn()).await;
+        }
+        pending.keep();
+        Ok(decision)
+    }
+
+    /// The size of the fleet that an outage divides the quota by.
+    pub fn replicas(&self) -> u64 {
+        self.meter.replicas().unwrap_or(1)
+    }
+
+    fn charge(&self, key: impl Key, cost: u64, patience: Duration) -> Charge {
+        let (key, quota) = (EncodedKey::of(key), &self.tier.quota);
+        let demand = Demand::new(quota, cost).map(|demand| demand.waiting(quota, patience));
+        let digest = self.digester.digest(key.as_bytes());
+        let remote = Remote { key, on_outage: self.on_outage, backdate: true };
+        Charge::new(self.meter.clone(), self.tier, digest, demand).remote(remote)
+    }
+}

@@ -1,0 +1,263 @@
+//! A lock with a lease, on Redis.
+
+use std::fmt;
+use std::pin::pin;
+use std::time::{Duration, Instant};
+
+use futures_util::future::select;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::store::redis::{EncodedKey, Redis, Script, StoredKey, random};
+use crate::values::error::{ConfigError, require, require_name};
+use crate::values::key::Key;
+use crate::values::store_error::StoreError;
+use crate::values::time::millis;
+
+static ACQUIRE: Script = Script::new(include_str!("acquire.lua"));
+static RENEW: Script = Script::new(include_str!("renew.lua"));
+
+const DAY: Duration = Duration::from_secs(86_400);
+
+/// Locks by key, across a fleet.
+///
+/// A lease can run out under a holder that is paused or cut off, and a failover can lose a lock, so
+/// two holders are rare but possible. Use it to avoid doing work twice; where twice would be wrong,
+/// have the resource check the [fencing number](LockGuard::fence).
+#[derive(Debug, Clone)]
+pub struct Lock {
+    redis: Redis,
+    stem: String,
+    lease: Duration,
+    /// How long a key's fencing counter outlives its last use.
+    remembered: Duration,
+}
+
+impl Lock {
+    /// Locks stored under `name`, with a lease of 10 s.
+    ///
+    /// # Errors
+    ///
+    /// Unless `name` is 1 to 64 ASCII letters, digits, `_`, `-` or `.`.
+    pub fn new(redis: &Redis, name: &str) -> Result<Self, ConfigError> {
+        require_name(name).map_err(|error| error.within("name"))?;
+        let (stem, lease) = (redis.stem("lock", name), Duration::from_secs(10));
+        Ok(Self { redis: redis.clone(), stem, lease, remembered: DAY })
+    }
+
+    /// A cache has many keys and no use for fencing numbers.
+    #[cfg(feature = "cache")]
+    pub(crate) fn for_cache(
+        redis: &Redis,
+        name: &str,
+        lease: Duration,
+    ) -> Result<Self, ConfigError> {
+        let stem = redis.stem("cache-lock", name);
+        Self { stem, remembered: lease, ..Self::new(redis, name)? }.lease(lease)
+    }
+
+    /// How long a lock outlives a holder that dies. It is renewed after each third of this.
+    ///
+    /// # Errors
+    ///
+    /// Unless `lease` is from 100 ms to a day.
+    pub fn lease(self, lease: Duration) -> Result<Self, ConfigError> {
+        require(
+            (Duration::from_millis(100)..=DAY).contains(&lease),
+            "lease",
+            "must be from 100ms to a day",
+        )?;
+        Ok(Self { lease, ..self })
+    }
+
+    /// Takes the lock if it is free.
+    ///
+    /// # Errors
+    ///
+    /// If Redis is away.
+    pub async fn try_acquire(&self, key: impl Key) -> Result<Option<LockGuard>, StoreError> {
+        self.acquire(key, Duration::ZERO).await
+    }
+
+    /// Waits up to `deadline` for the lock. Waiters are served in no particular order.
+    ///
+    /// # Errors
+    ///
+    /// If Redis was away at the last try.
+    pub async fn acquire(
+        &self,
+        key: impl Key,
+        deadline: Duration,
+    ) -> Result<Option<LockGuard>, StoreError> {
+        self.acquire_stored(self.stored(&EncodedKey::of(key)), deadline).await
+    }
+
+    pub(crate) fn stored(&self, key: &EncodedKey) -> StoredKey {
+        StoredKey::new(&self.stem, key)
+    }
+
+    pub(crate) async fn acquire_stored(
+        &self,
+        key: StoredKey,
+        deadline: Duration,
+    ) -> Result<Option<LockGuard>, StoreError> {
+        let counter = [key.as_bytes(), b":fence"].concat();
+        let token = Token { redis: self.redis.clone(), key, value: format!("{:032x}", random()) };
+        // From here on, dropping this future releases what Redis may have granted.
+        let mut claim = Claim { token, may_hold: false };
+        let (began, mut pauses) = (Instant::now(), pauses());
+        loop {
+            let call = ACQUIRE
+                .call()
+                .key(claim.token.key.as_bytes())
+                .key(&counter)
+                .arg(&claim.token.value);
+            let call = call.arg(millis(self.lease)).arg(millis(self.remembered));
+            let (asked, might_hold) =
+                (Instant::now(), std::mem::replace(&mut claim.may_hold, true));
+            let failure = match self.redis.call(call).await {
+                Ok(Some(fence)) => return Ok(Some(self.guard(claim, fence, asked))),
+                Ok(None) => None,
+                Err(error) => Some(error),
+            };
+            claim.may_hold =
+                failure.as_ref().is_some_and(|error| might_hold || error.may_have_run());
+            match deadline.checked_sub(began.elapsed()).filter(|left| !left.is_zero()) {
+                Some(left) => sleep(pauses().min(left)).await,
+                None => return failure.map_or(Ok(None), Err),
+            }
+        }
+    }
+
+    fn guard(&self, claim: Claim, fence: u64, asked: Instant) -> LockGuard {
+        let (term, safe_until) = watch::channel(Some(asked + safe_part(self.lease)));
+        // Not on the caller's runtime, which the guarded work may block.
+        self.redis.background().spawn(watchdog(claim.token.clone(), self.lease, term));
+        LockGuard { claim, fence, safe_until }
+    }
+}
+
+/// Gives the growing, jittered pauses between tries for something that another replica holds.
+pub(crate) fn pauses() -> impl FnMut() -> Duration {
+    let mut longest = Duration::from_millis(2);
+    move || {
+        longest = (longest * 2).min(Duration::from_millis(50));
+        longest.mul_f64(0.5 + fastrand::f64() / 2.0)
+    }
+}
+
+/// Leaves a margin for timers and for clocks that run at different rates, so that a holder hears of
+/// the loss before another can take the lock.
+fn safe_part(lease: Duration) -> Duration {
+    lease * 9 / 10
+}
+
+/// One acquisition.
+#[derive(Clone)]
+struct Token {
+    redis: Redis,
+    key: StoredKey,
+    value: String,
+}
+
+impl Token {
+    /// Whether it held the lock.
+    fn set_lease(&self, lease: Duration) -> impl Future<Output = Result<bool, StoreError>> + use<> {
+        self.redis.call(RENEW.call().key(self.key.as_bytes()).arg(&self.value).arg(millis(lease)))
+    }
+}
+
+struct Claim {
+    token: Token,
+    may_hold: bool,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.may_hold {
+            self.token.redis.runtime().spawn(self.token.set_lease(Duration::ZERO));
+        }
+    }
+}
+
+/// Renews until the guard is gone, or says that the lease is.
+async fn watchdog(token: Token, lease: Duration, term: watch::Sender<Option<Instant>>) {
+    let renewing = async {
+        let mut pause = lease / 3;
+        loop {
+            let left = term.borrow().map(|until| until.saturating_duration_since(Instant::now()));
+            let renewal = async {
+                sleep(pause).await;
+                (Instant::now(), token.set_lease(lease).await)
+            };
+            pause = match timeout(left.unwrap_or_default(), renewal).await {
+                Ok((asked, Ok(true))) => {
+                    // Once reported lost, it stays lost.
+                    term.send_modify(|until| {
+                        *until =
+                            until.filter(|u| Instant::now() < *u).map(|_| asked + safe_part(lease))
+                    });
+                    lease / 3
+                }
+                Ok((_, Err(_))) => lease / 20,
+                Ok((_, Ok(false))) | Err(_) => return term.send_modify(|until| *until = None),
+            };
+        }
+    };
+    select(pin!(term.closed()), pin!(renewing)).await;
+}
+
+/// A held lock, which is renewed while this lives and released when it is dropped.
+pub struct LockGuard {
+    claim: Claim,
+    fence: u64,
+    /// `None` once the lease is lost.
+    safe_until: watch::Receiver<Option<Instant>>,
+}
+
+impl LockGuard {
+    /// A number higher than that of any earlier holder. A resource that remembers the highest that
+    /// it has seen can refuse a holder whose lease has run out.
+    pub fn fence(&self) -> u64 {
+        self.fence
+    }
+
+    /// Whether the lease has run out or been taken away, or may have.
+    pub fn is_lost(&self) -> bool {
+        self.safe_until.borrow().is_none_or(|until| Instant::now() >= until)
+    }
+
+    /// Resolves when the lease is lost. Race the guarded work against it.
+    pub async fn lost(&self) {
+        // The watchdog's end is a loss too.
+        drop(self.safe_until.clone().wait_for(Option::is_none).await);
+    }
+
+    /// Releases the lock now, and says whether it was still held. Another's lock is never touched.
+    ///
+    /// # Errors
+    ///
+    /// If Redis is away. The lock is then free when its lease ends.
+    pub async fn release(mut self) -> Result<bool, StoreError> {
+        let held = self.claim.token.set_lease(Duration::ZERO).await;
+        self.claim.may_hold = held.is_err();
+        held
+    }
+
+    /// For a script that acts only if this still holds the lock, and then releases it.
+    #[cfg(feature = "cache")]
+    pub(crate) fn token(&self) -> &str {
+        &self.claim.token.value
+    }
+
+    #[cfg(feature = "cache")]
+    pub(crate) fn released_elsewhere(mut self) {
+        self.claim.may_hold = false;
+    }
+}
+
+impl fmt::Debug for LockGuard {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LockGuard").field("fence", &self.fence).finish_non_exhaustive()
+    }
+}

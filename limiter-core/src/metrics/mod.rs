@@ -1,0 +1,7 @@
+//! Metrics, sent to whichever recorders of the `metrics` facade are installed.
+
+mod catalog;
+mod series;
+
+pub(crate) use self::catalog::*;
+pub(crate) use self::series::{Counter, Gauge, Histogram, Labels};
