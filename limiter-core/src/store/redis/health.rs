@@ -60,6 +60,14 @@ impl Health {
         }
     }
 
+    /// Continues the outage of `old`, if that is the same server, without reporting it again.
+    pub(super) fn inherit(&self, old: &Self) {
+        if let (true, Err(error)) = (self.endpoint.address == old.endpoint.address, old.check()) {
+            self.trouble.lock().outage = Some(error);
+            self.down.store(true, Relaxed);
+        }
+    }
+
     pub(super) fn epoch(&self) -> u32 {
         self.epoch.load(Relaxed)
     }

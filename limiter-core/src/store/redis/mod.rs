@@ -47,7 +47,7 @@ pub struct Redis(Arc<Store>);
 struct Store {
     config: StoreConfig,
     topology: Topology,
-    census: Census,
+    census: Arc<Census>,
     /// So fast that a probe always writes.
     probe_quota: Quota,
     background: Handle,
@@ -71,10 +71,26 @@ impl Redis {
 
     /// A handle that connects to nothing by itself.
     pub(crate) fn dormant(config: StoreConfig) -> Result<Self, ConfigError> {
+        Self::counted_by(Arc::new(Census::new()), config)
+    }
+
+    /// A handle with other settings that is the same replica. It keeps the fleets' sizes unless the
+    /// prefix changes, and the outage of any server that both use.
+    #[allow(dead_code, reason = "for reloads")]
+    pub(crate) fn reconfigured(&self, config: StoreConfig) -> Result<Self, ConfigError> {
+        let same_fleets = config.prefix == self.0.config.prefix;
+        let census = if same_fleets { self.0.census.clone() } else { Arc::new(Census::new()) };
+        let new = Self::counted_by(census, config)?;
+        new.0.topology.inherit(&self.0.topology);
+        upkeep::start(&new.0);
+        Ok(new)
+    }
+
+    fn counted_by(census: Arc<Census>, config: StoreConfig) -> Result<Self, ConfigError> {
         let store = Arc::new(Store {
             topology: Topology::new(config.resolve()?, config.timeout),
             config,
-            census: Census::new(),
+            census,
             probe_quota: Quota::token_bucket(1_000_000, Duration::from_secs(1))?,
             background: upkeep::runtime()?,
         });

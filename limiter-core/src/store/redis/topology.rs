@@ -85,6 +85,29 @@ impl Topology {
         }
     }
 
+    /// Starts from what `old` knows of the same servers: who the masters are, and which are down.
+    pub(super) fn inherit(&self, old: &Self) {
+        let addresses = |topology: &Self| {
+            let informants = topology.informants.iter();
+            informants.map(|node| node.health.endpoint.address.clone()).collect::<Vec<_>>()
+        };
+        if self.may_move()
+            && self.master_name == old.master_name
+            && addresses(self) == addresses(old)
+        {
+            let own = |Shard { slots, node }| Shard {
+                slots,
+                node: self.node_at(node.health.endpoint.address.clone()),
+            };
+            let map = old.map.borrow().clone().and_then(Result::ok);
+            self.map.send_replace(map.map(|shards| Ok(shards.into_iter().map(own).collect())));
+        }
+        let old = old.masters();
+        for new in self.masters() {
+            old.iter().for_each(|old| new.node.health.inherit(&old.node.health));
+        }
+    }
+
     pub(super) fn is_cluster(&self) -> bool {
         self.login.in_cluster
     }
@@ -126,7 +149,10 @@ impl Topology {
             ("" | "?", ConnectionAddr::Tcp(own, _)) => own,
             _ => host,
         };
-        let address = ConnectionAddr::Tcp(host.trim_matches(['[', ']']).to_owned(), port);
+        self.node_at(ConnectionAddr::Tcp(host.trim_matches(['[', ']']).to_owned(), port))
+    }
+
+    fn node_at(&self, address: ConnectionAddr) -> Arc<Node> {
         let endpoint = || Endpoint { address: address.clone(), ..self.login.clone() };
         let mut nodes = self.nodes.lock();
         let node = nodes.entry(address.to_string());
