@@ -46,7 +46,7 @@ pub use backend::{Backend, BackendConfig, CallError, Load};
 #[cfg(feature = "cache")]
 pub use cache::{Cache, CacheBuilder, CacheError, WarmUp};
 #[cfg(feature = "filters")]
-pub use filter::{Filter, FilterError};
+pub use filter::{Filter, FilterError, FilterState};
 pub use gate::Gate;
 pub use gate::builder::GateBuilder;
 pub use gate::config::{ClientConfig, Config, KeyPart, Limit, Plan, QuotaHeaders, Route};

@@ -140,8 +140,7 @@ where
         let filter = KeyFilter {
             filter,
             might_contain: |filter, key| Box::pin(filter.might_contain(key)),
-            // A filter that has lost an add says "maybe" from then on.
-            add: |filter, key| Box::pin(async move { _ = filter.add(key).await }),
+            add: |filter, key| Box::pin(filter.add_again(key)),
         };
         Self { filter: Some(filter), ..self }
     }

@@ -5,6 +5,10 @@ use std::time::Duration;
 
 use crate::values::time::Moment;
 
+/// How long Redis remembers that a key was changed, not merely lost.
+#[cfg(feature = "redis")]
+pub(super) const CHANGE_REMEMBERED_FOR: Duration = Duration::from_secs(600);
+
 /// Both count from now.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Lifetimes {
@@ -18,6 +22,7 @@ pub(super) struct Lifetimes {
 #[cfg_attr(not(feature = "redis"), allow(dead_code))]
 pub(super) struct Version {
     pub(super) stripe: u16,
+    pub(super) epoch: u16,
     pub(super) changes: u32,
 }
 
@@ -31,8 +36,7 @@ pub(super) struct Entry<V> {
     pub(super) reload_at: Moment,
     /// From then on it has to be read from Redis again.
     pub(super) recheck_at: Moment,
-    /// When Redis or the loader last vouched for it.
-    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
+    /// No change before this moment is missing from the value.
     pub(super) verified_at: Moment,
     #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(super) version: Version,
@@ -71,11 +75,13 @@ impl Timing {
         Lifetimes { fresh, kept: fresh.saturating_add(jittered(stale)) }
     }
 
+    /// An entry whose lifetimes start `now`, for a value that was asked for at `asked`.
     pub(super) fn entry<V>(
         &self,
         value: Option<V>,
         life: Lifetimes,
         version: Version,
+        asked: Moment,
         now: Moment,
     ) -> Entry<V> {
         let fresh_until = now + life.fresh;
@@ -84,8 +90,8 @@ impl Timing {
             fresh_until,
             kept_until: now + life.kept,
             reload_at: fresh_until + self.spread.mul_f64(fastrand::f64()),
-            recheck_at: now + self.recheck_after,
-            verified_at: now,
+            recheck_at: asked + self.recheck_after,
+            verified_at: asked,
             version,
         }
     }

@@ -5,9 +5,10 @@ use std::hash::Hash;
 use std::time::Duration;
 
 use super::CacheError;
-use super::entry::{Entry, Version};
+use super::entry::{CHANGE_REMEMBERED_FOR, Entry, Version};
 use super::flight::{Flight, Landing};
-use super::remote::{Names, Remote, Stored, TOMBSTONE};
+use super::remote::{Remote, Stored};
+use super::writer::Names;
 use crate::algorithms::slots::Priority;
 use crate::lock::{LockGuard, pauses};
 use crate::values::store_error::StoreError;
@@ -17,6 +18,8 @@ const LOOK_AGAIN: Duration = Duration::from_millis(100);
 
 enum Next<V> {
     Land(Landing<V>),
+    /// Another replica is refreshing the key.
+    Skip,
     Load(LockGuard, Version),
 }
 
@@ -26,29 +29,37 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         remote: &Remote<K, V>,
         mut known: Option<Entry<V>>,
         load: impl Future<Output = Result<Option<V>, E>>,
-    ) -> Landing<V> {
+    ) -> Option<Landing<V>> {
         let names = remote.names(&self.key);
+        if remote.writer.is_unconfirmed(&names) {
+            return Some(self.without_redis(known, load).await);
+        }
         let (guard, version) = match self.read_or_lock(remote, &names, &mut known).await {
-            Ok(Next::Land(landing)) => return landing,
+            Ok(Next::Land(landing)) => return Some(landing),
+            Ok(Next::Skip) => return None,
             Ok(Next::Load(guard, version)) => (guard, version),
-            Err(_) => return self.without_redis(known, load).await,
+            Err(_) => return Some(self.without_redis(known, load).await),
         };
+        let (clock, timing) = (&self.cache.clock, &self.cache.timing);
+        let began = clock.now();
         let value = match self.load(load).await {
             Ok(value) => value,
-            Err(error) => return self.cover(known, error),
+            Err(error) => return Some(self.cover(known, error)),
         };
-        let bytes = match remote.encode(value.as_ref()) {
-            Ok(bytes) => bytes,
-            Err(error) => return Landing::Done(Err(error)),
+        let life = timing.lifetimes(value.is_some());
+        let record = match remote.encode(value.as_ref(), life) {
+            Ok(record) => record,
+            Err(error) => return Some(Landing::Failed(error)),
         };
-        let life = self.cache.timing.lifetimes(value.is_some());
-        match remote.store(&names, guard, bytes, life).await {
-            Ok(false) => Landing::Overtaken(value),
+        let now = clock.now();
+        let asked = match remote.store(&names, guard, record).await {
+            // Any change during the load would have taken the lock away.
+            Ok(true) => now,
+            Ok(false) => return Some(Landing::Overtaken(value)),
             // If Redis has gone, this replica at least need not load it again.
-            Ok(true) | Err(_) => {
-                self.land(self.cache.timing.entry(value, life, version, self.cache.clock.now()))
-            }
-        }
+            Err(_) => began,
+        };
+        Some(self.land(timing.entry(value, life, version, asked, now)))
     }
 
     /// Keeps `known` up to date with what may stand in if the load fails.
@@ -62,13 +73,13 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         let give_up = clock.now() + timing.deadline;
         let (mut guard, mut pauses, mut awaited) = (None, pauses(), self.priority != Priority::Low);
         loop {
-            let version = remote.version(names);
+            let (version, asked) = (remote.log.version(names.stripe), clock.now());
             let stored = remote.read(names).await?;
             let now = clock.now();
             let mut may_serve = true;
             *known = match (stored, known.take()) {
                 (Stored::Value(value, life), old) => {
-                    let entry = timing.entry(value, life, version, now);
+                    let entry = timing.entry(value, life, version, asked, now);
                     if !life.fresh.is_zero() {
                         return Ok(Next::Land(self.land(entry)));
                     }
@@ -81,27 +92,30 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
                 // Redis has lost it. An invalidation since it was last verified would still show, so
                 // the copy here can stand in, as a stale one.
                 (Stored::Missing, Some(old))
-                    if now < old.kept_until && now.since(old.verified_at) < TOMBSTONE =>
+                    if self.cache.may_stand_in(&old, now)
+                        && now.since(old.verified_at) < CHANGE_REMEMBERED_FOR =>
                 {
                     may_serve = !timing.stale_for.is_zero() && old.value.is_some();
                     let reload_at = if now < old.fresh_until { now } else { old.reload_at };
                     let (fresh_until, recheck_at) =
-                        (old.fresh_until.min(now), now + timing.recheck_after);
+                        (old.fresh_until.min(now), asked + timing.recheck_after);
                     Some(Entry {
                         fresh_until,
                         reload_at,
                         recheck_at,
-                        verified_at: now,
+                        verified_at: asked,
                         version,
                         ..old
                     })
                 }
-                (Stored::Missing, old) if old.as_ref().is_none_or(|old| now >= old.kept_until) => {
+                (Stored::Missing | Stored::Changed, old)
+                    if old.as_ref().is_none_or(|old| now >= old.kept_until) =>
+                {
                     // Kept only for its turn to reload.
                     may_serve = false;
                     old
                 }
-                (Stored::Missing | Stored::Invalidated, _) => {
+                (Stored::Missing | Stored::Changed, _) => {
                     self.change(|_| None);
                     None
                 }
@@ -121,7 +135,7 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
             if guard.is_none() {
                 if !awaited {
                     self.postpone(LOOK_AGAIN);
-                    return Ok(Next::Land(Landing::Skipped));
+                    return Ok(Next::Skip);
                 } else if clock.now() >= give_up {
                     return Ok(Next::Land(self.cover(known.take(), CacheError::late())));
                 }
@@ -136,10 +150,10 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         known: Option<Entry<V>>,
         load: impl Future<Output = Result<Option<V>, E>>,
     ) -> Landing<V> {
-        let now = self.cache.clock.now();
+        let (version, now) = (self.cache.version(&self.key), self.cache.clock.now());
         let recheck_at = now + self.cache.timing.recheck_after;
         if let Some(entry) = known.clone().filter(|old| self.cache.may_stand_in(old, now))
-            && let Err(landing) = self.answer_early(&Entry { recheck_at, ..entry })
+            && let Err(landing) = self.answer_early(&Entry { recheck_at, version, ..entry })
         {
             return landing;
         }

@@ -19,16 +19,12 @@ const MOST_FOR_REFRESH: usize = 256;
 
 #[derive(Debug, Clone)]
 pub(super) enum Landing<V> {
-    Done(Result<Option<V>, CacheError>),
+    /// The entry that is now in memory. If it is stale, the flight may go on as a refresh.
+    Cached(Entry<V>),
     /// The key was changed during the load. Only the caller who began it, before the change, may
     /// have this value.
     Overtaken(Option<V>),
-    /// A stale value, while the flight goes on as a refresh. It is good only while it is trusted.
-    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
-    Early(Entry<V>),
-    /// A refresh left the key alone.
-    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
-    Skipped,
+    Failed(CacheError),
 }
 
 pub(super) type Arrivals<V> = watch::Receiver<Option<Landing<V>>>;
@@ -94,16 +90,18 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         let landing = match self.cache.entries.peek(&self.key) {
             // Another flight landed just before this one began.
             Some(entry) if self.cache.is_fresh(&entry, self.cache.clock.now()) => {
-                Landing::Done(Ok(entry.value))
+                Some(Landing::Cached(entry))
             }
             #[cfg(feature = "redis")]
             known if let Some(remote) = &self.cache.remote => {
                 self.through(remote, known, load).await
             }
-            known => self.alone(known, load).await,
+            known => Some(self.alone(known, load).await),
         };
         self.leave();
-        self.landing.send_replace(Some(landing));
+        if landing.is_some() {
+            self.landing.send_replace(landing);
+        }
     }
 
     /// Loads into memory only.
@@ -113,9 +111,9 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
         load: impl Future<Output = Result<Option<V>, E>>,
     ) -> Landing<V> {
         self.await_turn(known.as_ref()).await;
-        let version = self.cache.version(&self.key);
+        let (version, asked) = (self.cache.version(&self.key), self.cache.clock.now());
         match self.load(load).await {
-            Ok(value) => self.land(self.cache.new_entry(value, version)),
+            Ok(value) => self.land(self.cache.new_entry(value, version, asked)),
             Err(error) => self.cover(known, error),
         }
     }
@@ -149,20 +147,19 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
     }
 
     pub(super) fn land(&self, entry: Entry<V>) -> Landing<V> {
-        let value = entry.value.clone();
-        if self.change(|_| Some(entry)) {
-            Landing::Done(Ok(value))
+        if self.change(|_| Some(entry.clone())) {
+            Landing::Cached(entry)
         } else {
-            Landing::Overtaken(value)
+            Landing::Overtaken(entry.value)
         }
     }
 
     /// An old value that is still kept stands in for a load that failed.
     pub(super) fn cover(&self, known: Option<Entry<V>>, error: CacheError) -> Landing<V> {
         match known.filter(|entry| self.cache.may_stand_in(entry, self.cache.clock.now())) {
-            Some(entry) if self.change(|entry| entry) => Landing::Done(Ok(entry.value)),
+            Some(entry) if self.change(|entry| entry) => Landing::Cached(entry),
             Some(entry) => Landing::Overtaken(entry.value),
-            None => Landing::Done(Err(error)),
+            None => Landing::Failed(error),
         }
     }
 
@@ -193,8 +190,10 @@ impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
                 || self.cache.budget.take_attempt()
         };
         match self.land(entry.clone()) {
-            Landing::Done(_) if now >= entry.fresh_until.max(entry.reload_at) && may_go_on() => {
-                self.landing.send_replace(Some(Landing::Early(entry.clone())));
+            Landing::Cached(entry)
+                if now >= entry.fresh_until.max(entry.reload_at) && may_go_on() =>
+            {
+                self.landing.send_replace(Some(Landing::Cached(entry)));
                 Ok(())
             }
             landing => Err(landing),

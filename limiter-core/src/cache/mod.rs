@@ -7,8 +7,12 @@ mod entry;
 mod fleet;
 mod flight;
 #[cfg(feature = "redis")]
+mod log;
+#[cfg(feature = "redis")]
 mod remote;
 mod warm;
+#[cfg(feature = "redis")]
+mod writer;
 
 use std::borrow::Borrow;
 use std::error::Error;
@@ -20,7 +24,7 @@ use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use futures_util::future::{BoxFuture, Either, select};
+use futures_util::future::{BoxFuture, Either, join, select};
 use quick_cache::UnitWeighter;
 
 use self::budget::Budget;
@@ -31,6 +35,7 @@ pub use self::warm::WarmUp;
 use crate::algorithms::slots::Priority;
 use crate::filter::Filter;
 use crate::metrics::{self, Counter, Labels};
+use crate::values::on_cancel::OnCancel;
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::store_error::StoreError;
 use crate::values::time::{Clock, Moment};
@@ -52,7 +57,8 @@ pub enum CacheError {
     /// The value is too large for Redis, or cannot be serialized.
     #[error("the value cannot be stored: {0}")]
     Value(String),
-    /// A set or an invalidation may not have reached Redis.
+    /// Redis has not confirmed a set or an invalidation. The key is invalidated there as soon as
+    /// Redis can be reached.
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -83,7 +89,7 @@ pub struct Cache<K, V>(Arc<Inner<K, V>>);
 struct KeyFilter<K> {
     filter: Filter,
     might_contain: for<'a> fn(&'a Filter, &'a K) -> BoxFuture<'a, bool>,
-    add: for<'a> fn(&'a Filter, &'a K) -> BoxFuture<'a, ()>,
+    add: for<'a> fn(&'a Filter, &'a K) -> BoxFuture<'a, Result<(), StoreError>>,
 }
 
 struct Inner<K, V> {
@@ -136,7 +142,7 @@ impl<K: Hash + Eq + Clone, V: Clone> Inner<K, V> {
     #[inline]
     fn is_current(&self, #[allow(unused)] entry: &Entry<V>) -> bool {
         #[cfg(feature = "redis")]
-        return self.remote.as_ref().is_none_or(|remote| remote.is_current(entry.version));
+        return self.remote.as_ref().is_none_or(|remote| remote.log.is_current(entry.version));
         #[cfg(not(feature = "redis"))]
         true
     }
@@ -149,6 +155,10 @@ impl<K: Hash + Eq + Clone, V: Clone> Inner<K, V> {
     /// Whether the entry may be used without asking Redis.
     #[inline]
     fn is_trusted(&self, entry: &Entry<V>, now: Moment) -> bool {
+        #[cfg(feature = "redis")]
+        if self.remote.as_ref().is_some_and(|remote| !remote.log.is_followed_since(entry.version)) {
+            return false;
+        }
         now < entry.recheck_at && self.is_current(entry)
     }
 
@@ -160,15 +170,15 @@ impl<K: Hash + Eq + Clone, V: Clone> Inner<K, V> {
     fn version(&self, #[allow(unused)] key: &K) -> Version {
         #[cfg(feature = "redis")]
         if let Some(remote) = &self.remote {
-            return remote.version(&remote.names(key));
+            return remote.log.version(remote.names(key).stripe);
         }
         Version::default()
     }
 
-    /// `version` is the key's from before the value was loaded.
-    fn new_entry(&self, value: Option<V>, version: Version) -> Entry<V> {
+    /// `version` is the key's from when the value was `asked` for.
+    fn new_entry(&self, value: Option<V>, version: Version, asked: Moment) -> Entry<V> {
         let life = self.timing.lifetimes(value.is_some());
-        self.timing.entry(value, life, version, self.clock.now())
+        self.timing.entry(value, life, version, asked, self.clock.now())
     }
 
     /// Sets or removes the entry in memory, and cuts off the key's flight so that it stores nothing.
@@ -277,14 +287,15 @@ where
                     Boarding::Lead(flight) => break flight,
                     // If another's load comes to nothing, this caller tries its own.
                     Boarding::Join(arrivals) => match landed(arrivals.clone()).await {
-                        Some(Landing::Done(result)) => return result,
-                        Some(Landing::Early(entry))
-                            if cache.is_trusted(&entry, cache.clock.now()) =>
+                        Some(Landing::Failed(error)) => return Err(error),
+                        Some(Landing::Cached(entry))
+                            if began < entry.verified_at
+                                || began <= entry.kept_until && cache.is_trusted(&entry, began) =>
                         {
                             return Ok(entry.value);
                         }
-                        // The refresh goes on under its lock, and a new flight asks Redis.
-                        Some(Landing::Early(_)) => drop(
+                        // A refresh goes on under its lock, and a new flight asks Redis.
+                        Some(Landing::Cached(_)) => drop(
                             cache.flights.remove_if(&key, |_, own| own.same_channel(&arrivals)),
                         ),
                         _ => tokio::task::yield_now().await,
@@ -294,12 +305,8 @@ where
             let arrivals = flight.arrivals.clone();
             tokio::spawn(flight.fly(loader));
             match landed(arrivals).await {
-                Some(Landing::Done(result)) => result,
-                Some(Landing::Overtaken(value) | Landing::Early(Entry { value, .. })) => Ok(value),
-                // It was answered with a stale value, and went on as a refresh.
-                Some(Landing::Skipped) => {
-                    cache.entries.get(&key).map(|entry| entry.value).ok_or_else(CacheError::late)
-                }
+                Some(Landing::Overtaken(value) | Landing::Cached(Entry { value, .. })) => Ok(value),
+                Some(Landing::Failed(error)) => Err(error),
                 None => Err(CacheError::Panicked),
             }
         };
@@ -316,32 +323,22 @@ where
         }
     }
 
-    /// Replaces the key's value, and adds the key to a filter that lacks it. A load that began earlier stores nothing.
+    /// Replaces the key's value, and adds the key to the filter. A load that began earlier stores
+    /// nothing.
     ///
     /// # Errors
     ///
-    /// If the value is too large, or Redis is away. Other replicas may then keep the old one.
+    /// If the value is too large, or Redis is unreachable or full. The old value is gone from this
+    /// replica even then, and from the others once Redis can be reached.
     pub async fn set(&self, key: K, value: V) -> Result<(), CacheError> {
-        if let Some(KeyFilter { filter, might_contain, add }) = &self.0.filter
-            && !might_contain(filter, &key).await
-        {
-            add(filter, &key).await;
-        }
-        #[cfg(feature = "redis")]
-        if let Some(remote) = &self.0.remote {
-            let bytes = remote.encode(Some(&value))?.unwrap_or_default();
-            let changed = remote
-                .change(&remote.names(&key), Some((bytes, self.0.timing.lifetimes(true))))
-                .await;
-            // Of two sets at once Redis picks the winner, so the next get reads it from there.
-            self.0.overtake(
-                &key,
-                changed.is_err().then(|| self.0.new_entry(Some(value), self.0.version(&key))),
-            );
-            return Ok(changed?);
-        }
-        self.0.overtake(&key, Some(self.0.new_entry(Some(value), self.0.version(&key))));
-        Ok(())
+        let add = async {
+            match &self.0.filter {
+                Some(KeyFilter { filter, add, .. }) => add(filter, &key).await,
+                None => Ok(()),
+            }
+        };
+        let (added, changed) = join(add, self.change(&key, Some(value))).await;
+        changed.and(added.map_err(CacheError::Store))
     }
 
     /// Forgets the key's value, or that it was not found. Call it after the database has committed.
@@ -349,17 +346,31 @@ where
     ///
     /// # Errors
     ///
-    /// If Redis is away. It may then keep the old value, so try again.
+    /// If Redis is unreachable. The old value is gone from this replica even then, and from the
+    /// others once Redis can be reached.
     pub async fn invalidate(&self, key: &K) -> Result<(), CacheError> {
         self.0.overtake(key, None);
+        self.change(key, None).await
+    }
+
+    async fn change(&self, key: &K, value: Option<V>) -> Result<(), CacheError> {
+        let cache = &self.0;
+        let (version, asked) = (cache.version(key), cache.clock.now());
+        let cancelled = OnCancel::new(|| cache.overtake(key, None));
+        #[allow(unused_mut)]
+        let (mut changed, mut keeps_value) = (Ok(()), true);
         #[cfg(feature = "redis")]
-        if let Some(remote) = &self.0.remote {
-            let changed = remote.change(&remote.names(key), None).await;
-            // A get meanwhile may have fetched the old value again.
-            self.0.overtake(key, None);
-            changed?;
+        if let Some(remote) = &cache.remote {
+            let life = cache.timing.lifetimes(true);
+            changed = remote.change(key, value.as_ref().map(|value| (value, life))).await;
+            // Of two sets at once Redis picks the winner, so the next get reads it from there.
+            keeps_value = matches!(changed, Err(CacheError::Store(_)));
         }
-        Ok(())
+        cancelled.disarm();
+        // This also drops an old value that a get has fetched meanwhile.
+        let value = value.filter(|_| keeps_value);
+        cache.overtake(key, value.map(|value| cache.new_entry(Some(value), version, asked)));
+        changed
     }
 }
 

@@ -1,7 +1,11 @@
 -- Reads the entry KEYS[1]: a kind, the millisecond until which it is fresh, then the value.
--- Reply: nil, or the kind, the milliseconds that it stays fresh and stays at all, and the value.
+-- Reply: the kind, the milliseconds that it stays fresh and stays at all, and the value. An entry
+-- that is gone reads as invalidated while KEYS[2] marks a recent change, and otherwise as nil.
+local INVALIDATED = 3
 local entry = redis.pcall('GET', KEYS[1])
-if type(entry) ~= 'string' or #entry < 8 then return false end
+if type(entry) ~= 'string' or #entry < 8 then
+  return redis.call('PTTL', KEYS[2]) ~= -2 and { INVALIDATED, 0, 0, '' }
+end
 local kind, fresh_until = struct.unpack('<BI7', entry)
 local time = redis.call('TIME')
 local fresh = math.max(fresh_until - time[1] * 1000 - math.floor(time[2] / 1000), 0)

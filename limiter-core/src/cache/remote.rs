@@ -1,39 +1,24 @@
 //! The half of a cache that is in Redis.
-//!
-//! Replicas hear of changes by polling a short log. It names *stripes*, groups of keys, so it holds
-//! no key and needs no index: a change makes the whole stripe be read from Redis again.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::task::AbortHandle;
 
 use super::CacheError;
-use super::entry::{Lifetimes, Version};
+use super::entry::Lifetimes;
+use super::log::ChangeLog;
+use super::writer::{FOUND, NOT_FOUND, Names, Record, Writer};
 use crate::lock::{Lock, LockGuard};
 use crate::store::redis::{EncodedKey, Redis, Script, StoredKey};
 use crate::values::error::ConfigError;
 use crate::values::key::Key;
+use crate::values::on_cancel::OnCancel;
 use crate::values::store_error::StoreError;
-use crate::values::time::millis;
 
 static READ: Script = Script::new(include_str!("read.lua"));
-static WRITE: Script = Script::new(include_str!("write.lua"));
-static LOG: Script = Script::new(include_str!("log.lua"));
-
-const POLL_EVERY: Duration = Duration::from_millis(100);
-/// How long Redis remembers that a key was invalidated, not merely lost.
-pub(super) const TOMBSTONE: Duration = Duration::from_secs(600);
-/// Every key in Redis expires, also one that may be stale for ever in memory.
-const LONGEST: Duration = Duration::from_secs(30 * 86_400);
-
-/// The first byte of an entry.
-const FOUND: u8 = 1;
-const NOT_FOUND: u8 = 2;
-const INVALIDATED: u8 = 3;
 
 /// Captures the bounds on `K` and `V` that only a cache on Redis needs.
 pub(super) struct Codec<K, V> {
@@ -59,25 +44,21 @@ impl<K: Key, V: Serialize + DeserializeOwned> Codec<K, V> {
 pub(super) struct Remote<K, V> {
     redis: Redis,
     codec: Codec<K, V>,
-    stem: String,
+    entry_stem: String,
+    changed_stem: String,
     lock: Lock,
-    log: String,
-    /// By stripe: the changes heard of.
-    changes: Arc<[AtomicU32]>,
+    pub(super) log: Arc<ChangeLog>,
+    follower: AbortHandle,
+    pub(super) writer: Arc<Writer>,
     max_value_bytes: usize,
 }
 
-/// One key's names in Redis.
-pub(super) struct Names {
-    entry: StoredKey,
-    lock: StoredKey,
-    stripe: u16,
-}
-
+/// What Redis holds for a key.
 pub(super) enum Stored<V> {
     Value(Option<V>, Lifetimes),
-    Invalidated,
-    /// Absent, or no longer readable as a `V`.
+    /// The key has changed, and Redis has no value that this replica can decode.
+    Changed,
+    /// Redis knows nothing of the key.
     Missing,
 }
 
@@ -96,48 +77,42 @@ impl<K, V> Remote<K, V> {
     ) -> Result<Self, ConfigError> {
         let RemoteConfig { lease, max_value_bytes } = config;
         let lock = Lock::for_cache(&redis, name, lease)?;
-        let (stem, log) = (redis.stem("cache", name), redis.stem("cache-log", name) + "{log}");
-        let changes: Arc<[_]> = (0..=u16::MAX).map(|_| AtomicU32::new(0)).collect();
-        redis.background().spawn(follow_log(redis.clone(), log.clone(), Arc::downgrade(&changes)));
-        Ok(Self { redis, codec, stem, lock, log, changes, max_value_bytes })
+        let log = Arc::new(ChangeLog::new(&redis, name));
+        Ok(Self {
+            codec,
+            entry_stem: redis.stem("cache", name),
+            changed_stem: redis.stem("cache-changed", name),
+            lock,
+            follower: redis.background().spawn(log.clone().follow()).abort_handle(),
+            writer: Arc::new(Writer::new(&redis, log.clone())),
+            log,
+            max_value_bytes,
+            redis,
+        })
     }
 
     pub(super) fn names(&self, key: &K) -> Names {
         let key = (self.codec.key)(key);
-        let entry = StoredKey::new(&self.stem, &key);
+        let entry = StoredKey::new(&self.entry_stem, &key);
         Names {
             stripe: crc16::State::<crc16::XMODEM>::calculate(entry.as_bytes()),
             lock: self.lock.stored(&key),
+            changed: StoredKey::new(&self.changed_stem, &key),
             entry,
         }
     }
 
-    /// To be taken before a read: a change during it then shows as a later version.
-    pub(super) fn version(&self, names: &Names) -> Version {
-        Version {
-            stripe: names.stripe,
-            changes: self.changes[usize::from(names.stripe)].load(Relaxed),
-        }
-    }
-
-    #[inline]
-    pub(super) fn is_current(&self, version: Version) -> bool {
-        self.changes[usize::from(version.stripe)].load(Relaxed) == version.changes
-    }
-
     pub(super) async fn read(&self, names: &Names) -> Result<Stored<V>, StoreError> {
-        let reply = self.redis.call(READ.call().key(names.entry.as_bytes())).await?;
-        let Some((kind, fresh, kept, bytes)): Option<(u8, u64, u64, Vec<u8>)> = reply else {
-            return Ok(Stored::Missing);
-        };
+        let call = READ.call().key(names.entry.as_bytes()).key(names.changed.as_bytes());
+        let reply: Option<(u8, u64, u64, Vec<u8>)> = self.redis.call(call).await?;
+        let Some((kind, fresh, kept, bytes)) = reply else { return Ok(Stored::Missing) };
         let kept = Duration::from_millis(kept);
         let life = Lifetimes { fresh: Duration::from_millis(fresh).min(kept), kept };
         Ok(match kind {
             FOUND => (self.codec.decode)(&bytes)
-                .map_or(Stored::Missing, |value| Stored::Value(Some(value), life)),
+                .map_or(Stored::Changed, |value| Stored::Value(Some(value), life)),
             NOT_FOUND => Stored::Value(None, life),
-            INVALIDATED => Stored::Invalidated,
-            _ => Stored::Missing,
+            _ => Stored::Changed,
         })
     }
 
@@ -145,8 +120,8 @@ impl<K, V> Remote<K, V> {
         self.lock.acquire_stored(names.lock.clone(), Duration::ZERO).await
     }
 
-    /// `None` for "not found".
-    pub(super) fn encode(&self, value: Option<&V>) -> Result<Option<Vec<u8>>, CacheError> {
+    /// `value` is `None` for "not found".
+    pub(super) fn encode(&self, value: Option<&V>, life: Lifetimes) -> Result<Record, CacheError> {
         let bytes = value.map(self.codec.encode).transpose();
         let bytes = bytes.map_err(|error| CacheError::Value(error.to_string()))?;
         match bytes.as_ref().map(Vec::len) {
@@ -154,7 +129,7 @@ impl<K, V> Remote<K, V> {
                 "it is {size} bytes, and max_value_bytes is {}",
                 self.max_value_bytes
             ))),
-            _ => Ok(bytes),
+            _ => Ok(Record::new(bytes, life)),
         }
     }
 
@@ -163,64 +138,36 @@ impl<K, V> Remote<K, V> {
         &self,
         names: &Names,
         guard: LockGuard,
-        value: Option<Vec<u8>>,
-        life: Lifetimes,
+        record: Record,
     ) -> Result<bool, StoreError> {
-        let kind = if value.is_some() { FOUND } else { NOT_FOUND };
-        let stored =
-            self.write(names, guard.token(), kind, value.unwrap_or_default(), life).await?;
+        let stored = self.writer.write(names, guard.token(), record).await?;
         guard.released_elsewhere();
         Ok(stored)
     }
 
-    /// Replaces or, with `None`, invalidates the entry, and tells the other replicas.
+    /// Replaces or, with `None`, invalidates the key's entry. If that fails or is cancelled, the
+    /// entry is invalidated later.
     pub(super) async fn change(
         &self,
-        names: &Names,
-        value: Option<(Vec<u8>, Lifetimes)>,
-    ) -> Result<(), StoreError> {
-        let kind = if value.is_some() { FOUND } else { INVALIDATED };
-        let (bytes, life) =
-            value.unwrap_or((Vec::new(), Lifetimes { fresh: Duration::ZERO, kept: TOMBSTONE }));
-        self.write(names, "", kind, bytes, life).await?;
-        // If this is lost, the others notice when they next recheck.
-        drop(self.redis.call::<bool>(LOG.call().key(&self.log).arg("add").arg(names.stripe)).await);
-        Ok(())
-    }
-
-    fn write(
-        &self,
-        names: &Names,
-        token: &str,
-        kind: u8,
-        value: Vec<u8>,
-        life: Lifetimes,
-    ) -> impl Future<Output = Result<bool, StoreError>> + use<K, V> {
-        let call = WRITE
-            .call()
-            .key(names.entry.as_bytes())
-            .key(names.lock.as_bytes())
-            .arg(token)
-            .arg(kind);
-        let (fresh, kept) =
-            (millis(life.fresh.min(LONGEST)), millis(life.kept.min(LONGEST)).max(1));
-        self.redis.call(call.arg(fresh).arg(kept).arg(value))
+        key: &K,
+        value: Option<(&V, Lifetimes)>,
+    ) -> Result<(), CacheError> {
+        let names = self.names(key);
+        let unconfirmed = OnCancel::new(|| self.writer.invalidate_later(names.clone()));
+        let record =
+            value.map_or(Ok(Record::TOMBSTONE), |(value, life)| self.encode(Some(value), life));
+        // A value that cannot be stored still ends the one before it.
+        let unfit = record.as_ref().err().cloned();
+        let changed = self.writer.change(&names, record.unwrap_or(Record::NOTHING)).await;
+        if changed.is_ok() {
+            unconfirmed.disarm();
+        }
+        unfit.map_or(changed.map_err(CacheError::Store), Err)
     }
 }
 
-async fn follow_log(redis: Redis, log: String, changes: Weak<[AtomicU32]>) {
-    let mut last = "0-0".to_owned();
-    loop {
-        let news =
-            redis.call::<(String, Vec<u16>)>(LOG.call().key(&log).arg("read").arg(&last)).await;
-        let Some(changes) = changes.upgrade() else { return };
-        if let Ok((id, stripes)) = news {
-            last = id;
-            stripes
-                .into_iter()
-                .for_each(|stripe| _ = changes[usize::from(stripe)].fetch_add(1, Relaxed));
-        }
-        drop(changes);
-        tokio::time::sleep(POLL_EVERY).await;
+impl<K, V> Drop for Remote<K, V> {
+    fn drop(&mut self) {
+        self.follower.abort();
     }
 }

@@ -7,7 +7,7 @@ local PRINT, BUCKET, FREE = 6, 24, '\0\0\0\0\0\0'
 local MOST_KICKS = 500
 -- Twice what the lowest error rate needs. It keeps a damaged label from stalling the server.
 local MOST_HASHES = 60
-local REBUILD_LEASE_MS = 3600000
+local MAX_SCAN_MS = 3600000
 -- A journal entry that is no id. If it goes missing, so did the journal.
 local WITNESS = 'rebuild'
 
@@ -107,7 +107,7 @@ end
 
 -- The token stays, to tell an earlier rebuild that it was overtaken.
 local function end_rebuild()
-  call('HDEL', STATE, 'began', 'began_on', 'next')
+  call('HDEL', STATE, 'began', 'began_on', 'next', 'lease')
   call('DEL', NEXT)
   call('ZREM', JOURNAL, WITNESS)
 end
@@ -123,6 +123,16 @@ local function obstacle(token)
   if not began_on or began_on ~= server() or not call('ZSCORE', JOURNAL, WITNESS) then return { 'interrupted', 0 } end
 end
 
+local ABSENT, MAYBE, REBUILDING, UNBUILT = 0, 1, 2, 3
+
+-- Why the filter cannot rule ids out, if it cannot. `t` is the open table.
+local function unready(t, built_on)
+  local this_server = server()
+  if t and built_on == this_server then return nil end
+  local began_on, lease = unpack(read('HMGET', STATE, 'began_on', 'lease') or {})
+  return began_on == this_server and (tonumber(lease) or 0) > now_ms() and REBUILDING or UNBUILT
+end
+
 local operation = ARGV[1]
 
 -- Foreign data would fail every write for good, whereas a lost key is mended by a rebuild.
@@ -134,8 +144,10 @@ end
 if operation == 'check' then
   local label, built_on = unpack(read('HMGET', STATE, 'table', 'built_on') or {})
   local t = open(TABLE, label)
-  -- Only "absent" needs the server's identity.
-  return (not t or contains(t, ARGV[2]) or built_on ~= server()) and 1 or 0
+  local found = t and contains(t, ARGV[2])
+  -- "Maybe" is always safe, so it needs the server's identity only if the caller asks for that.
+  if found and ARGV[3] == '0' then return MAYBE end
+  return unready(t, built_on) or (found and MAYBE or ABSENT)
 
 elseif operation == 'add' then
   local id, now = ARGV[2], now_ms()
@@ -143,7 +155,7 @@ elseif operation == 'add' then
   -- The first write is one that a full server refuses.
   journal(id, now, ARGV[3])
   local upcoming = open(NEXT, next_label)
-  if began and (now - (tonumber(began) or 0) > REBUILD_LEASE_MS or (upcoming and not insert(upcoming, id))) then
+  if began and (now - (tonumber(began) or 0) > MAX_SCAN_MS or (upcoming and not insert(upcoming, id))) then
     end_rebuild()
     began = nil
   end
@@ -166,17 +178,34 @@ elseif operation == 'remove' then
   return 1
 
 elseif operation == 'lost' then
-  -- Deleting comes first, so that a full server runs all of this.
-  call('HDEL', STATE, 'table')
+  -- ARGV has each id, its commit window, and whether it is new. Deleting comes first, so that a
+  -- full server runs all of this.
   end_rebuild()
-  local now = now_ms()
-  for index = 2, #ARGV, 2 do journal(ARGV[index], now, ARGV[index + 1]) end
+  local now, t = now_ms(), open(TABLE, call('HGET', STATE, 'table'))
+  for index = 2, #ARGV, 3 do
+    local id = ARGV[index]
+    if ARGV[index + 2] == '1' or not (t and contains(t, id)) then call('HDEL', STATE, 'table') end
+    journal(id, now, ARGV[index + 1])
+  end
 
 elseif operation == 'begin' then
-  call('HSET', STATE, 'token', ARGV[2], 'began', int(now_ms()), 'began_on', server() or '')
+  -- ARGV has the token, the lease, and whether to begin only if nobody has built or is building.
+  local label, built_on = unpack(call('HMGET', STATE, 'table', 'built_on'))
+  if ARGV[4] == '1' and unready(open(TABLE, label), built_on) ~= UNBUILT then return 0 end
+  local now = now_ms()
+  call('HSET', STATE, 'token', ARGV[2], 'began', int(now), 'began_on', server() or '', 'lease', int(now + ARGV[3]))
   call('HDEL', STATE, 'next')
   call('DEL', NEXT)
   call('ZADD', JOURNAL, '+inf', WITNESS)
+  return 1
+
+elseif operation == 'renew' then
+  -- ARGV has the token, the lease, and whether the scan has begun.
+  local refusal, now = obstacle(ARGV[2]), now_ms()
+  if refusal then return refusal end
+  call('HSET', STATE, 'lease', int(now + ARGV[3]))
+  if ARGV[4] == '0' then call('HSET', STATE, 'began', int(now)) end
+  return { 'ok', 0 }
 
 elseif operation == 'upload' then
   local refusal = obstacle(ARGV[2])

@@ -12,7 +12,8 @@ use rand::rngs::SmallRng;
 use scalable_cuckoo_filter::{DefaultHasher, ScalableCuckooFilter, ScalableCuckooFilterBuilder};
 use tokio::time::Instant;
 
-use super::{FilterError, Kind, Plan, warn_full};
+use super::state::{FilterState, Lookup};
+use super::{FilterError, Kind, Plan, Start, warn_full};
 use crate::store::memory::{Digest, Digester};
 use crate::values::key::Key;
 
@@ -121,8 +122,12 @@ impl Memory {
     }
 
     #[inline]
-    pub(super) fn might_contain(&self, key: impl Key) -> bool {
-        self.live.load().as_ref().is_none_or(|table| table.contains(self.digester.digest(key)))
+    pub(super) fn look_up(&self, key: impl Key) -> Lookup {
+        match &*self.live.load() {
+            Some(table) => Lookup::ready(table.contains(self.digester.digest(key))),
+            None if self.journal.lock().began.is_some() => Lookup::unsure(FilterState::Rebuilding),
+            None => Lookup::unsure(FilterState::Unbuilt),
+        }
     }
 
     pub(super) fn add(&self, key: impl Key, commit_window: Duration) {
@@ -148,13 +153,17 @@ impl Memory {
         self.live.load().as_ref().is_some_and(|table| table.remove(id))
     }
 
-    pub(super) fn begin(&self) -> Rebuild<'_> {
+    /// `None` if the rebuild is to start only if needed, and is not.
+    pub(super) fn begin(&self, start: Start) -> Option<Rebuild<'_>> {
         let mut journal = self.journal.lock();
+        if start == Start::IfNeeded && (journal.began.is_some() || self.live.load().is_some()) {
+            return None;
+        }
         journal.latest += 1;
         journal.began = Some(Instant::now());
         let number = journal.latest;
         drop(journal);
-        Rebuild { filter: self, number, table: Arc::new(Table::new(self.plan)) }
+        Some(Rebuild { filter: self, number, table: Arc::new(Table::new(self.plan)) })
     }
 }
 

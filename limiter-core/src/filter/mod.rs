@@ -1,24 +1,36 @@
 //! Filters of the ids that exist.
 
 mod memory;
+mod pacer;
 #[cfg(feature = "redis")]
 mod shared;
+mod state;
 
 use std::convert::Infallible;
 use std::error::Error;
 use std::fmt;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
+use futures_util::future::BoxFuture;
 use futures_util::{Stream, StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
 use self::memory::Memory;
+use self::pacer::Pacer;
 #[cfg(feature = "redis")]
 use self::shared::Shared;
+pub use self::state::FilterState;
+use self::state::Lookup;
+use crate::metrics::{self, Gauge, Labels};
 #[cfg(feature = "redis")]
 use crate::store::redis::Redis;
-use crate::values::error::{ConfigError, require};
+use crate::values::error::{ConfigError, require, require_name};
 use crate::values::key::Key;
 use crate::values::store_error::StoreError;
 
@@ -44,13 +56,43 @@ const LOWEST_ERROR_RATE: f64 = 1e-9;
 /// ```
 #[derive(Clone)]
 pub struct Filter {
-    store: Store,
+    inner: Arc<Inner>,
     commit_window: Duration,
 }
 
-#[derive(Clone)]
+struct Inner {
+    store: Store,
+    source: Mutex<Option<Source>>,
+    pacer: Arc<Pacer>,
+    gauge: ArcSwap<Gauge>,
+    /// Whether the state last seen was [`FilterState::Ready`].
+    was_ready: AtomicBool,
+}
+
+/// Rebuilds the filter that it is given from the user's ids, if that is still needed.
+type Source = Arc<dyn Fn(Filter) -> BoxFuture<'static, Result<(), FilterError>> + Send + Sync>;
+
+/// When a rebuild starts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Start {
+    /// At once, taking over from any other.
+    Now,
+    /// Only if the filter is [`FilterState::Unbuilt`].
+    IfNeeded,
+}
+
+/// What is known of an id that is being added.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Novelty {
+    /// The id's row is being created.
+    New,
+    /// The id was probably added before, so a failed add need not cost a rebuild.
+    #[cfg(feature = "cache")]
+    Repeated,
+}
+
 enum Store {
-    Memory(Arc<Memory>),
+    Memory(Memory),
     #[cfg(feature = "redis")]
     Shared(Arc<Shared>),
 }
@@ -152,16 +194,54 @@ impl Filter {
     }
 
     fn in_memory(plan: Plan) -> Self {
-        Self {
-            store: Store::Memory(Arc::new(Memory::new(plan))),
-            commit_window: DEFAULT_COMMIT_WINDOW,
-        }
+        Self::new(Store::Memory(Memory::new(plan)), "unnamed")
     }
 
     #[cfg(feature = "redis")]
     fn in_redis(redis: &Redis, name: &str, plan: Plan) -> Result<Self, ConfigError> {
-        let store = Store::Shared(Arc::new(Shared::new(redis, name, plan)?));
-        Ok(Self { store, commit_window: DEFAULT_COMMIT_WINDOW })
+        Ok(Self::new(Store::Shared(Arc::new(Shared::new(redis, name, plan)?)), name))
+    }
+
+    fn new(store: Store, name: &str) -> Self {
+        let inner = Inner {
+            store,
+            source: Mutex::default(),
+            pacer: Arc::default(),
+            gauge: ArcSwap::new(gauge(name)),
+            was_ready: AtomicBool::new(false),
+        };
+        Self { inner: Arc::new(inner), commit_window: DEFAULT_COMMIT_WINDOW }
+    }
+
+    /// Names the filter in its metric. Default: a shared filter's name, or `unnamed`.
+    ///
+    /// # Errors
+    ///
+    /// Unless `name` is 1 to 64 ASCII letters, digits, `_`, `-` or `.`.
+    pub fn label(self, name: &str) -> Result<Self, ConfigError> {
+        require_name(name).map_err(|error| error.within("label"))?;
+        self.inner.gauge.store(gauge(name));
+        Ok(self)
+    }
+
+    /// Has the filter and its clones rebuild from `ids` whenever a lookup finds them
+    /// [`Unbuilt`](FilterState::Unbuilt). The scan runs in a task on the lookup's Tokio runtime.
+    ///
+    /// One replica rebuilds a shared filter for all. It first waits for one
+    /// [`commit_window`](Self::commit_window), so that the scan sees the rows whose adds Redis lost.
+    #[must_use]
+    pub fn source<S, K, E>(self, ids: impl Fn() -> S + Send + Sync + 'static) -> Self
+    where
+        S: Stream<Item = Result<K, E>> + Send + 'static,
+        K: Key + Send + 'static,
+        E: Into<Box<dyn Error + Send + Sync>> + Send + 'static,
+    {
+        let ids = Arc::new(ids);
+        *self.inner.source.lock() = Some(Arc::new(move |filter| {
+            let ids = ids.clone();
+            Box::pin(async move { filter.rebuild_with(Start::IfNeeded, move || ids()).await })
+        }));
+        self
     }
 
     /// How long an id added through this handle is kept by rebuilds that do not list it. It must
@@ -179,16 +259,58 @@ impl Filter {
 
     /// Whether it is in Redis, where it sees the adds of every replica.
     pub fn is_shared(&self) -> bool {
-        !matches!(self.store, Store::Memory(_))
+        !matches!(self.inner.store, Store::Memory(_))
+    }
+
+    /// Whether the filter can rule ids out. Like a lookup, this calls Redis for a shared filter, and
+    /// starts a rebuild from the [`source`](Self::source) if one is needed.
+    pub async fn state(&self) -> FilterState {
+        self.look_up(0, true).await.state
     }
 
     /// False only if `key` does not exist.
     pub async fn might_contain(&self, key: impl Key) -> bool {
-        match &self.store {
-            Store::Memory(memory) => memory.might_contain(key),
+        self.look_up(key, !self.inner.was_ready.load(Relaxed)).await.might_contain
+    }
+
+    /// With `verify`, the state is established and reported even if `key` is found.
+    #[inline]
+    async fn look_up(&self, key: impl Key, verify: bool) -> Lookup {
+        let lookup = match &self.inner.store {
+            Store::Memory(memory) => memory.look_up(key),
             #[cfg(feature = "redis")]
-            Store::Shared(shared) => shared.might_contain(shared::id(key)).await,
+            Store::Shared(shared) => shared.look_up(shared::id(key), verify).await,
+        };
+        if verify || lookup.state != FilterState::Ready {
+            self.report(lookup.state);
         }
+        if lookup.state == FilterState::Unbuilt {
+            self.rebuild_from_source();
+        }
+        lookup
+    }
+
+    fn report(&self, state: FilterState) {
+        self.inner.gauge.load().set(f64::from(state as u8));
+        let is_ready = state == FilterState::Ready;
+        if self.inner.was_ready.swap(is_ready, Relaxed) && state == FilterState::Unbuilt {
+            tracing::warn!(
+                "a filter has lost its contents, and says \"maybe\" until it is rebuilt"
+            );
+        }
+    }
+
+    fn rebuild_from_source(&self) {
+        let Some(source) = self.inner.source.lock().clone() else { return };
+        let Ok(runtime) = Handle::try_current() else { return };
+        let Some(attempt) = self.inner.pacer.try_begin() else { return };
+        let rebuild = source(self.clone());
+        runtime.spawn(async move {
+            match rebuild.await {
+                Ok(()) | Err(FilterError::Superseded) => attempt.succeed(),
+                Err(error) => tracing::warn!(%error, "cannot rebuild a filter from its source"),
+            }
+        });
     }
 
     /// Records `key`. Call it before committing the row. Adding twice is the same as adding once.
@@ -198,10 +320,26 @@ impl Filter {
     /// If Redis failed. The filter then says "maybe" until it is rebuilt: here at once, and on
     /// other replicas as soon as Redis can be told.
     pub async fn add(&self, key: impl Key) -> Result<(), FilterError> {
-        match &self.store {
+        Ok(self.record(key, Novelty::New).await?)
+    }
+
+    /// Adds a key that the filter probably has. A failure withdraws only a table that lacks it.
+    #[cfg(feature = "cache")]
+    pub(crate) async fn add_again(&self, key: impl Key) -> Result<(), StoreError> {
+        self.record(key, Novelty::Repeated).await
+    }
+
+    async fn record(
+        &self,
+        key: impl Key,
+        #[allow(unused)] novelty: Novelty,
+    ) -> Result<(), StoreError> {
+        match &self.inner.store {
             Store::Memory(memory) => memory.add(key, self.commit_window),
             #[cfg(feature = "redis")]
-            Store::Shared(shared) => shared.add(shared::id(key), self.commit_window).await?,
+            Store::Shared(shared) => {
+                shared.add(shared::id(key), self.commit_window, novelty).await?
+            }
         }
         Ok(())
     }
@@ -214,7 +352,7 @@ impl Filter {
     ///
     /// If Redis failed. The id may then stay "maybe".
     pub async fn remove(&self, key: impl Key) -> Result<bool, FilterError> {
-        match &self.store {
+        match &self.inner.store {
             Store::Memory(memory) => Ok(memory.remove(key)),
             #[cfg(feature = "redis")]
             Store::Shared(shared) => Ok(shared.remove(shared::id(key)).await?),
@@ -247,20 +385,45 @@ impl Filter {
         K: Key,
         E: Into<Box<dyn Error + Send + Sync>>,
     {
-        match &self.store {
+        self.rebuild_with(Start::Now, || keys).await
+    }
+
+    async fn rebuild_with<S, K, E>(
+        &self,
+        start: Start,
+        keys: impl FnOnce() -> S,
+    ) -> Result<(), FilterError>
+    where
+        S: Stream<Item = Result<K, E>>,
+        K: Key,
+        E: Into<Box<dyn Error + Send + Sync>>,
+    {
+        match &self.inner.store {
             Store::Memory(memory) => {
-                let mut rebuild = memory.begin();
-                drain(keys, |key| rebuild.insert(key)).await?;
-                rebuild.publish()
+                let Some(mut rebuild) = memory.begin(start) else { return Ok(()) };
+                drain(keys(), |key| rebuild.insert(key)).await?;
+                rebuild.publish()?;
             }
             #[cfg(feature = "redis")]
             Store::Shared(shared) => {
-                let mut rebuild = shared.begin().await?;
-                drain(keys, |key| rebuild.insert(shared::id(key))).await?;
-                rebuild.publish().await
+                let Some(rebuild) = shared.begin(start).await? else { return Ok(()) };
+                // What cost the table may have cost the journal too. After one commit window the
+                // rows of the adds that it held are committed, and the scan sees them.
+                let delay = if start == Start::Now { Duration::ZERO } else { self.commit_window };
+                let fill = |mut image: crate::algorithms::filter::Image| async move {
+                    drain(keys(), |key| image.insert(shared::id(key))).await?;
+                    Ok(image)
+                };
+                rebuild.run(delay, fill).await?;
             }
         }
+        self.report(FilterState::Ready);
+        Ok(())
     }
+}
+
+fn gauge(name: &str) -> Arc<Gauge> {
+    Arc::new(metrics::FILTER_STATE.with(&Labels::NONE.and("filter", name)))
 }
 
 /// Hands every key to `insert`, which says whether it fitted.

@@ -1,13 +1,16 @@
 //! A filter in Redis. `filter.lua` is the other half.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 use redis::{FromRedisValue, ToRedisArgs};
 
-use super::{FilterError, Kind, Plan, warn_full};
+use super::state::{FilterState, Lookup};
+use super::{FilterError, Kind, Novelty, Plan, Start, warn_full};
 use crate::algorithms::filter::{Id, Image, Shape};
 use crate::store::redis::{EncodedKey, Redis, Script, StoredKey, random};
 use crate::values::error::{ConfigError, require, require_name};
@@ -26,6 +29,9 @@ const CHUNK: usize = 64 << 10;
 const MOST_LOST: usize = 100_000;
 const LOST_PER_CALL: usize = 200;
 const REPORT_RETRY: Duration = Duration::from_millis(50);
+/// How long other replicas wait for a rebuild whose replica has died. It is renewed after each
+/// third of this.
+const LEASE: Duration = Duration::from_secs(15);
 
 pub(super) fn id(key: impl Key) -> Id {
     Id::of(EncodedKey::of(key).as_bytes())
@@ -35,6 +41,7 @@ pub(super) fn id(key: impl Key) -> Id {
 struct Lost {
     id: Id,
     commit_window: Duration,
+    novelty: Novelty,
 }
 
 pub(super) struct Shared {
@@ -81,18 +88,28 @@ impl Shared {
         self.redis.call(call.arg(operation).arg(args))
     }
 
-    pub(super) async fn might_contain(&self, id: Id) -> bool {
-        self.in_doubt.load(Ordering::Acquire)
-            || self.call("check", id.as_bytes()).await.unwrap_or(true)
+    /// Unless `verify` is set, an id in the table is taken as a sign that the filter is ready, which
+    /// spares Redis the check of its own identity.
+    pub(super) async fn look_up(&self, id: Id, verify: bool) -> Lookup {
+        if self.in_doubt.load(Ordering::Acquire) {
+            return Lookup::unsure(FilterState::Unreachable);
+        }
+        match self.call::<u8, _>("check", (id.as_bytes(), verify)).await {
+            Ok(found @ (0 | 1)) => Lookup::ready(found == 1),
+            Ok(2) => Lookup::unsure(FilterState::Rebuilding),
+            Ok(_) => Lookup::unsure(FilterState::Unbuilt),
+            Err(_) => Lookup::unsure(FilterState::Unreachable),
+        }
     }
 
     pub(super) async fn add(
         self: &Arc<Self>,
         id: Id,
         commit_window: Duration,
+        novelty: Novelty,
     ) -> Result<(), StoreError> {
         // Covers an error, and a caller who stops waiting.
-        let unconfirmed = OnCancel::new(|| self.doubt(Lost { id, commit_window }));
+        let unconfirmed = OnCancel::new(|| self.doubt(Lost { id, commit_window, novelty }));
         let fitted: bool = self.call("add", (id.as_bytes(), millis(commit_window))).await?;
         unconfirmed.disarm();
         if !fitted {
@@ -109,12 +126,17 @@ impl Shared {
         let mut lost = self.lost.lock();
         if lost.len() < MOST_LOST {
             lost.push(add);
+        } else if let Some(last) = lost.last_mut() {
+            // The table may lack the id that is dropped here, so it has to be withdrawn.
+            last.novelty = Novelty::New;
         }
         if self.in_doubt.swap(true, Ordering::AcqRel) {
             return;
         }
         drop(lost);
-        tracing::warn!("a filter may have lost an add, and says \"maybe\" until it is rebuilt");
+        tracing::warn!(
+            "a filter may have lost an add, and may need a rebuild to rule ids out again"
+        );
         // The task outlives the last handle: other replicas must still be told.
         let filter = self.clone();
         self.redis.background().spawn(async move {
@@ -124,8 +146,8 @@ impl Shared {
         });
     }
 
-    /// Withdraws the table from every replica, and journals the ids, whose rows may commit only
-    /// after the next rebuild's scan.
+    /// Withdraws the table from every replica, unless the ids were repeats that it has. Journals the
+    /// ids, whose rows may commit only after the next rebuild's scan.
     async fn report_lost(&self) -> Result<(), StoreError> {
         let _turn = self.reporting.lock().await;
         loop {
@@ -137,7 +159,13 @@ impl Shared {
                 }
                 let batch = lost.iter().take(LOST_PER_CALL);
                 let batch: Vec<_> = batch
-                    .map(|add| (add.id.as_bytes().to_vec(), millis(add.commit_window)))
+                    .map(|add| {
+                        (
+                            add.id.as_bytes().to_vec(),
+                            millis(add.commit_window),
+                            add.novelty == Novelty::New,
+                        )
+                    })
                     .collect();
                 (batch.len(), self.call::<(), _>("lost", batch))
             };
@@ -146,30 +174,59 @@ impl Shared {
         }
     }
 
-    pub(super) async fn begin(&self) -> Result<Rebuild<'_>, StoreError> {
+    /// `None` if the rebuild is to start only if needed, and is not.
+    pub(super) async fn begin(&self, start: Start) -> Result<Option<Rebuild<'_>>, StoreError> {
         // Reported later, they would void this rebuild.
         self.report_lost().await?;
         let token = format!("{:032x}", random());
-        let rebuild = Rebuild { filter: self, token, image: Image::new(self.shape) };
-        self.call::<(), _>("begin", &rebuild.token).await?;
-        Ok(rebuild)
+        let rebuild = Rebuild { filter: self, token };
+        let args = (&rebuild.token, millis(LEASE), start == Start::IfNeeded);
+        Ok(self.call::<bool, _>("begin", args).await?.then_some(rebuild))
     }
 }
 
-/// The next table. It is built here, which spares Redis a command for each id.
+/// The right to publish the next table.
 pub(super) struct Rebuild<'a> {
     filter: &'a Shared,
     token: String,
-    image: Image,
 }
 
 impl Rebuild<'_> {
-    pub(super) fn insert(&mut self, id: Id) -> bool {
-        self.image.insert(id)
+    /// Waits for `delay`, then publishes the table that `fill` makes of an empty one. It is built
+    /// here, which spares Redis a command for each id.
+    pub(super) async fn run<F: Future<Output = Result<Image, FilterError>>>(
+        &self,
+        delay: Duration,
+        fill: impl FnOnce(Image) -> F,
+    ) -> Result<(), FilterError> {
+        self.holding_lease(false, tokio::time::sleep(delay)).await?;
+        let work = async { self.publish(&fill(Image::new(self.filter.shape)).await?).await };
+        self.holding_lease(true, work).await?
     }
 
-    pub(super) async fn publish(&self) -> Result<(), FilterError> {
-        for (index, chunk) in self.image.as_bytes().chunks(CHUNK).enumerate() {
+    /// Runs `work`, and fails as soon as a renewal shows that the rebuild cannot be published.
+    async fn holding_lease<T>(
+        &self,
+        is_scanning: bool,
+        work: impl Future<Output = T>,
+    ) -> Result<T, FilterError> {
+        let renew = async {
+            loop {
+                tokio::time::sleep(LEASE / 3).await;
+                match self.step("renew", (millis(LEASE), is_scanning)).await {
+                    Ok(_) | Err(FilterError::Store(_)) => {}
+                    Err(error) => return error,
+                }
+            }
+        };
+        match select(pin!(work), pin!(renew)).await {
+            Either::Left((done, _)) => Ok(done),
+            Either::Right((error, _)) => Err(error),
+        }
+    }
+
+    async fn publish(&self, image: &Image) -> Result<(), FilterError> {
+        for (index, chunk) in image.as_bytes().chunks(CHUNK).enumerate() {
             self.step("upload", (index * CHUNK, chunk)).await?;
         }
         let label = self.filter.shape.label();

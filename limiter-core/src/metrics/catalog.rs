@@ -39,4 +39,5 @@ catalog! {
 
     CACHE_GETS: Counter "cache_gets_total" "Reads of a cache.";
     CACHE_LOADS: Counter "cache_loads_total" "Loads of a cache.";
+    FILTER_STATE: Gauge "filter_state" "A filter: 0 ready, 1 rebuilding, 2 unbuilt, 3 unreachable.";
 }

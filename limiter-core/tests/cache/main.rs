@@ -22,10 +22,12 @@ macro_rules! on_server_and_cluster {
 
 mod budget;
 mod deployment;
+mod faults;
 mod fleet;
 mod invalidation;
 mod lifetimes;
 mod lock;
+mod model;
 mod single_flight;
 mod support;
 mod values;

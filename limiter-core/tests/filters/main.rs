@@ -7,4 +7,5 @@ mod faults;
 #[cfg(feature = "redis")]
 mod layout;
 mod rates;
+mod source;
 mod support;
