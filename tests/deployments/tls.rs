@@ -95,3 +95,13 @@ fn an_unusable_file_fails_the_load_with_its_field() {
         assert!(error.contains(field), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_certificate_file_that_has_changed_makes_another_store() {
+    let (trusted, other) = (Certificates::for_host(HOST), Certificates::for_host(HOST));
+    let server = TlsServer::start(&trusted);
+    let before = store(config(&server, trusting(&other)));
+    before.ready().await.unwrap_err();
+    std::fs::copy(trusted.ca_file(), other.ca_file()).unwrap();
+    store(config(&server, trusting(&other))).ready().await.unwrap();
+}

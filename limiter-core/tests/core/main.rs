@@ -10,6 +10,8 @@ mod properties;
 #[cfg(feature = "redis")]
 mod redis_batching;
 #[cfg(feature = "redis")]
+mod redis_census;
+#[cfg(feature = "redis")]
 mod redis_faults;
 #[cfg(feature = "redis")]
 mod redis_fleet;
@@ -19,6 +21,8 @@ mod redis_limiter;
 mod redis_outage;
 #[cfg(feature = "redis")]
 mod redis_runtimes;
+#[cfg(feature = "redis")]
+mod redis_sharing;
 mod request;
 mod simulation;
 mod stress;

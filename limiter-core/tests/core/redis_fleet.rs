@@ -1,10 +1,10 @@
-//! What four replicas let pass together while Redis is away.
+//! What four replicas let pass together while Redis is unavailable.
 
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use limiter_core::{OnOutage, Quota, Redis, RedisLimiter, StoreConfig};
-use limiter_testkit::{Fault, FaultProxy, RedisServer, eventually_async, redis};
+use limiter_testkit::{Fault, FaultProxy, RedisServer, eventually_async};
 
 use crate::support::shared::*;
 use crate::support::{HOUR, SECOND, ms, token};
@@ -100,10 +100,6 @@ async fn replicas_count_those_with_their_prefix_as_they_come_and_go() {
     eventually_async("four are counted", PATIENCE, async || first.replicas() == 4).await;
     eventually_async("one is counted", PATIENCE, async || stranger.replicas() == 1).await;
     drop(others);
-    // Ages every beat, rather than waiting for seconds of silence.
-    let key = "shop:v1:fleet:api:{fleet}";
-    let aging = redis::cmd("ZUNIONSTORE").arg((key, 1, key, "WEIGHTS", 0.5)).clone();
-    assert_eq!(aging.query(&mut server.connection()), Ok(4));
     eventually_async("three have left", PATIENCE, async || first.replicas() == 1).await;
 }
 

@@ -18,8 +18,14 @@ use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::error::{StoreError, StoreErrorKind};
 
-/// The most calls that one connection has unanswered.
+/// One connection has at most this many unanswered calls.
 pub(super) const MOST_CALLS: usize = 256;
+
+/// How long dials and probes may take. No request waits for them beyond its own `timeout`, so they
+/// can afford to outlast a slow server instead of storming it with new connections.
+pub(super) fn patience(timeout: Duration) -> Duration {
+    timeout.max(Duration::from_secs(1))
+}
 
 /// A server and how to log in to it.
 #[derive(Clone)]
@@ -29,6 +35,19 @@ pub(super) struct Endpoint {
     pub(super) in_cluster: bool,
     #[cfg(feature = "redis-tls")]
     pub(super) tls: Option<super::tls::Tls>,
+}
+
+impl PartialEq for Endpoint {
+    fn eq(&self, other: &Self) -> bool {
+        #[cfg(feature = "redis-tls")]
+        if self.tls != other.tls {
+            return false;
+        }
+        let (own, theirs) = (&self.login, &other.login);
+        (&self.address, self.in_cluster) == (&other.address, other.in_cluster)
+            && (own.username(), own.password()) == (theirs.username(), theirs.password())
+            && (own.db(), own.protocol()) == (theirs.db(), theirs.protocol())
+    }
 }
 
 impl fmt::Debug for Endpoint {

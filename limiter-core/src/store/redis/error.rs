@@ -1,4 +1,4 @@
-//! Sorts the errors of Redis.
+//! Classifies the errors of Redis.
 
 use redis::{ErrorKind, RedisError};
 

@@ -292,7 +292,8 @@ impl Lane {
 
     fn connect(&mut self, now: Instant, cx: &mut Context<'_>) {
         if matches!(self.link, Link::None) {
-            let (health, patience) = (self.health.clone(), super::node::patience(self.timeout));
+            let (health, patience) =
+                (self.health.clone(), super::connection::patience(self.timeout));
             let dial = async move { health.endpoint.dial(patience).await }.boxed();
             self.link = Link::Dialing { dial, since: now };
             self.drive(cx);

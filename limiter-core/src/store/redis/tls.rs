@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
@@ -15,7 +16,17 @@ use super::config::TlsConfig;
 use crate::values::error::{ConfigError, require};
 
 #[derive(Clone)]
-pub(super) struct Tls(TlsConnector);
+pub(super) struct Tls {
+    connector: TlsConnector,
+    /// A digest of the certificates. A private key cannot change without its certificate.
+    fingerprint: [u8; 32],
+}
+
+impl PartialEq for Tls {
+    fn eq(&self, other: &Self) -> bool {
+        self.fingerprint == other.fingerprint
+    }
+}
 
 fn invalid<E: Display>(field: &str) -> impl Fn(E) -> ConfigError {
     move |error| ConfigError::new(field, format_args!("cannot be used: {error}"))
@@ -29,11 +40,13 @@ fn certificates(field: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>
 
 impl Tls {
     pub(super) fn new(config: &TlsConfig) -> Result<Self, ConfigError> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(match &config.ca_file {
+        let authorities = match &config.ca_file {
             Some(path) => certificates("ca_file", path)?,
             None => rustls_native_certs::load_native_certs().certs,
-        });
+        };
+        let (mut roots, mut digest) = (RootCertStore::empty(), Sha256::new());
+        authorities.iter().for_each(|certificate| digest.update(certificate));
+        roots.add_parsable_certificates(authorities);
         require(!roots.is_empty(), "ca_file", "no trusted certificate was found; name a file")?;
         // The app's choice of cryptography, if it has made one.
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds everywhere")]
@@ -50,11 +63,13 @@ impl Tls {
                 let unreadable = |_| ConfigError::new("key_file", "is no readable PEM private key");
                 let key = PrivateKeyDer::from_pem_file(key).map_err(unreadable)?;
                 let chain = certificates("cert_file", cert)?;
+                digest.update("client");
+                chain.iter().for_each(|certificate| digest.update(certificate));
                 builder.with_client_auth_cert(chain, key).map_err(invalid("key_file"))?
             }
             _ => return Err(ConfigError::new("", "`cert_file` and `key_file` go together")),
         };
-        Ok(Self(Arc::new(client).into()))
+        Ok(Self { connector: Arc::new(client).into(), fingerprint: digest.finalize().into() })
     }
 
     pub(super) async fn secure(
@@ -63,6 +78,6 @@ impl Tls {
         socket: TcpStream,
     ) -> io::Result<TlsStream<TcpStream>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        self.0.connect(name, socket).await
+        self.connector.connect(name, socket).await
     }
 }

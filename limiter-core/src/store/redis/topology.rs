@@ -14,24 +14,10 @@ use redis::{ConnectionAddr, Value, cmd, from_redis_value_ref};
 use tokio::sync::{Notify, watch};
 
 use super::connection::Endpoint;
+use super::deployment::Deployment;
 use super::error::{StoreError, StoreErrorKind};
 use super::key::Slot;
 use super::node::Node;
-
-/// A checked [`StoreConfig`](super::StoreConfig).
-pub(super) enum Deployment {
-    Single(Endpoint),
-    /// `login` is how to log in to the master; its address is a placeholder.
-    Sentinel {
-        master: String,
-        sentinels: Vec<Endpoint>,
-        login: Endpoint,
-    },
-    Cluster {
-        seeds: Vec<Endpoint>,
-        login: Endpoint,
-    },
-}
 
 /// One master and the slots that it serves.
 #[derive(Clone)]
@@ -60,6 +46,8 @@ pub(super) struct Topology {
     map: watch::Sender<Map>,
     /// Asks for the map to be refreshed early.
     pub(super) outdated: Arc<Notify>,
+    /// Asks for the masters that need a probe to get it early.
+    pub(super) probe_wanted: Arc<Notify>,
 }
 
 impl Topology {
@@ -69,7 +57,8 @@ impl Topology {
             Deployment::Sentinel { master, sentinels, login } => (login, sentinels, Some(master)),
             Deployment::Cluster { seeds, login } => (login, seeds, None),
         };
-        let node = |endpoint| Arc::new(Node::new(endpoint, timeout));
+        let probe_wanted = Arc::<Notify>::default();
+        let node = |endpoint| Node::new(endpoint, timeout, probe_wanted.clone());
         let single = informants.is_empty().then(|| node(login.clone()));
         let map = single.clone().map(|node| Ok(vec![Shard { slots: Slot::ALL, node }]));
         Self {
@@ -82,6 +71,7 @@ impl Topology {
             nodes: Mutex::default(),
             map: watch::Sender::new(map),
             outdated: Arc::default(),
+            probe_wanted,
         }
     }
 
@@ -156,7 +146,8 @@ impl Topology {
         let endpoint = || Endpoint { address: address.clone(), ..self.login.clone() };
         let mut nodes = self.nodes.lock();
         let node = nodes.entry(address.to_string());
-        node.or_insert_with(|| Arc::new(Node::new(endpoint(), self.timeout))).clone()
+        node.or_insert_with(|| Node::new(endpoint(), self.timeout, self.probe_wanted.clone()))
+            .clone()
     }
 
     /// Asks who serves what. If nobody answers, the last map stays in force.
@@ -213,7 +204,7 @@ impl Topology {
 
     async fn ask(&self, informant: &Node) -> Result<Vec<Shard>, StoreError> {
         let Some(name) = &self.master_name else {
-            let (reply, _) = informant.control(cmd("CLUSTER").arg("SLOTS").take()).await?;
+            let reply = informant.control(cmd("CLUSTER").arg("SLOTS").take()).await?.value;
             let shards = reply.as_sequence().unwrap_or_default().iter();
             let shards: Option<Vec<_>> = shards.map(|shard| self.shard(shard, informant)).collect();
             let mut shards = shards.filter(|shards| !shards.is_empty()).ok_or_else(|| {
@@ -223,7 +214,7 @@ impl Topology {
             return Ok(shards);
         };
         let question = cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).take();
-        let (reply, _) = informant.control(question).await?;
+        let reply = informant.control(question).await?.value;
         let (host, port): (String, u16) = from_redis_value_ref(&reply).map_err(|_| {
             let problem = format_args!("Sentinel knows no master named {name:?}");
             StoreError::new(StoreErrorKind::Unreachable, problem)

@@ -1,104 +1,84 @@
-//! What a store does in the background: find its servers, probe them, and count the fleet.
+//! What a store does in the background: find its masters, probe them, and count the replicas.
 
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, FutureExt, join_all};
-use tokio::runtime::{self, Handle};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::batch::{Batch, Op, Rule, Step};
 use super::error::{StoreError, StoreErrorKind};
-use super::key::{EncodedKey, Slot, StoredKey};
-use super::topology::Shard;
-use super::{Store, node};
-use crate::algorithms::bucket::Demand;
-use crate::values::error::ConfigError;
+use super::heartbeat;
+use super::store::Store;
 
 /// Short enough that shared limiting is back within 2 s of Redis, a hung probe included.
-const EVERY: Duration = Duration::from_millis(500);
-/// However often an early round is asked for.
-const LEAST_PAUSE: Duration = Duration::from_millis(50);
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// The pause between two rounds of a task, however often an early one is asked for.
+const MIN_PAUSE: Duration = Duration::from_millis(50);
 
-/// One thread for the process, which goes on whatever becomes of the app's runtimes.
-pub(super) fn runtime() -> Result<Handle, ConfigError> {
-    static RUNTIME: LazyLock<std::io::Result<Handle>> = LazyLock::new(|| {
-        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-        let handle = runtime.handle().clone();
-        let thread = std::thread::Builder::new().name("limiter-redis".into());
-        thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
-        Ok(handle)
-    });
-    let failed = |error| ConfigError::new("", format_args!("cannot start a thread: {error}"));
-    RUNTIME.as_ref().cloned().map_err(failed)
-}
-
-type Chore = fn(&Store) -> BoxFuture<'_, Result<(), StoreError>>;
-
-/// Starts the chores, which end with the store.
+/// Starts the tasks, which end with the store.
 pub(super) fn start(store: &Arc<Store>) {
-    let chores: [(_, Arc<Notify>, Chore); 3] = [
-        ("find the Redis masters", store.topology.outdated.clone(), |s| {
-            s.topology.refresh().boxed()
-        }),
-        ("count the replicas", store.census.joined.clone(), |s| s.census.beat(&s.topology).boxed()),
-        // Each node's health logs its own failures.
-        ("probe", Arc::default(), |s| s.probe().map(|_| Ok(())).boxed()),
-    ];
-    for (what, early, chore) in chores {
-        store.background.spawn(repeat(Arc::downgrade(store), what, early, chore));
+    let (runtime, topology, weak) = (&store.background, &store.topology, || Arc::downgrade(store));
+    runtime.spawn(probe_masters(weak(), topology.probe_wanted.clone()));
+    runtime.spawn(send_heartbeats(weak(), store.census.changed.clone()));
+    if topology.may_move() {
+        runtime.spawn(find_masters(weak(), topology.outdated.clone()));
     }
 }
 
-async fn repeat(store: Weak<Store>, what: &str, early: Arc<Notify>, chore: Chore) {
+/// Each master is probed by a task of its own, so that a hung one delays no other.
+async fn probe_masters(store: Weak<Store>, early: Arc<Notify>) {
+    while let Some(store) = store.upgrade() {
+        for shard in store.topology.masters() {
+            shard.node.health.publish();
+            shard.node.probe_if_due(|| store.probe_for(&shard));
+        }
+        drop(store);
+        drop(timeout_at(Instant::now() + RETRY_INTERVAL, early.notified()).await);
+    }
+}
+
+async fn find_masters(store: Weak<Store>, early: Arc<Notify>) {
     let mut last = None;
     while let Some(store) = store.upgrade() {
-        let next = Instant::now() + EVERY;
-        let error = chore(&store).await.err();
-        let outage =
-            store.topology.masters().iter().any(|shard| shard.node.health.check().is_err());
+        let began = Instant::now();
+        let error = store.topology.refresh().await.err();
         let kind = error.as_ref().map(StoreError::kind);
-        if let Some(error) = error.filter(|_| kind != last && !outage) {
-            tracing::warn!(%error, "cannot {what}");
+        if let Some(error) = error.filter(|_| kind != last && !has_outage(&store)) {
+            tracing::warn!(%error, "cannot find the Redis masters");
         }
         last = kind;
         drop(store);
-        sleep(LEAST_PAUSE).await;
-        drop(timeout_at(next, early.notified()).await);
+        pause(began + RETRY_INTERVAL, &early).await;
     }
 }
 
-impl Store {
-    /// Does every chore now.
-    pub(super) async fn examine(&self) -> Result<(), StoreError> {
-        let chores = async {
-            self.topology.refresh().await?;
-            self.probe().await?;
-            self.census.beat(&self.topology).await
-        };
-        let late = |_| StoreError::new(StoreErrorKind::Timeout, "when probed");
-        tokio::time::timeout(3 * node::patience(self.config.timeout), chores).await.map_err(late)?
-    }
-
-    async fn probe(&self) -> Result<(), StoreError> {
-        let probe = async |shard: Shard| shard.node.probe(&self.probe_for(&shard)).await;
-        join_all(self.topology.masters().into_iter().map(probe)).await.into_iter().collect()
-    }
-
-    /// Writes to a key of `shard`. Outside a cluster it also names a key of another slot, so that a
-    /// cluster that was configured as one server fails always, not only for some keys.
-    fn probe_for(&self, shard: &Shard) -> Batch {
-        let (stem, quota) = (self.stem("probe", "write"), self.probe_quota);
-        let op = Op::Take(Demand::of_amount(&quota, quota.ticks_of(1)));
-        let keys = (0..1_000_000).map(|n| StoredKey::new(&stem, &EncodedKey::of(n)));
-        let mut keys = keys.filter(|key| shard.slots.contains(&Slot::of(key.as_bytes())));
-        let mut batch = Batch::default();
-        for op in [op, Op::Reset].into_iter().take(if self.topology.is_cluster() { 1 } else { 2 }) {
-            if let Some(key) = keys.next() {
-                batch.push(&[Step { key, rule: Rule { quota, op, backdate: true } }]);
-            }
+async fn send_heartbeats(store: Weak<Store>, early: Arc<Notify>) {
+    let mut rejections = 0_u64;
+    while let Some(store) = store.upgrade() {
+        let began = Instant::now();
+        let error = store.census.heartbeat(&store.topology).await.err();
+        let interval = if error.is_some() { RETRY_INTERVAL } else { heartbeat::INTERVAL };
+        // Only a failure that is the heartbeat's own is logged here. By the second one in a row, a
+        // probe has shown whether the whole server is down, and has logged that.
+        let rejection = error.filter(|error| {
+            matches!(error.kind(), StoreErrorKind::Permission | StoreErrorKind::Protocol)
+                && !store.topology.masters().is_empty()
+                && !has_outage(&store)
+        });
+        rejections = if rejection.is_some() { rejections + 1 } else { 0 };
+        if let (Some(error), 2) = (rejection, rejections) {
+            tracing::warn!(%error, "cannot count the replicas");
         }
-        batch
+        drop(store);
+        pause(began + interval, &early).await;
     }
+}
+
+fn has_outage(store: &Store) -> bool {
+    store.topology.masters().iter().any(|shard| shard.node.health.check().is_err())
+}
+
+async fn pause(until: Instant, early: &Notify) {
+    sleep(MIN_PAUSE).await;
+    drop(timeout_at(until, early.notified()).await);
 }

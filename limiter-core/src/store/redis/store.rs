@@ -1,0 +1,103 @@
+//! What all handles with equal settings share: the servers, their health, and the census.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, mpsc};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::runtime::{self, Handle};
+
+use super::batch::{Batch, Op, Rule, Step};
+use super::census::Census;
+use super::connection::patience;
+use super::deployment::Settings;
+use super::error::{StoreError, StoreErrorKind};
+use super::key::{self, EncodedKey, Slot, StoredKey};
+use super::topology::{Shard, Topology};
+use crate::algorithms::bucket::Demand;
+use crate::values::error::ConfigError;
+use crate::values::quota::Quota;
+
+/// How long dropping a replica's last handle blocks at most.
+const SIGN_OUT_WAIT: Duration = Duration::from_millis(200);
+
+pub(super) struct Store {
+    pub(super) settings: Settings,
+    pub(super) topology: Arc<Topology>,
+    pub(super) census: Census,
+    pub(super) background: Handle,
+    /// This quota refills so fast that a probe always writes.
+    probe_quota: Quota,
+}
+
+impl Store {
+    /// A store that connects to nothing by itself.
+    pub(super) fn new(settings: Settings) -> Result<Arc<Self>, ConfigError> {
+        Ok(Arc::new(Self {
+            topology: Topology::new(settings.deployment.clone(), settings.timeout).into(),
+            census: Census::new(settings.prefix.clone()),
+            settings,
+            background: background_runtime()?,
+            probe_quota: Quota::token_bucket(1_000_000, Duration::from_secs(1))?,
+        }))
+    }
+
+    pub(super) fn stem(&self, kind: &str, name: &str) -> String {
+        format!("{}:{}:{kind}:{}:", self.settings.prefix, key::FORMAT, name.to_ascii_lowercase())
+    }
+
+    /// Finds the masters, probes them all, and counts the replicas.
+    pub(super) async fn examine(&self) -> Result<(), StoreError> {
+        let steps = async {
+            self.topology.refresh().await?;
+            let probe = async |shard: Shard| shard.node.probe(&self.probe_for(&shard)).await;
+            let verdicts = join_all(self.topology.masters().into_iter().map(probe)).await;
+            verdicts.into_iter().collect::<Result<(), _>>()?;
+            self.census.heartbeat(&self.topology).await
+        };
+        let late = |_| StoreError::new(StoreErrorKind::Timeout, "when probed");
+        tokio::time::timeout(3 * patience(self.settings.timeout), steps).await.map_err(late)?
+    }
+
+    /// Writes to a key of `shard`. Outside a cluster it also names a key of another slot, so that a
+    /// cluster that was configured as one server fails always, not only for some keys.
+    pub(super) fn probe_for(&self, shard: &Shard) -> Batch {
+        let (stem, quota) = (self.stem("probe", "write"), self.probe_quota);
+        let op = Op::Take(Demand::of_amount(&quota, quota.ticks_of(1)));
+        let keys = (0..1_000_000).map(|n| StoredKey::new(&stem, &EncodedKey::of(n)));
+        let mut keys = keys.filter(|key| shard.slots.contains(&Slot::of(key.as_bytes())));
+        let mut batch = Batch::default();
+        for op in [op, Op::Reset].into_iter().take(if self.topology.is_cluster() { 1 } else { 2 }) {
+            if let Some(key) = keys.next() {
+                batch.push(&[Step { key, rule: Rule { quota, op, backdate: true } }]);
+            }
+        }
+        batch
+    }
+
+    /// Tells Redis of the replicas that have departed. The process may be about to exit, so this
+    /// blocks until Redis has answered, unless no answer can be expected.
+    pub(super) fn sign_out(self: &Arc<Self>) {
+        let (store, (done, wait)) = (self.clone(), mpsc::sync_channel(1));
+        self.background
+            .spawn(async move { done.send(store.census.heartbeat(&store.topology).await) });
+        let in_background = Handle::try_current().is_ok_and(|own| own.id() == self.background.id());
+        let responsive = &self.census.responsive;
+        if !in_background && responsive.load(Relaxed) && wait.recv_timeout(SIGN_OUT_WAIT).is_err() {
+            responsive.store(false, Relaxed);
+        }
+    }
+}
+
+/// One thread for the process, which goes on whatever becomes of the app's runtimes.
+fn background_runtime() -> Result<Handle, ConfigError> {
+    static RUNTIME: LazyLock<std::io::Result<Handle>> = LazyLock::new(|| {
+        let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+        let handle = runtime.handle().clone();
+        let thread = std::thread::Builder::new().name("limiter-redis".into());
+        thread.spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+        Ok(handle)
+    });
+    let failed = |error| ConfigError::new("", format_args!("cannot start a thread: {error}"));
+    RUNTIME.as_ref().cloned().map_err(failed)
+}
