@@ -20,6 +20,7 @@ use futures_util::future::BoxFuture;
 use futures_util::{Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::time::timeout;
 
 use self::memory::Memory;
 use self::pacer::Pacer;
@@ -36,6 +37,8 @@ use crate::values::store_error::StoreError;
 
 const DEFAULT_COMMIT_WINDOW: Duration = Duration::from_secs(60);
 const LONGEST_COMMIT_WINDOW: Duration = Duration::from_secs(86_400);
+/// A source that hangs would keep every replica from rebuilding.
+const MAX_SCAN: Duration = Duration::from_secs(3_600);
 const LARGEST_CAPACITY: u64 = 1_000_000_000;
 const LOWEST_ERROR_RATE: f64 = 1e-9;
 
@@ -304,9 +307,9 @@ impl Filter {
         let Some(source) = self.inner.source.lock().clone() else { return };
         let Ok(runtime) = Handle::try_current() else { return };
         let Some(attempt) = self.inner.pacer.try_begin() else { return };
-        let rebuild = source(self.clone());
+        let (rebuild, limit) = (source(self.clone()), self.commit_window + MAX_SCAN);
         runtime.spawn(async move {
-            match rebuild.await {
+            match timeout(limit, rebuild).await.unwrap_or(Err(FilterError::Interrupted)) {
                 Ok(()) | Err(FilterError::Superseded) => attempt.succeed(),
                 Err(error) => tracing::warn!(%error, "cannot rebuild a filter from its source"),
             }

@@ -71,6 +71,15 @@ async fn a_failing_source_is_scanned_ever_more_rarely_until_it_works() {
     assert_eq!(filter.state().await, FilterState::Ready);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_source_that_hangs_is_given_up_after_an_hour() {
+    let filter = Filter::bloom(100, 0.01).unwrap().source(stream::pending::<Result<u64, &str>>);
+    use_for(&filter, 1).await;
+    assert_eq!(filter.state().await, FilterState::Rebuilding);
+    sleep(Duration::from_secs(3_700)).await;
+    assert_eq!(filter.state().await, FilterState::Unbuilt);
+}
+
 /// Keeps the gauge of the filter that is labelled `ids`.
 #[derive(Default)]
 struct StateGauge(Arc<AtomicU64>);
