@@ -57,6 +57,8 @@ async fn a_hung_refresh_does_not_keep_a_value_past_its_stale_time() {
     let [brief] = redis.replicas(ms(1), |c| c.stale_for(25 * SECOND)).await;
     let [cache] = redis.replicas(HOUR, |c| c.recheck_after(HOUR).clock(time.clock())).await;
     db.get(&brief, 7).await;
+    // Redis's clock has to pass the entry's one fresh millisecond.
+    sleep(ms(2)).await;
     let stall = db.stall().await;
     let refreshing = async || db.get(&cache, 7).await == Some(1) && db.loads() == 2;
     eventually_async("a refresh begins", PATIENCE, refreshing).await;
