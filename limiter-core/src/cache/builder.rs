@@ -2,15 +2,15 @@
 
 use std::fmt;
 use std::hash::Hash;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::budget::{Budget, Rate};
+use super::budget::Budget;
 use super::entry::Timing;
-#[cfg(feature = "redis")]
-use super::remote::{Codec, Remote, RemoteConfig};
-use super::{Cache, Counters, Inner, KeyFilter};
+use super::handle::Cache;
+use super::shared::SharedSettings;
+use super::state::{CacheCounters, CacheState, KeyFilter};
+use super::store::CacheStore;
 use crate::backend::{Backend, BackendConfig};
 use crate::filter::Filter;
 use crate::limit::limiter::Limiter;
@@ -18,32 +18,28 @@ use crate::values::error::{ConfigError, require, require_name, require_span};
 use crate::values::key::Key;
 use crate::values::quota::Quota;
 use crate::values::time::Clock;
-#[cfg(feature = "redis")]
-use crate::{limit::redis_limiter::RedisLimiter, store::redis::Redis};
 
 /// Builds a [`Cache`].
 #[must_use]
 pub struct CacheBuilder<K, V> {
     name: String,
-    timing: Timing,
+    pub(super) timing: Timing,
     capacity: usize,
     budget: Option<Quota>,
     backend: Option<Backend>,
     filter: Option<KeyFilter<K>>,
     clock: Option<Clock>,
-    #[cfg(feature = "redis")]
-    redis: Option<(Redis, Codec<K, V>)>,
-    #[cfg(feature = "redis")]
-    remote: RemoteConfig,
-    values: PhantomData<fn() -> V>,
+    pub(super) shared: SharedSettings<K, V>,
 }
 
-impl<K, V> CacheBuilder<K, V>
+impl<K, V> Cache<K, V>
 where
     K: Hash + Eq + Clone + Send + Sync + 'static,
     V: Clone + Send + Sync + 'static,
 {
-    pub(super) fn new(name: &str, fresh_for: Duration) -> Self {
+    /// Starts a cache whose values are fresh for `fresh_for`. `name` goes into Redis keys and
+    /// metrics.
+    pub fn builder(name: &str, fresh_for: Duration) -> CacheBuilder<K, V> {
         let seconds = Duration::from_secs;
         let timing = Timing {
             fresh_for,
@@ -56,7 +52,7 @@ where
             deadline: seconds(10),
             recheck_after: seconds(5),
         };
-        Self {
+        CacheBuilder {
             name: name.to_owned(),
             timing,
             capacity: 100_000,
@@ -64,14 +60,16 @@ where
             backend: None,
             filter: None,
             clock: None,
-            #[cfg(feature = "redis")]
-            redis: None,
-            #[cfg(feature = "redis")]
-            remote: RemoteConfig { lease: seconds(3), max_value_bytes: 1 << 20 },
-            values: PhantomData,
+            shared: SharedSettings::new(),
         }
     }
+}
 
+impl<K, V> CacheBuilder<K, V>
+where
+    K: Hash + Eq + Clone + Send + Sync + 'static,
+    V: Clone + Send + Sync + 'static,
+{
     /// For how long after it was fresh a value is served at once while it is refreshed, and covers
     /// for a loader that fails. Default zero; `Duration::MAX` is unlimited.
     pub fn stale_for(mut self, stale_for: Duration) -> Self {
@@ -91,9 +89,9 @@ where
         self
     }
 
-    /// For keys that must all expire at a fixed time, which `until` gives the time left to. Each
-    /// key's reload is then put off by a random part of `spread`; meanwhile its callers get the stale
-    /// value or, without one, wait.
+    /// Makes all keys expire at a fixed time; `until` gives the time left. Each key's reload is
+    /// then put off by a random part of `spread`. Meanwhile its callers get the stale value or,
+    /// without one, wait.
     pub fn expire_in(
         mut self,
         until: impl Fn() -> Duration + Send + Sync + 'static,
@@ -110,13 +108,13 @@ where
         self
     }
 
-    /// The longest that a caller waits for a load, which itself goes on. Default 10 s.
+    /// The longest that a caller waits for a load. The load itself goes on. Default 10 s.
     pub fn deadline(mut self, deadline: Duration) -> Self {
         self.timing.deadline = deadline;
         self
     }
 
-    /// The most entries in memory. Default 100,000.
+    /// How many entries memory holds at most. Default 100,000.
     pub fn capacity(self, capacity: usize) -> Self {
         Self { capacity, ..self }
     }
@@ -145,41 +143,9 @@ where
         Self { filter: Some(filter), ..self }
     }
 
-    /// Default [`Clock::system`].
+    /// The clock for lifetimes in memory, deadlines and timeouts. Default [`Clock::system`].
     pub fn clock(self, clock: Clock) -> Self {
         Self { clock: Some(clock), ..self }
-    }
-
-    /// Keeps values in Redis too, as MessagePack, and loads each once in the whole fleet.
-    #[cfg(feature = "redis")]
-    pub fn redis(self, redis: &Redis) -> Self
-    where
-        K: Key,
-        V: serde::Serialize + serde::de::DeserializeOwned,
-    {
-        Self { redis: Some((redis.clone(), Codec::new())), ..self }
-    }
-
-    /// How long others wait for a replica that died while loading. Default 3 s.
-    #[cfg(feature = "redis")]
-    pub fn lease(mut self, lease: Duration) -> Self {
-        self.remote.lease = lease;
-        self
-    }
-
-    /// How long memory is trusted before Redis is asked again, and so the longest that an
-    /// invalidation takes to arrive if its message is lost. Default 5 s.
-    #[cfg(feature = "redis")]
-    pub fn recheck_after(mut self, span: Duration) -> Self {
-        self.timing.recheck_after = span;
-        self
-    }
-
-    /// The largest value that is stored in Redis; a larger one is an error. Default 1 MiB.
-    #[cfg(feature = "redis")]
-    pub fn max_value_bytes(mut self, bytes: usize) -> Self {
-        self.remote.max_value_bytes = bytes;
-        self
     }
 
     /// Builds the cache.
@@ -189,34 +155,35 @@ where
     /// If a setting is out of range, or a cache on Redis has a filter in memory.
     pub fn build(mut self) -> Result<Cache<K, V>, ConfigError> {
         self.validate()?;
-        #[cfg(feature = "redis")]
-        let is_shared = self.redis.is_some();
-        #[cfg(not(feature = "redis"))]
-        let is_shared = false;
-        if !is_shared {
-            self.timing.recheck_after = Duration::MAX;
-        }
         let (name, clock) = (Arc::<str>::from(self.name), self.clock.unwrap_or_default());
-        #[allow(unused_mut)]
-        let mut rate = self.budget.map(|quota| Rate::Local(Limiter::single(quota, clock.clone())));
-        #[cfg(feature = "redis")]
-        if let (Some(quota), Some((redis, _))) = (self.budget, &self.redis) {
-            rate = Some(Rate::Shared(RedisLimiter::for_cache(redis, &name, quota)));
-        }
+        let limiter = || self.budget.map(|quota| Limiter::single(quota, clock.clone()));
+        let store = match self.shared.build(&name, self.budget)? {
+            Some(shared) => {
+                require_span(self.timing.recheck_after, "recheck_after")?;
+                let is_shared = self.filter.as_ref().is_none_or(|own| own.filter.is_shared());
+                let fix =
+                    "one in memory cannot see ids that other replicas create; use a shared one";
+                require(is_shared, "filter", fix)?;
+                CacheStore::Shared(shared)
+            }
+            None => {
+                self.timing.recheck_after = Duration::MAX;
+                CacheStore::Memory { budget: limiter() }
+            }
+        };
         let usual = BackendConfig::new().timeout(Duration::from_secs(30));
         let leaky = self.budget.is_some_and(|quota| quota.leaky);
         let budget = Budget {
-            rate,
-            patience: if leaky { self.timing.deadline } else { Duration::ZERO },
+            max_wait: if leaky { self.timing.deadline } else { Duration::ZERO },
             backend: self
                 .backend
                 .map_or_else(|| Backend::with_clock(&name, usual, clock.clone()), Ok)?,
             clock: clock.clone(),
-            attempts: self.budget.map(|quota| Limiter::single(quota, clock.clone())),
+            attempts: limiter(),
         };
         let (capacity, weigher, lifecycle) =
             (self.capacity, quick_cache::UnitWeighter, Default::default());
-        Ok(Cache(Arc::new(Inner {
+        Ok(Cache(Arc::new(CacheState {
             entries: quick_cache::sync::Cache::with(
                 capacity,
                 capacity as u64,
@@ -229,12 +196,8 @@ where
             timing: self.timing,
             budget,
             filter: self.filter,
-            #[cfg(feature = "redis")]
-            remote: self
-                .redis
-                .map(|(redis, codec)| Remote::new(redis, &name, codec, self.remote))
-                .transpose()?,
-            counters: Counters::new(&name),
+            store,
+            counters: CacheCounters::new(&name),
             name,
             clock,
         })))
@@ -255,18 +218,7 @@ where
         require_span(deadline, "deadline")?;
         require_span(spread.max(deadline), "spread")?;
         let fix = "must be shorter than `stale_for` or `deadline`, or callers would wait in vain";
-        require(spread < stale_for.max(deadline), "spread", fix)?;
-        #[cfg(feature = "redis")]
-        if self.redis.is_some() {
-            require_span(self.timing.recheck_after, "recheck_after")?;
-            let blind = "one in memory cannot see ids that other replicas create; use a shared one";
-            require(
-                self.filter.as_ref().is_none_or(|own| own.filter.is_shared()),
-                "filter",
-                blind,
-            )?;
-        }
-        Ok(())
+        require(spread < stale_for.max(deadline), "spread", fix)
     }
 }
 

@@ -5,21 +5,16 @@ use std::time::Duration;
 
 use crate::values::time::Moment;
 
-/// How long Redis remembers that a key was changed, not merely lost.
-#[cfg(feature = "redis")]
-pub(super) const CHANGE_REMEMBERED_FOR: Duration = Duration::from_secs(600);
-
-/// Both count from now.
+/// How long a value stays fresh, and how long it is kept at all. Both count from now.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Lifetimes {
     pub(super) fresh: Duration,
-    /// Fresh or stale.
     pub(super) kept: Duration,
 }
 
-/// What this replica had heard of changes to a key when it read the key from Redis.
+/// What this replica had heard of changes to a key when it read the key from Redis. The
+/// change log defines the fields.
 #[derive(Debug, Default, Clone, Copy)]
-#[cfg_attr(not(feature = "redis"), allow(dead_code))]
 pub(super) struct Version {
     pub(super) stripe: u16,
     pub(super) epoch: u16,
@@ -27,24 +22,24 @@ pub(super) struct Version {
 }
 
 #[derive(Debug, Clone)]
-pub(super) struct Entry<V> {
-    /// `None` for "not found".
+pub(super) struct CacheEntry<V> {
+    /// The value is `None` for "not found".
     pub(super) value: Option<V>,
     pub(super) fresh_until: Moment,
     pub(super) kept_until: Moment,
     /// No reload starts before this.
     pub(super) reload_at: Moment,
-    /// From then on it has to be read from Redis again.
+    /// From this moment the entry has to be read from Redis again.
     pub(super) recheck_at: Moment,
     /// No change before this moment is missing from the value.
     pub(super) verified_at: Moment,
-    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
     pub(super) version: Version,
 }
 
-/// The time until every key must expire.
+/// Gives the time until every key must expire.
 pub(super) type ExpireIn = Arc<dyn Fn() -> Duration + Send + Sync>;
 
+/// The builder's settings that concern time.
 #[derive(Clone)]
 pub(super) struct Timing {
     pub(super) fresh_for: Duration,
@@ -55,12 +50,13 @@ pub(super) struct Timing {
     pub(super) spread: Duration,
     pub(super) retry_after: Duration,
     pub(super) deadline: Duration,
-    /// Unlimited without Redis.
+    /// Without Redis this is `Duration::MAX`.
     pub(super) recheck_after: Duration,
 }
 
 impl Timing {
-    /// Jitter only shortens, so that no value is older than configured.
+    /// The lifetimes of a new value, or of "not found". Jitter only shortens, so that no value is
+    /// older than configured.
     pub(super) fn lifetimes(&self, found: bool) -> Lifetimes {
         let cut = self.jitter * fastrand::f64();
         let jittered = |span: Duration| {
@@ -83,9 +79,9 @@ impl Timing {
         version: Version,
         asked: Moment,
         now: Moment,
-    ) -> Entry<V> {
+    ) -> CacheEntry<V> {
         let fresh_until = now + life.fresh;
-        Entry {
+        CacheEntry {
             value,
             fresh_until,
             kept_until: now + life.kept,

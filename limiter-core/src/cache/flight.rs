@@ -1,209 +1,167 @@
-//! One load of one key, in a task of its own, so that no caller's leaving affects another.
+//! A *flight* is one load of one key, which all who ask for that key share. It runs in a task of
+//! its own, so that a caller who is cancelled affects no other.
 
-use std::error::Error;
 use std::hash::Hash;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use dashmap::Entry as Slot;
 use tokio::sync::watch;
 
-use super::entry::Entry;
-use super::{CacheError, Inner};
+use super::entry::CacheEntry;
+use super::error::{CacheError, LoaderOutput};
+use super::state::{CacheState, LoadResult, ResultReceiver};
 use crate::algorithms::slots::Priority;
-use crate::values::refusal::{Reason, Refusal};
+use crate::values::refusal::Refusal;
 
-const MOST_FLIGHTS: usize = 65_536;
+const MAX_FLIGHTS: usize = 65_536;
 /// Refreshes start only below this many flights: nobody waits for them, so they can come later.
-const MOST_FOR_REFRESH: usize = 256;
+const MAX_FLIGHTS_FOR_REFRESH: usize = 256;
 
-#[derive(Debug, Clone)]
-pub(super) enum Landing<V> {
-    /// The entry that is now in memory. If it is stale, the flight may go on as a refresh.
-    Cached(Entry<V>),
-    /// The key was changed during the load. Only the caller who began it, before the change, may
-    /// have this value.
-    Overtaken(Option<V>),
-    Failed(CacheError),
+/// A caller's part in the load of a key.
+pub(super) enum Role<K: Hash + Eq, V> {
+    /// No load was running, so the caller runs this one.
+    Leader(Flight<K, V>),
+    /// The caller waits for the load that is running.
+    Follower(ResultReceiver<V>),
 }
 
-pub(super) type Arrivals<V> = watch::Receiver<Option<Landing<V>>>;
-
-pub(super) enum Boarding<K: Hash + Eq, V> {
-    Lead(Flight<K, V>),
-    Join(Arrivals<V>),
-}
-
-/// Dropping it, as a panic does, frees the key for another.
+/// Dropping a flight, as a panic does, frees its key for another.
 pub(super) struct Flight<K: Hash + Eq, V> {
-    pub(super) cache: Arc<Inner<K, V>>,
+    pub(super) cache: Arc<CacheState<K, V>>,
     pub(super) key: K,
-    landing: watch::Sender<Option<Landing<V>>>,
-    /// Tells this flight from a later one for the same key.
-    pub(super) arrivals: Arrivals<V>,
-    /// Low for a refresh.
+    sender: watch::Sender<Option<LoadResult<V>>>,
+    /// The channel also tells this flight from a later one for the same key.
+    pub(super) receiver: ResultReceiver<V>,
+    /// A refresh has low priority, and a load that a caller waits for has high.
     pub(super) priority: Priority,
 }
 
-impl<K: Hash + Eq + Clone, V> Inner<K, V> {
-    pub(super) fn board(
-        self: &Arc<Self>,
+impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
+    /// Joins the key's flight, or registers a new one.
+    pub(super) fn join(
+        cache: &Arc<CacheState<K, V>>,
         key: &K,
         priority: Priority,
-    ) -> Result<Boarding<K, V>, CacheError> {
-        let most = if priority == Priority::Low { MOST_FOR_REFRESH } else { MOST_FLIGHTS };
-        match self.flights.entry(key.clone()) {
-            Slot::Occupied(flight) => Ok(Boarding::Join(flight.get().clone())),
-            Slot::Vacant(_) if self.in_flight.load(Relaxed) >= most => {
-                Err(CacheError::Refused(Refusal::new(Reason::Overloaded).retry_in(Refusal::SOON)))
+    ) -> Result<Role<K, V>, CacheError> {
+        let max = if priority == Priority::Low { MAX_FLIGHTS_FOR_REFRESH } else { MAX_FLIGHTS };
+        match cache.flights.entry(key.clone()) {
+            dashmap::Entry::Occupied(flight) => Ok(Role::Follower(flight.get().clone())),
+            dashmap::Entry::Vacant(_) if cache.in_flight.load(Relaxed) >= max => {
+                Err(CacheError::overloaded(Refusal::SOON))
             }
-            Slot::Vacant(place) => {
-                let (landing, arrivals) = watch::channel(None);
-                place.insert(arrivals.clone());
-                self.in_flight.fetch_add(1, Relaxed);
-                Ok(Boarding::Lead(Flight {
-                    cache: self.clone(),
-                    key: key.clone(),
-                    landing,
-                    arrivals,
-                    priority,
-                }))
+            dashmap::Entry::Vacant(place) => {
+                let (sender, receiver) = watch::channel(None);
+                place.insert(receiver.clone());
+                cache.in_flight.fetch_add(1, Relaxed);
+                let (cache, key) = (cache.clone(), key.clone());
+                Ok(Role::Leader(Self { cache, key, sender, receiver, priority }))
             }
         }
     }
-}
 
-impl<K: Hash + Eq, V> Flight<K, V> {
-    fn leave(&self) {
-        self.cache.flights.remove_if(&self.key, |_, flight| flight.same_channel(&self.arrivals));
-    }
-}
-
-impl<K: Hash + Eq + Clone, V: Clone> Flight<K, V> {
-    pub(super) async fn fly<F, E>(self, loader: impl FnOnce(K) -> F)
-    where
-        F: Future<Output = Result<Option<V>, E>>,
-        E: Into<Box<dyn Error + Send + Sync>>,
-    {
-        let key = self.key.clone();
-        let load = async move { loader(key).await };
-        let landing = match self.cache.entries.peek(&self.key) {
-            // Another flight landed just before this one began.
-            Some(entry) if self.cache.is_fresh(&entry, self.cache.clock.now()) => {
-                Some(Landing::Cached(entry))
-            }
-            #[cfg(feature = "redis")]
-            known if let Some(remote) = &self.cache.remote => {
-                self.through(remote, known, load).await
-            }
-            known => Some(self.alone(known, load).await),
-        };
-        self.leave();
-        if landing.is_some() {
-            self.landing.send_replace(landing);
-        }
+    /// Ends the flight, and gives its callers `result`.
+    pub(super) fn finish(self, result: LoadResult<V>) {
+        self.cache.unregister(&self.key, &self.receiver);
+        self.sender.send_replace(Some(result));
     }
 
-    /// Loads into memory only.
-    pub(super) async fn alone<E: Into<Box<dyn Error + Send + Sync>>>(
+    /// Loads the value into memory only. `old` is the key's entry, if it has one.
+    pub(super) async fn load_locally(
         &self,
-        known: Option<Entry<V>>,
-        load: impl Future<Output = Result<Option<V>, E>>,
-    ) -> Landing<V> {
-        self.await_turn(known.as_ref()).await;
-        let (version, asked) = (self.cache.version(&self.key), self.cache.clock.now());
-        match self.load(load).await {
-            Ok(value) => self.land(self.cache.new_entry(value, version, asked)),
-            Err(error) => self.cover(known, error),
+        old: Option<CacheEntry<V>>,
+        load: impl Future<Output = LoaderOutput<V>>,
+    ) -> LoadResult<V> {
+        self.await_turn(old.as_ref()).await;
+        let (version, asked) = (self.cache.store.version(&self.key), self.cache.clock.now());
+        match self.call_loader(load).await {
+            Ok(value) => self.keep(self.cache.new_entry(value, version, asked)),
+            Err(error) => self.fall_back(old, error),
         }
     }
 
-    /// Spreads the reloads of keys that expired at one fixed time.
-    pub(super) async fn await_turn(&self, known: Option<&Entry<V>>) {
-        let Inner { timing, clock, .. } = &*self.cache;
-        let latest = known.map(|entry| entry.reload_at.min(entry.fresh_until + timing.spread));
-        if let Some(turn) = latest.filter(|turn| !timing.spread.is_zero() && clock.now() < *turn)
-            && known.is_some_and(|entry| entry.fresh_until <= clock.now())
-        {
+    /// Waits for the key's turn to reload, which spreads keys that expired at one fixed time.
+    pub(super) async fn await_turn(&self, old: Option<&CacheEntry<V>>) {
+        let CacheState { timing, clock, .. } = &*self.cache;
+        let Some(old) = old else { return };
+        let turn = old.reload_at.min(old.fresh_until + timing.spread);
+        if (old.fresh_until..turn).contains(&clock.now()) {
             clock.timer(turn).await;
         }
     }
 
-    pub(super) async fn load<E: Into<Box<dyn Error + Send + Sync>>>(
+    pub(super) async fn call_loader(
         &self,
-        load: impl Future<Output = Result<Option<V>, E>>,
+        load: impl Future<Output = LoaderOutput<V>>,
     ) -> Result<Option<V>, CacheError> {
-        // Before as well as after, in case the loader panics.
-        self.postpone(self.cache.timing.retry_after);
-        let result = self.cache.budget.run(self.priority, load).await;
-        self.cache.counters.count_load(&result);
-        result.inspect_err(|_| self.postpone(self.cache.timing.retry_after))
+        let CacheState { timing, budget, store, counters, .. } = &*self.cache;
+        // The next refresh is postponed beforehand too, in case the loader panics.
+        self.postpone(timing.retry_after);
+        let result = budget.run(store, self.priority, load).await;
+        counters.count_load(&result);
+        result.inspect_err(|_| self.postpone(timing.retry_after))
     }
 
     /// Keeps the next refresh from starting for `gap`.
-    pub(super) fn postpone(&self, gap: std::time::Duration) {
+    pub(super) fn postpone(&self, gap: Duration) {
         let reload_at = self.cache.clock.now() + gap;
-        self.change(|entry| entry.map(|entry| Entry { reload_at, ..entry }));
+        self.update(|entry| entry.map(|entry| CacheEntry { reload_at, ..entry }));
     }
 
-    pub(super) fn land(&self, entry: Entry<V>) -> Landing<V> {
-        if self.change(|_| Some(entry.clone())) {
-            Landing::Cached(entry)
+    /// Puts `entry` in memory, unless this flight is superseded.
+    pub(super) fn keep(&self, entry: CacheEntry<V>) -> LoadResult<V> {
+        if self.update(|_| Some(entry.clone())) {
+            LoadResult::Cached(entry)
         } else {
-            Landing::Overtaken(entry.value)
+            LoadResult::Superseded(entry.value)
         }
     }
 
-    /// An old value that is still kept stands in for a load that failed.
-    pub(super) fn cover(&self, known: Option<Entry<V>>, error: CacheError) -> Landing<V> {
-        match known.filter(|entry| self.cache.may_stand_in(entry, self.cache.clock.now())) {
-            Some(entry) if self.change(|entry| entry) => Landing::Cached(entry),
-            Some(entry) => Landing::Overtaken(entry.value),
-            None => Landing::Failed(error),
+    /// The result of a failed load: the old value if it may stand in, and otherwise `error`.
+    pub(super) fn fall_back(&self, old: Option<CacheEntry<V>>, error: CacheError) -> LoadResult<V> {
+        match old.filter(|old| self.cache.may_stand_in(old, self.cache.clock.now())) {
+            Some(old) if self.update(|entry| entry) => LoadResult::Cached(old),
+            Some(old) => LoadResult::Superseded(old.value),
+            None => LoadResult::Failed(error),
         }
     }
 
-    /// Changes the key's entry, unless a set or an invalidation has overtaken this flight. Those
-    /// take the same lock.
-    pub(super) fn change(&self, change: impl FnOnce(Option<Entry<V>>) -> Option<Entry<V>>) -> bool {
-        let Inner { flights, entries, .. } = &*self.cache;
-        let current =
-            flights.get_mut(&self.key).filter(|flight| flight.same_channel(&self.arrivals));
-        if current.is_some() {
-            match change(entries.peek(&self.key)) {
-                Some(entry) => entries.insert(self.key.clone(), entry),
-                None => drop(entries.remove(&self.key)),
-            }
+    /// Updates the key's entry, or returns false if a set or an invalidation has superseded this
+    /// flight. Those take the same lock.
+    pub(super) fn update(
+        &self,
+        update: impl FnOnce(Option<CacheEntry<V>>) -> Option<CacheEntry<V>>,
+    ) -> bool {
+        let CacheState { flights, entries, .. } = &*self.cache;
+        let registered = flights.get_mut(&self.key).filter(|own| own.same_channel(&self.receiver));
+        if registered.is_some() {
+            self.cache.put(&self.key, update(entries.peek(&self.key)));
         }
-        current.is_some()
+        registered.is_some()
     }
 
-    /// Keeps a stale entry, and answers the callers with it. `Err` if no refresh is due, so that
-    /// the flight is over.
-    #[cfg(feature = "redis")]
-    pub(super) fn answer_early(&self, entry: &Entry<V>) -> Result<(), Landing<V>> {
-        let now = self.cache.clock.now();
+    /// Keeps `entry` and answers the callers with it, while the flight continues as a refresh.
+    /// Breaks with the flight's result if no refresh is due.
+    pub(super) fn answer_early(&self, entry: CacheEntry<V>) -> ControlFlow<LoadResult<V>> {
+        let is_due = self.cache.clock.now() >= entry.fresh_until.max(entry.reload_at);
         // A flight that began as a refresh, or has answered before, has paid for its attempt.
-        let may_go_on = || {
-            self.priority == Priority::Low
-                || self.arrivals.borrow().is_some()
-                || self.cache.budget.take_attempt()
-        };
-        match self.land(entry.clone()) {
-            Landing::Cached(entry)
-                if now >= entry.fresh_until.max(entry.reload_at) && may_go_on() =>
+        let has_paid = self.priority == Priority::Low || self.receiver.borrow().is_some();
+        match self.keep(entry) {
+            result @ LoadResult::Cached(_)
+                if is_due && (has_paid || self.cache.budget.take_attempt()) =>
             {
-                self.landing.send_replace(Some(Landing::Cached(entry)));
-                Ok(())
+                self.sender.send_replace(Some(result));
+                ControlFlow::Continue(())
             }
-            landing => Err(landing),
+            result => ControlFlow::Break(result),
         }
     }
 }
 
 impl<K: Hash + Eq, V> Drop for Flight<K, V> {
     fn drop(&mut self) {
-        self.leave();
+        self.cache.unregister(&self.key, &self.receiver);
         self.cache.in_flight.fetch_sub(1, Relaxed);
     }
 }

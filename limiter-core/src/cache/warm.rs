@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 
-use super::{Cache, CacheError};
+use super::error::CacheError;
+use super::handle::Cache;
 use crate::limit::limiter::Limiter;
 use crate::values::quota::Quota;
 
 const AT_ONCE: usize = 16;
-/// How often one key waits out a refusal before it counts as failed.
+/// A key counts as failed after this many refusals.
 const RETRIES: usize = 32;
 
 /// How far [`Cache::warm`] has come.
@@ -56,7 +57,8 @@ where
                         Err(CacheError::Refused(refusal))
                             if let Some(wait) = refusal.retry_after() =>
                         {
-                            // The others were told the same wait, and one at a time gets through.
+                            // All keys in progress were told the same wait, so jitter separates
+                            // them.
                             let pause = wait.mul_f64(1.0 + fastrand::f64() * AT_ONCE as f64);
                             clock.timer(clock.now() + pause).await;
                         }

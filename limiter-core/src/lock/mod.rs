@@ -30,7 +30,7 @@ pub struct Lock {
     stem: String,
     lease: Duration,
     /// How long a key's fencing counter outlives its last use.
-    remembered: Duration,
+    fence_lifetime: Duration,
 }
 
 impl Lock {
@@ -42,10 +42,11 @@ impl Lock {
     pub fn new(redis: &Redis, name: &str) -> Result<Self, ConfigError> {
         require_name(name).map_err(|error| error.within("name"))?;
         let (stem, lease) = (redis.stem("lock", name), Duration::from_secs(10));
-        Ok(Self { redis: redis.clone(), stem, lease, remembered: DAY })
+        Ok(Self { redis: redis.clone(), stem, lease, fence_lifetime: DAY })
     }
 
-    /// A cache has many keys and no use for fencing numbers.
+    /// Locks for a cache's loads. A cache has many keys and no use for fencing numbers, so their
+    /// counters expire with the lease.
     #[cfg(feature = "cache")]
     pub(crate) fn for_cache(
         redis: &Redis,
@@ -53,7 +54,7 @@ impl Lock {
         lease: Duration,
     ) -> Result<Self, ConfigError> {
         let stem = redis.stem("cache-lock", name);
-        Self { stem, remembered: lease, ..Self::new(redis, name)? }.lease(lease)
+        Self { stem, fence_lifetime: lease, ..Self::new(redis, name)? }.lease(lease)
     }
 
     /// How long a lock outlives a holder that dies. It is renewed after each third of this.
@@ -74,7 +75,7 @@ impl Lock {
     ///
     /// # Errors
     ///
-    /// If Redis is away.
+    /// If Redis is unreachable.
     pub async fn try_acquire(&self, key: impl Key) -> Result<Option<LockGuard>, StoreError> {
         self.acquire(key, Duration::ZERO).await
     }
@@ -83,7 +84,7 @@ impl Lock {
     ///
     /// # Errors
     ///
-    /// If Redis was away at the last try.
+    /// If Redis was unreachable at the last try.
     pub async fn acquire(
         &self,
         key: impl Key,
@@ -104,41 +105,38 @@ impl Lock {
         let counter = [key.as_bytes(), b":fence"].concat();
         let token = Token { redis: self.redis.clone(), key, value: format!("{:032x}", random()) };
         // From here on, dropping this future releases what Redis may have granted.
-        let mut claim = Claim { token, may_hold: false };
-        let (began, mut pauses) = (Instant::now(), pauses());
+        let mut acquisition = Acquisition { token, may_hold: false };
+        let (began, mut pause) = (Instant::now(), backoff());
         loop {
-            let call = ACQUIRE
-                .call()
-                .key(claim.token.key.as_bytes())
-                .key(&counter)
-                .arg(&claim.token.value);
-            let call = call.arg(millis(self.lease)).arg(millis(self.remembered));
+            let Token { key, value, .. } = &acquisition.token;
+            let call = ACQUIRE.call().key(key.as_bytes()).key(&counter).arg(value);
+            let call = call.arg(millis(self.lease)).arg(millis(self.fence_lifetime));
             let (asked, might_hold) =
-                (Instant::now(), std::mem::replace(&mut claim.may_hold, true));
+                (Instant::now(), std::mem::replace(&mut acquisition.may_hold, true));
             let failure = match self.redis.call(call).await {
-                Ok(Some(fence)) => return Ok(Some(self.guard(claim, fence, asked))),
+                Ok(Some(fence)) => return Ok(Some(self.guard(acquisition, fence, asked))),
                 Ok(None) => None,
                 Err(error) => Some(error),
             };
-            claim.may_hold =
+            acquisition.may_hold =
                 failure.as_ref().is_some_and(|error| might_hold || error.may_have_run());
             match deadline.checked_sub(began.elapsed()).filter(|left| !left.is_zero()) {
-                Some(left) => sleep(pauses().min(left)).await,
+                Some(left) => sleep(pause().min(left)).await,
                 None => return failure.map_or(Ok(None), Err),
             }
         }
     }
 
-    fn guard(&self, claim: Claim, fence: u64, asked: Instant) -> LockGuard {
-        let (term, safe_until) = watch::channel(Some(asked + safe_part(self.lease)));
-        // Not on the caller's runtime, which the guarded work may block.
-        self.redis.background().spawn(watchdog(claim.token.clone(), self.lease, term));
-        LockGuard { claim, fence, safe_until }
+    fn guard(&self, acquisition: Acquisition, fence: u64, asked: Instant) -> LockGuard {
+        let (sender, safe_until) = watch::channel(Some(asked + safe_part(self.lease)));
+        // The watchdog avoids the caller's runtime, which the guarded work may block.
+        self.redis.background().spawn(watchdog(acquisition.token.clone(), self.lease, sender));
+        LockGuard { acquisition, fence, safe_until }
     }
 }
 
 /// Gives the growing, jittered pauses between tries for something that another replica holds.
-pub(crate) fn pauses() -> impl FnMut() -> Duration {
+pub(crate) fn backoff() -> impl FnMut() -> Duration {
     let mut longest = Duration::from_millis(2);
     move || {
         longest = (longest * 2).min(Duration::from_millis(50));
@@ -146,13 +144,13 @@ pub(crate) fn pauses() -> impl FnMut() -> Duration {
     }
 }
 
-/// Leaves a margin for timers and for clocks that run at different rates, so that a holder hears of
-/// the loss before another can take the lock.
+/// The part of a lease that its holder relies on. The rest is a margin for timers and for clocks
+/// that run at different rates, so that the holder hears of a loss before another takes the lock.
 fn safe_part(lease: Duration) -> Duration {
     lease * 9 / 10
 }
 
-/// One acquisition.
+/// The random value by which Redis knows one holder of one lock.
 #[derive(Clone)]
 struct Token {
     redis: Redis,
@@ -161,18 +159,19 @@ struct Token {
 }
 
 impl Token {
-    /// Whether it held the lock.
+    /// Renews the lease, or with zero releases it, and says whether this token held the lock.
     fn set_lease(&self, lease: Duration) -> impl Future<Output = Result<bool, StoreError>> + use<> {
         self.redis.call(RENEW.call().key(self.key.as_bytes()).arg(&self.value).arg(millis(lease)))
     }
 }
 
-struct Claim {
+/// Releases the lock when it is dropped, if Redis may have granted it.
+struct Acquisition {
     token: Token,
     may_hold: bool,
 }
 
-impl Drop for Claim {
+impl Drop for Acquisition {
     fn drop(&mut self) {
         if self.may_hold {
             self.token.redis.runtime().spawn(self.token.set_lease(Duration::ZERO));
@@ -180,38 +179,42 @@ impl Drop for Claim {
     }
 }
 
-/// Renews until the guard is gone, or says that the lease is.
-async fn watchdog(token: Token, lease: Duration, term: watch::Sender<Option<Instant>>) {
+/// Renews the lease until the guard is dropped or the lease is lost, and keeps `safe_until`
+/// current.
+async fn watchdog(token: Token, lease: Duration, safe_until: watch::Sender<Option<Instant>>) {
     let renewing = async {
         let mut pause = lease / 3;
         loop {
-            let left = term.borrow().map(|until| until.saturating_duration_since(Instant::now()));
+            let left =
+                safe_until.borrow().map(|until| until.saturating_duration_since(Instant::now()));
             let renewal = async {
                 sleep(pause).await;
                 (Instant::now(), token.set_lease(lease).await)
             };
             pause = match timeout(left.unwrap_or_default(), renewal).await {
                 Ok((asked, Ok(true))) => {
-                    // Once reported lost, it stays lost.
-                    term.send_modify(|until| {
+                    // A lease that was reported lost stays lost.
+                    safe_until.send_modify(|until| {
                         *until =
                             until.filter(|u| Instant::now() < *u).map(|_| asked + safe_part(lease))
                     });
                     lease / 3
                 }
                 Ok((_, Err(_))) => lease / 20,
-                Ok((_, Ok(false))) | Err(_) => return term.send_modify(|until| *until = None),
+                Ok((_, Ok(false))) | Err(_) => {
+                    return safe_until.send_modify(|until| *until = None);
+                }
             };
         }
     };
-    select(pin!(term.closed()), pin!(renewing)).await;
+    select(pin!(safe_until.closed()), pin!(renewing)).await;
 }
 
 /// A held lock, which is renewed while this lives and released when it is dropped.
 pub struct LockGuard {
-    claim: Claim,
+    acquisition: Acquisition,
     fence: u64,
-    /// `None` once the lease is lost.
+    /// The end of the safe part of the lease, or `None` once the lease is lost.
     safe_until: watch::Receiver<Option<Instant>>,
 }
 
@@ -237,22 +240,23 @@ impl LockGuard {
     ///
     /// # Errors
     ///
-    /// If Redis is away. The lock is then free when its lease ends.
+    /// If Redis is unreachable. The lock is then free when its lease ends.
     pub async fn release(mut self) -> Result<bool, StoreError> {
-        let held = self.claim.token.set_lease(Duration::ZERO).await;
-        self.claim.may_hold = held.is_err();
+        let held = self.acquisition.token.set_lease(Duration::ZERO).await;
+        self.acquisition.may_hold = held.is_err();
         held
     }
 
-    /// For a script that acts only if this still holds the lock, and then releases it.
+    /// The token, for a script that acts only if this guard still holds the lock.
     #[cfg(feature = "cache")]
     pub(crate) fn token(&self) -> &str {
-        &self.claim.token.value
+        &self.acquisition.token.value
     }
 
+    /// Drops the guard without a call to Redis, because a script has released the lock.
     #[cfg(feature = "cache")]
     pub(crate) fn released_elsewhere(mut self) {
-        self.claim.may_hold = false;
+        self.acquisition.may_hold = false;
     }
 }
 

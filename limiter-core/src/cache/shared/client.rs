@@ -1,4 +1,4 @@
-//! The half of a cache that is in Redis.
+//! A cache's entries, locks and budget in Redis.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,15 +7,18 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::task::AbortHandle;
 
-use super::CacheError;
-use super::entry::Lifetimes;
 use super::log::ChangeLog;
-use super::writer::{FOUND, NOT_FOUND, Names, Record, Writer};
+use super::writer::{FOUND, KeyNames, NOT_FOUND, Record, Writer};
+use crate::algorithms::decision::Decision;
+use crate::cache::entry::{Lifetimes, Version};
+use crate::cache::error::CacheError;
+use crate::limit::redis_limiter::RedisLimiter;
 use crate::lock::{Lock, LockGuard};
 use crate::store::redis::{EncodedKey, Redis, Script, StoredKey};
 use crate::values::error::ConfigError;
 use crate::values::key::Key;
 use crate::values::on_cancel::OnCancel;
+use crate::values::quota::Quota;
 use crate::values::store_error::StoreError;
 
 static READ: Script = Script::new(include_str!("read.lua"));
@@ -41,14 +44,16 @@ impl<K: Key, V: Serialize + DeserializeOwned> Codec<K, V> {
     }
 }
 
-pub(super) struct Remote<K, V> {
+pub(in crate::cache) struct SharedCache<K, V> {
     redis: Redis,
     codec: Codec<K, V>,
     entry_stem: String,
     changed_stem: String,
     lock: Lock,
+    budget: Option<RedisLimiter>,
     pub(super) log: Arc<ChangeLog>,
-    follower: AbortHandle,
+    /// The task that polls `log`.
+    poller: AbortHandle,
     pub(super) writer: Arc<Writer>,
     max_value_bytes: usize,
 }
@@ -62,39 +67,68 @@ pub(super) enum Stored<V> {
     Missing,
 }
 
-#[derive(Debug, Clone, Copy)]
-pub(super) struct RemoteConfig {
+/// The builder's settings that concern Redis.
+pub(in crate::cache) struct SharedSettings<K, V> {
+    pub(super) redis: Option<(Redis, Codec<K, V>)>,
     pub(super) lease: Duration,
     pub(super) max_value_bytes: usize,
 }
 
-impl<K, V> Remote<K, V> {
-    pub(super) fn new(
-        redis: Redis,
+impl<K, V> SharedSettings<K, V> {
+    pub(in crate::cache) fn new() -> Self {
+        Self { redis: None, lease: Duration::from_secs(3), max_value_bytes: 1 << 20 }
+    }
+
+    /// Returns `None` if no Redis was given.
+    pub(in crate::cache) fn build(
+        self,
         name: &str,
-        codec: Codec<K, V>,
-        config: RemoteConfig,
-    ) -> Result<Self, ConfigError> {
-        let RemoteConfig { lease, max_value_bytes } = config;
-        let lock = Lock::for_cache(&redis, name, lease)?;
+        budget: Option<Quota>,
+    ) -> Result<Option<SharedCache<K, V>>, ConfigError> {
+        let Some((redis, codec)) = self.redis else { return Ok(None) };
         let log = Arc::new(ChangeLog::new(&redis, name));
-        Ok(Self {
+        Ok(Some(SharedCache {
             codec,
             entry_stem: redis.stem("cache", name),
             changed_stem: redis.stem("cache-changed", name),
-            lock,
-            follower: redis.background().spawn(log.clone().follow()).abort_handle(),
+            lock: Lock::for_cache(&redis, name, self.lease)?,
+            budget: budget.map(|quota| RedisLimiter::for_cache(&redis, name, quota)),
+            poller: redis.background().spawn(log.clone().follow()).abort_handle(),
             writer: Arc::new(Writer::new(&redis, log.clone())),
             log,
-            max_value_bytes,
+            max_value_bytes: self.max_value_bytes,
             redis,
-        })
+        }))
+    }
+}
+
+impl<K, V> SharedCache<K, V> {
+    pub(in crate::cache) fn version(&self, key: &K) -> Version {
+        self.log.version(self.names(key).stripe)
     }
 
-    pub(super) fn names(&self, key: &K) -> Names {
+    #[inline]
+    pub(in crate::cache) fn is_current(&self, version: Version) -> bool {
+        self.log.is_current(version)
+    }
+
+    #[inline]
+    pub(in crate::cache) fn is_followed_since(&self, version: Version) -> bool {
+        self.log.is_followed_since(version)
+    }
+
+    pub(in crate::cache) async fn charge_load(
+        &self,
+        max_wait: Duration,
+    ) -> Result<Option<Decision>, CacheError> {
+        let Some(budget) = &self.budget else { return Ok(None) };
+        Ok(Some(budget.wait((), 1, max_wait).await?))
+    }
+
+    pub(super) fn names(&self, key: &K) -> KeyNames {
         let key = (self.codec.key)(key);
         let entry = StoredKey::new(&self.entry_stem, &key);
-        Names {
+        KeyNames {
             stripe: crc16::State::<crc16::XMODEM>::calculate(entry.as_bytes()),
             lock: self.lock.stored(&key),
             changed: StoredKey::new(&self.changed_stem, &key),
@@ -102,7 +136,7 @@ impl<K, V> Remote<K, V> {
         }
     }
 
-    pub(super) async fn read(&self, names: &Names) -> Result<Stored<V>, StoreError> {
+    pub(super) async fn read(&self, names: &KeyNames) -> Result<Stored<V>, StoreError> {
         let call = READ.call().key(names.entry.as_bytes()).key(names.changed.as_bytes());
         let reply: Option<(u8, u64, u64, Vec<u8>)> = self.redis.call(call).await?;
         let Some((kind, fresh, kept, bytes)) = reply else { return Ok(Stored::Missing) };
@@ -116,7 +150,7 @@ impl<K, V> Remote<K, V> {
         })
     }
 
-    pub(super) async fn try_lock(&self, names: &Names) -> Result<Option<LockGuard>, StoreError> {
+    pub(super) async fn try_lock(&self, names: &KeyNames) -> Result<Option<LockGuard>, StoreError> {
         self.lock.acquire_stored(names.lock.clone(), Duration::ZERO).await
     }
 
@@ -133,21 +167,9 @@ impl<K, V> Remote<K, V> {
         }
     }
 
-    /// Stores a load's value and frees its lock. False if the lock had been lost or taken away.
-    pub(super) async fn store(
-        &self,
-        names: &Names,
-        guard: LockGuard,
-        record: Record,
-    ) -> Result<bool, StoreError> {
-        let stored = self.writer.write(names, guard.token(), record).await?;
-        guard.released_elsewhere();
-        Ok(stored)
-    }
-
     /// Replaces or, with `None`, invalidates the key's entry. If that fails or is cancelled, the
     /// entry is invalidated later.
-    pub(super) async fn change(
+    pub(in crate::cache) async fn change(
         &self,
         key: &K,
         value: Option<(&V, Lifetimes)>,
@@ -166,8 +188,8 @@ impl<K, V> Remote<K, V> {
     }
 }
 
-impl<K, V> Drop for Remote<K, V> {
+impl<K, V> Drop for SharedCache<K, V> {
     fn drop(&mut self) {
-        self.follower.abort();
+        self.poller.abort();
     }
 }

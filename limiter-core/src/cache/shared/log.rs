@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::entry::Version;
+use crate::cache::entry::Version;
 use crate::store::redis::{Redis, Script};
 use crate::values::store_error::StoreError;
 

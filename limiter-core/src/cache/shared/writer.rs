@@ -8,28 +8,31 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 
-use super::entry::{CHANGE_REMEMBERED_FOR, Lifetimes};
 use super::log::ChangeLog;
+use crate::cache::entry::Lifetimes;
+use crate::lock::LockGuard;
 use crate::store::redis::{Redis, Script, StoredKey};
 use crate::values::store_error::StoreError;
 use crate::values::time::millis;
 
 static WRITE: Script = Script::new(include_str!("write.lua"));
 
+/// How long Redis remembers that a key was changed, not merely lost.
+pub(super) const CHANGE_REMEMBERED_FOR: Duration = Duration::from_secs(600);
 /// Every key in Redis expires, also one that may be stale for ever in memory.
 const MAX_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
 const MAX_UNCONFIRMED: usize = 100_000;
 const RESENDS_AT_ONCE: usize = 64;
 const RESEND_PAUSE: Duration = Duration::from_millis(100);
 
-/// The first byte of an entry.
+// The kinds of entry, which are stored as its first byte.
 pub(super) const FOUND: u8 = 1;
 pub(super) const NOT_FOUND: u8 = 2;
 const INVALIDATED: u8 = 3;
 
 /// One key's names in Redis.
 #[derive(Clone)]
-pub(super) struct Names {
+pub(super) struct KeyNames {
     pub(super) entry: StoredKey,
     pub(super) lock: StoredKey,
     /// Marks a recent change. It outlives the entry, so that a replica can tell an entry that
@@ -66,7 +69,7 @@ impl Record {
 #[derive(Default)]
 struct Unconfirmed {
     /// By entry name, with the number of the key's latest failure.
-    keys: BTreeMap<Vec<u8>, (Names, u64)>,
+    keys: BTreeMap<Vec<u8>, (KeyNames, u64)>,
     failures: u64,
     is_resending: bool,
     has_overflowed: bool,
@@ -84,9 +87,9 @@ impl Writer {
     }
 
     /// Writes `record` if `token` holds the key's lock or is empty, and says whether it did.
-    pub(super) async fn write(
+    async fn write(
         &self,
-        names: &Names,
+        names: &KeyNames,
         token: &str,
         Record { kind, bytes, life }: Record,
     ) -> Result<bool, StoreError> {
@@ -97,8 +100,20 @@ impl Writer {
         self.redis.call(call.arg(token).arg(kind).arg(&spans[..]).arg(bytes)).await
     }
 
+    /// Stores a load's value and frees its lock. Returns false if the lock was lost or taken away.
+    pub(super) async fn store(
+        &self,
+        names: &KeyNames,
+        guard: LockGuard,
+        record: Record,
+    ) -> Result<bool, StoreError> {
+        let is_stored = self.write(names, guard.token(), record).await?;
+        guard.released_elsewhere();
+        Ok(is_stored)
+    }
+
     /// Replaces the entry whoever holds its lock, and tells the other replicas.
-    pub(super) async fn change(&self, names: &Names, record: Record) -> Result<(), StoreError> {
+    pub(super) async fn change(&self, names: &KeyNames, record: Record) -> Result<(), StoreError> {
         let earlier_failure = self.latest_failure(names);
         self.write(names, "", record).await?;
         if earlier_failure.is_some() {
@@ -113,17 +128,17 @@ impl Writer {
         Ok(())
     }
 
-    pub(super) fn is_unconfirmed(&self, names: &Names) -> bool {
+    pub(super) fn is_unconfirmed(&self, names: &KeyNames) -> bool {
         self.latest_failure(names).is_some()
     }
 
-    fn latest_failure(&self, names: &Names) -> Option<u64> {
+    fn latest_failure(&self, names: &KeyNames) -> Option<u64> {
         self.unconfirmed.lock().keys.get(names.entry.as_bytes()).map(|(_, failure)| *failure)
     }
 
     /// Invalidates the entry as soon as Redis can be reached. Sending a failed set again instead
     /// could overwrite a later one.
-    pub(super) fn invalidate_later(self: &Arc<Self>, names: Names) {
+    pub(super) fn invalidate_later(self: &Arc<Self>, names: KeyNames) {
         let Unconfirmed { keys, failures, is_resending, has_overflowed } =
             &mut *self.unconfirmed.lock();
         *failures += 1;
@@ -154,7 +169,7 @@ impl Writer {
     }
 
     /// The next keys to invalidate, or `None` once all are confirmed.
-    fn batch_after(&self, cursor: &[u8]) -> Option<Vec<Names>> {
+    fn batch_after(&self, cursor: &[u8]) -> Option<Vec<KeyNames>> {
         let mut unconfirmed = self.unconfirmed.lock();
         if unconfirmed.keys.is_empty() {
             (unconfirmed.is_resending, unconfirmed.has_overflowed) = (false, false);
