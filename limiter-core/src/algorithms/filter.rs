@@ -11,11 +11,11 @@ const SLOTS_PER_BUCKET: usize = 4;
 const BUCKET: usize = HALF * SLOTS_PER_BUCKET;
 /// Buckets of four begin to refuse at about 95%.
 const CUCKOO_LOAD: f64 = 0.9;
-/// Small tables fill unevenly.
+/// Small tables fill unevenly, so every table gets these buckets extra.
 const SPARE_BUCKETS: u64 = 16;
-const MOST_KICKS: usize = 500;
+const MAX_KICKS: usize = 500;
 
-/// What stands for a key: the start of its SHA-256.
+/// The start of a key's SHA-256, which stands for the key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Id([u8; 2 * HALF]);
 
@@ -48,7 +48,7 @@ pub(crate) enum Shape {
 impl Shape {
     pub(crate) fn bloom(capacity: u64, error_rate: f64) -> Self {
         let hashes = (-error_rate.ln() / LN_2).round().max(1.0);
-        // Solved for the rounded number of hashes, so that the rate holds however high it is.
+        // The size is solved for the rounded number of hashes, so that even a high rate holds.
         let bits = -hashes * capacity as f64 / (-error_rate.powf(hashes.recip())).ln_1p();
         Self::Bloom { bits: (bits / 64.0).ceil() as u64 * 64, hashes: hashes as u64 }
     }
@@ -65,7 +65,7 @@ impl Shape {
         }
     }
 
-    /// `KIND:BYTES:HASHES`, as it is stored beside the table.
+    /// The text `KIND:BYTES:HASHES`, which is stored beside the table.
     pub(crate) fn label(self) -> String {
         match self {
             Self::Bloom { hashes, .. } => format!("bloom:{}:{hashes}", self.bytes()),
@@ -79,19 +79,23 @@ pub(crate) struct Image {
     shape: Shape,
     bytes: Vec<u8>,
     /// Picks the slot to kick. Its seed is fixed, so equal input gives equal bytes.
-    dice: fastrand::Rng,
+    rng: fastrand::Rng,
 }
 
 impl Image {
     pub(crate) fn new(shape: Shape) -> Self {
-        Self { shape, bytes: vec![0; shape.bytes() as usize], dice: fastrand::Rng::with_seed(0) }
+        Self { shape, bytes: vec![0; shape.bytes() as usize], rng: fastrand::Rng::with_seed(0) }
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        self.shape
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
 
-    /// False if the table is full. It has then lost an id, and must be thrown away.
+    /// Returns false if the table is full. It has then lost an id, and must be thrown away.
     pub(crate) fn insert(&mut self, id: Id) -> bool {
         let (a, b) = id.halves();
         match self.shape {
@@ -104,23 +108,23 @@ impl Image {
                 true
             }
             // Zero marks a free slot.
-            Shape::Cuckoo { buckets } => self.nest(a % buckets, b.max(1), buckets),
+            Shape::Cuckoo { buckets } => self.insert_fingerprint(a % buckets, b.max(1), buckets),
         }
     }
 
-    fn nest(&mut self, mut bucket: u64, mut print: u64, buckets: u64) -> bool {
+    fn insert_fingerprint(&mut self, mut bucket: u64, mut print: u64, buckets: u64) -> bool {
         let other = |bucket, print| (print % buckets + buckets - bucket) % buckets;
         let both = [bucket, other(bucket, print)];
         if both.iter().any(|bucket| self.find(*bucket, print).is_some()) {
             return true;
         }
         let mut free = both.iter().find_map(|bucket| self.find(*bucket, 0));
-        for _ in 0..MOST_KICKS {
+        for _ in 0..MAX_KICKS {
             if let Some(offset) = free {
                 self.replace(offset, print);
                 return true;
             }
-            let victim = bucket as usize * BUCKET + self.dice.usize(..SLOTS_PER_BUCKET) * HALF;
+            let victim = bucket as usize * BUCKET + self.rng.usize(..SLOTS_PER_BUCKET) * HALF;
             print = self.replace(victim, print);
             bucket = other(bucket, print);
             free = self.find(bucket, 0);

@@ -6,37 +6,41 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use fastbloom::AtomicBloomFilter;
+use futures_util::Stream;
 use parking_lot::{Mutex, RwLock};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use scalable_cuckoo_filter::{DefaultHasher, ScalableCuckooFilter, ScalableCuckooFilterBuilder};
 use tokio::time::Instant;
 
+use super::error::{FilterError, warn_full};
+use super::scan::scan;
+use super::spec::{FilterSpec, Kind, Start};
 use super::state::{FilterState, Lookup};
-use super::{FilterError, Kind, Plan, Start, warn_full};
 use crate::store::memory::{Digest, Digester};
 use crate::values::key::Key;
+use crate::values::on_cancel::OnCancel;
 
-/// Gives fingerprints of 48 bits. With short ones, removing an id that is not there would now and
-/// then take out another's.
+/// This rate gives fingerprints of 48 bits. With short ones, removing an id that is not there would
+/// now and then take out another's.
 const CUCKOO_ERROR_RATE: f64 = 1.0 / (1u64 << 44) as f64;
-/// Below this the journal is not worth sweeping, and a cuckoo table fills unevenly.
+/// Below this many ids the journal is not worth sweeping, and a cuckoo table fills unevenly.
 const FEW: usize = 64;
 
 type Cuckoo = ScalableCuckooFilter<Digest, DefaultHasher, SmallRng>;
 
-/// Holds digests, which are keyed with a secret of the process.
-enum Table {
+/// The ids, as digests that are keyed with a secret of the process.
+enum IdTable {
     Bloom(AtomicBloomFilter<ahash::RandomState>),
-    Cuckoo { ids: RwLock<Cuckoo>, most: usize },
+    Cuckoo { ids: RwLock<Cuckoo>, max_len: usize },
 }
 
-impl Table {
-    fn new(plan: Plan) -> Self {
-        let capacity = plan.capacity as usize;
-        match plan.kind {
+impl IdTable {
+    fn new(spec: FilterSpec) -> Self {
+        let capacity = spec.capacity as usize;
+        match spec.kind {
             Kind::Bloom => Self::Bloom(
-                AtomicBloomFilter::with_false_pos(plan.error_rate)
+                AtomicBloomFilter::with_false_pos(spec.error_rate)
                     .hasher(ahash::RandomState::new())
                     .expected_items(capacity),
             ),
@@ -46,7 +50,7 @@ impl Table {
                     .false_positive_probability(CUCKOO_ERROR_RATE)
                     .rng(SmallRng::seed_from_u64(fastrand::u64(..)))
                     .finish();
-                Self::Cuckoo { ids: RwLock::new(ids), most: 2 * capacity }
+                Self::Cuckoo { ids: RwLock::new(ids), max_len: 2 * capacity }
             }
         }
     }
@@ -59,17 +63,17 @@ impl Table {
         }
     }
 
-    /// False if the table is now too full to keep.
+    /// Returns false if the table is now too full to keep.
     fn insert(&self, id: Digest) -> bool {
         match self {
             Self::Bloom(ids) => {
                 ids.insert(&id);
                 true
             }
-            Self::Cuckoo { ids, most } => {
+            Self::Cuckoo { ids, max_len } => {
                 let mut ids = ids.write();
                 ids.insert_if_not_contained(&id);
-                ids.len() <= *most
+                ids.len() <= *max_len
             }
         }
     }
@@ -89,11 +93,12 @@ struct Journal {
     sweep_at_len: usize,
     /// The number of the latest rebuild.
     latest: u64,
-    /// When it began, while it runs.
+    /// When the latest rebuild began, while it runs.
     began: Option<Instant>,
 }
 
 impl Journal {
+    /// Drops the adds that neither the running rebuild nor a later one needs.
     fn sweep(&mut self) {
         let horizon = self.began.unwrap_or_else(Instant::now);
         self.kept_until.retain(|_, until| *until >= horizon);
@@ -102,19 +107,19 @@ impl Journal {
     }
 }
 
-pub(super) struct Memory {
-    plan: Plan,
+pub(super) struct MemoryFilter {
+    spec: FilterSpec,
     digester: Digester,
-    /// `None` says "maybe".
-    live: ArcSwapOption<Table>,
-    /// Held for every change to `live`, so that none falls between two tables.
+    /// The table that lookups use. Without one they say "maybe".
+    live: ArcSwapOption<IdTable>,
+    /// This lock is held for every change to `live`, so that none falls between two tables.
     journal: Mutex<Journal>,
 }
 
-impl Memory {
-    pub(super) fn new(plan: Plan) -> Self {
+impl MemoryFilter {
+    pub(super) fn new(spec: FilterSpec) -> Self {
         Self {
-            plan,
+            spec,
             digester: Digester::new(),
             live: ArcSwapOption::empty(),
             journal: Mutex::default(),
@@ -147,57 +152,52 @@ impl Memory {
     pub(super) fn remove(&self, key: impl Key) -> bool {
         let id = self.digester.digest(key);
         let mut journal = self.journal.lock();
-        if self.plan.kind == Kind::Cuckoo {
+        if self.spec.kind == Kind::Cuckoo {
             journal.kept_until.remove(&id);
         }
         self.live.load().as_ref().is_some_and(|table| table.remove(id))
     }
 
-    /// `None` if the rebuild is to start only if needed, and is not.
-    pub(super) fn begin(&self, start: Start) -> Option<Rebuild<'_>> {
+    /// Builds a new table from `keys` and the journal, and publishes it. Returns false if the
+    /// rebuild was to start only if needed, and was not.
+    pub(super) async fn rebuild(
+        &self,
+        start: Start,
+        keys: impl Stream<Item = Result<impl Key, FilterError>>,
+    ) -> Result<bool, FilterError> {
+        let Some(number) = self.begin(start) else { return Ok(false) };
+        let _end = OnCancel::new(|| {
+            let mut journal = self.journal.lock();
+            if journal.latest == number {
+                journal.began = None;
+            }
+        });
+        let table = IdTable::new(self.spec);
+        scan(keys, |key| table.insert(self.digester.digest(key))).await?;
+        self.publish(number, table).map(|()| true)
+    }
+
+    /// Returns the new rebuild's number, or `None` if no rebuild is needed.
+    fn begin(&self, start: Start) -> Option<u64> {
         let mut journal = self.journal.lock();
         if start == Start::IfNeeded && (journal.began.is_some() || self.live.load().is_some()) {
             return None;
         }
         journal.latest += 1;
         journal.began = Some(Instant::now());
-        let number = journal.latest;
-        drop(journal);
-        Some(Rebuild { filter: self, number, table: Arc::new(Table::new(self.plan)) })
-    }
-}
-
-/// The next table, which no reader sees yet.
-pub(super) struct Rebuild<'a> {
-    filter: &'a Memory,
-    number: u64,
-    table: Arc<Table>,
-}
-
-impl Rebuild<'_> {
-    pub(super) fn insert(&mut self, key: impl Key) -> bool {
-        self.table.insert(self.filter.digester.digest(key))
+        Some(journal.latest)
     }
 
-    pub(super) fn publish(&self) -> Result<(), FilterError> {
-        let mut journal = self.filter.journal.lock();
-        if journal.latest != self.number {
+    fn publish(&self, number: u64, table: IdTable) -> Result<(), FilterError> {
+        let mut journal = self.journal.lock();
+        if journal.latest != number {
             return Err(FilterError::Superseded);
         }
         journal.sweep();
-        if !journal.kept_until.keys().all(|id| self.table.insert(*id)) {
+        if !journal.kept_until.keys().all(|id| table.insert(*id)) {
             return Err(FilterError::Full);
         }
-        self.filter.live.store(Some(self.table.clone()));
+        self.live.store(Some(Arc::new(table)));
         Ok(())
-    }
-}
-
-impl Drop for Rebuild<'_> {
-    fn drop(&mut self) {
-        let mut journal = self.filter.journal.lock();
-        if journal.latest == self.number {
-            journal.began = None;
-        }
     }
 }

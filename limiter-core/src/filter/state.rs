@@ -1,6 +1,7 @@
 //! Whether a filter can rule ids out.
 
-/// Whether a [`Filter`](crate::Filter) can rule ids out. In every state but `Ready` it says "maybe".
+/// Whether a [`Filter`](crate::Filter) can rule ids out. In every state but `Ready` it says
+/// "maybe".
 ///
 /// The metric `limiter_filter_state` numbers the states from 0, in this order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -4,11 +4,11 @@ local STATE, TABLE, NEXT, JOURNAL = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 local call = redis.call
 
 local PRINT, BUCKET, FREE = 6, 24, '\0\0\0\0\0\0'
-local MOST_KICKS = 500
--- Twice what the lowest error rate needs. It keeps a damaged label from stalling the server.
-local MOST_HASHES = 60
+local MAX_KICKS = 500
+-- This is twice what the lowest error rate needs. It keeps a damaged label from stalling the server.
+local MAX_HASHES = 60
 local MAX_SCAN_MS = 3600000
--- A journal entry that is no id. If it goes missing, so did the journal.
+-- A rebuild adds this entry, which is no id, to the journal. If it goes missing, so did the journal.
 local WITNESS = 'rebuild'
 
 -- Some servers would write a round number in exponent form.
@@ -19,7 +19,8 @@ local function now_ms()
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
--- Changes with every restart and promotion, which is when writes can be lost. Nil on a replica.
+-- The server's identity, or nil on a replica. It changes with every restart and promotion, which is
+-- when writes can be lost.
 local function server()
   local info = call('INFO', 'replication')
   return info:find('role:master', 1, true) and info:match('master_replid:(%x+)')
@@ -32,13 +33,13 @@ local function read(...)
   if not reply.err:find('WRONGTYPE', 1, true) then return call(...) end
 end
 
--- Nil unless the table is there and whole.
+-- Describes the table at `key`, or returns nil unless it is there and whole.
 local function open(key, label)
   if not label then return nil end
   local kind, bytes, hashes = label:match('^(%l+):(%d+):(%d+)$')
   if kind ~= 'bloom' and (kind ~= 'cuckoo' or bytes % BUCKET ~= 0) then return nil end
   bytes, hashes = tonumber(bytes), tonumber(hashes)
-  if bytes == 0 or hashes > MOST_HASHES or read('STRLEN', key) ~= bytes then return nil end
+  if bytes == 0 or hashes > MAX_HASHES or read('STRLEN', key) ~= bytes then return nil end
   return { key = key, bloom = kind == 'bloom', bits = bytes * 8, buckets = bytes / BUCKET, hashes = hashes }
 end
 
@@ -58,7 +59,7 @@ local function other(t, bucket, mark)
 end
 
 -- An id's fingerprint and its two buckets.
-local function nests(t, id)
+local function candidates(t, id)
   local mark, first = id:sub(PRINT + 1), struct.unpack('>I6', id) % t.buckets
   if mark == FREE then mark = '\0\0\0\0\0\1' end
   return mark, first, other(t, first, mark)
@@ -75,7 +76,7 @@ local function find(t, bucket, mark)
 end
 
 local function locate(t, id)
-  local mark, first, second = nests(t, id)
+  local mark, first, second = candidates(t, id)
   return find(t, first, mark) or (find(t, second, mark))
 end
 
@@ -84,14 +85,15 @@ local function contains(t, id)
   return all_bits(t, id, function(at) return call('GETBIT', t.key, at) == 1 end)
 end
 
--- The number of kicks it took, or false if the table is full: it has then lost an id.
+-- Returns the number of kicks that the insertion took, or false if the table is full and so has
+-- lost an id.
 local function insert(t, id)
   if t.bloom then return all_bits(t, id, function(at) return call('SETBIT', t.key, at, 1) end) and 0 end
   if locate(t, id) then return 0 end
-  local mark, bucket, second = nests(t, id)
+  local mark, bucket, second = candidates(t, id)
   local free, slots = find(t, bucket, FREE)
   free = free or find(t, second, FREE)
-  for kicks = 0, MOST_KICKS do
+  for kicks = 0, MAX_KICKS do
     if free then
       call('SETRANGE', t.key, int(free), mark)
       return kicks
@@ -105,7 +107,7 @@ local function insert(t, id)
   return false
 end
 
--- The token stays, to tell an earlier rebuild that it was overtaken.
+-- The token stays, to tell an earlier rebuild that it was superseded.
 local function end_rebuild()
   call('HDEL', STATE, 'began', 'began_on', 'next', 'lease')
   call('DEL', NEXT)
@@ -229,7 +231,7 @@ elseif operation == 'merge' then
       local kicks = insert(upcoming, id)
       kicked = kicked + (kicks or math.huge)
       -- A table that takes this many kicks is well past its capacity.
-      if kicked > 8 * MOST_KICKS then
+      if kicked > 8 * MAX_KICKS then
         end_rebuild()
         return { 'full', 0 }
       end

@@ -1,0 +1,36 @@
+//! Calls of `filter.lua`.
+
+use redis::{FromRedisValue, ToRedisArgs};
+
+use crate::store::redis::{EncodedKey, Redis, Script, StoredKey};
+use crate::values::store_error::StoreError;
+
+static SCRIPT: Script = Script::new(include_str!("filter.lua"));
+
+/// The script, bound to one filter's keys.
+#[derive(Clone)]
+pub(super) struct FilterScript {
+    pub(super) redis: Redis,
+    /// The keys are in the order of the script's `KEYS`.
+    keys: [Vec<u8>; 4],
+}
+
+impl FilterScript {
+    pub(super) fn new(redis: &Redis, name: &str) -> Self {
+        let tag = EncodedKey::of(name.to_ascii_lowercase());
+        let base = StoredKey::new(&redis.stem("filter", name), &tag);
+        let parts = [":state", ":table", ":next", ":journal"];
+        let keys = parts.map(|part| [base.as_bytes(), part.as_bytes()].concat());
+        Self { redis: redis.clone(), keys }
+    }
+
+    /// Queues the call at once.
+    pub(super) fn call<T: FromRedisValue + Send + 'static, A: ToRedisArgs>(
+        &self,
+        operation: &str,
+        args: A,
+    ) -> impl Future<Output = Result<T, StoreError>> + use<T, A> {
+        let call = self.keys.iter().fold(SCRIPT.call(), |call, key| call.key(key));
+        self.redis.call(call.arg(operation).arg(args))
+    }
+}
