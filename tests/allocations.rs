@@ -1,4 +1,5 @@
-//! An admitted in-memory request with headers off allocates no more than the bare service does.
+//! An admitted in-memory request with headers off allocates no more than the bare service does, but
+//! for one box on a backend's route.
 //!
 //! Allocations are counted per thread, so tests that run side by side do not disturb each other.
 
@@ -72,13 +73,18 @@ fn allocations(mut admit: impl FnMut()) -> u64 {
 }
 
 /// `bare` and `gated` each make a request, send it and give its status.
-fn assert_adds_nothing(bare: impl AsyncFn() -> u16, gated: impl AsyncFn() -> u16) {
+fn assert_adds(case: Case, bare: impl AsyncFn() -> u16, gated: impl AsyncFn() -> u16) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let without = allocations(|| assert_eq!(runtime.block_on(bare()), 200));
     let with = allocations(|| assert_eq!(runtime.block_on(gated()), 200));
     assert_eq!(runtime.block_on(gated()), 429, "the limit was not charged");
     assert!(without > 0, "the counter missed the requests themselves");
-    assert_eq!(with, without, "allocations of {COUNTED} requests, with the gate and without");
+    let added = if case.file.contains("backend") { COUNTED } else { 0 };
+    assert_eq!(
+        with,
+        without + added,
+        "allocations of {COUNTED} requests, with the gate and without"
+    );
 }
 
 fn on_tower(case: Case) {
@@ -93,7 +99,8 @@ fn on_tower(case: Case) {
         case.handler().map(|()| Ok::<_, Infallible>(Response::new(Body::empty())))
     });
     let gated = GateLayer::new(&case.gate()).layer(bare);
-    assert_adds_nothing(
+    assert_adds(
+        case,
         async || bare.oneshot(request()).await.unwrap().status().as_u16(),
         async || gated.clone().oneshot(request()).await.unwrap().status().as_u16(),
     );
@@ -115,7 +122,8 @@ fn on_actix(case: Case) {
         Ok::<ServiceResponse, actix_web::Error>(request.into_response(HttpResponse::Ok().finish()))
     });
     let gated = GateMiddleware::new(&case.gate()).new_transform(bare.clone()).into_inner().unwrap();
-    assert_adds_nothing(
+    assert_adds(
+        case,
         async || bare.call(request()).await.unwrap().status().as_u16(),
         async || gated.call(request()).await.unwrap().status().as_u16(),
     );
@@ -127,12 +135,12 @@ macro_rules! on_both {
             use super::*;
 
             #[test]
-            fn allocates_nothing_on_tower() {
+            fn tower() {
                 on_tower($case);
             }
 
             #[test]
-            fn allocates_nothing_on_actix() {
+            fn actix() {
                 on_actix($case);
             }
         }

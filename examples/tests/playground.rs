@@ -223,7 +223,7 @@ fn the_default_file_refuses_paces_times_out_and_falls_back() {
 
         assert_eq!(playground.ask("GET /orders", &["x-demo-sleep: 1min"]).status, 504);
 
-        let fallback = playground.ask("GET /products/7", &["x-demo-status: 500"]);
+        let fallback = playground.ask("GET /recommendations/7", &["x-demo-status: 500"]);
         assert_eq!((fallback.status, fallback.body.as_str()), (200, r#"{"items":[]}"#));
         assert!(fallback.header("x-degraded").is_some(), "{fallback:?}");
     });

@@ -11,8 +11,9 @@ use actix_web::http::StatusCode;
 use actix_web::http::header::{HeaderName, HeaderValue};
 use actix_web::{Error, HttpMessage, HttpResponse};
 use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
 use futures_util::{StreamExt, stream};
-use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, Passage, Upload};
+use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, GateFuture, Upload};
 use limiter_core::{Gate, Reply, RequestView, header_name};
 
 use crate::body::GateBody;
@@ -35,8 +36,8 @@ impl GateMiddleware {
 
 impl<S, B> Transform<S, ServiceRequest> for GateMiddleware
 where
-    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
-    B: MessageBody,
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+    B: MessageBody + 'static,
 {
     type Response = ServiceResponse<GateBody<B>>;
     type Error = Error;
@@ -59,12 +60,12 @@ pub struct GateService<S> {
 
 impl<S, B> Service<ServiceRequest> for GateService<S>
 where
-    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
-    B: MessageBody,
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+    B: MessageBody + 'static,
 {
     type Response = ServiceResponse<GateBody<B>>;
     type Error = Error;
-    type Future = Passage<Actix<S, B>>;
+    type Future = GateFuture<Actix<S, B>, LocalBoxFuture<'static, Result<Self::Response, Error>>>;
 
     #[inline]
     fn poll_ready(&self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
@@ -73,7 +74,9 @@ where
 
     #[inline]
     fn call(&self, request: ServiceRequest) -> Self::Future {
-        adapter::serve(&self.gate, &mut self.inner.clone(), request)
+        adapter::serve(&self.gate, &mut self.inner.clone(), request, |guarded| {
+            Box::pin(guarded.run()) as _
+        })
     }
 }
 
@@ -82,8 +85,8 @@ pub struct Actix<S, B>(PhantomData<(S, B)>);
 
 impl<S, B> Adapter for Actix<S, B>
 where
-    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error>,
-    B: MessageBody,
+    S: Service<ServiceRequest, Response = ServiceResponse<B>, Error = Error> + 'static,
+    B: MessageBody + 'static,
 {
     type Service = Rc<S>;
     type Request = ServiceRequest;
@@ -121,10 +124,6 @@ where
         request.extensions_mut().insert(value);
     }
 
-    fn detach(service: &mut Rc<S>) -> Rc<S> {
-        service.clone()
-    }
-
     /// Actix asks for readiness once per connection, not per request.
     fn poll_ready(_: &mut Rc<S>, _: &mut Context<'_>) -> Poll<Result<(), Self::Output>> {
         Poll::Ready(Ok(()))
@@ -140,29 +139,19 @@ where
         result.map(|response| response.map_body(|_, body| GateBody::inner(body)))
     }
 
-    fn respond(
-        asker: Asker<ServiceRequest, Stub, Self::Output>,
-        status: u16,
-        body: Bytes,
-    ) -> Self::Output {
+    fn respond(asker: Asker<Self>, reply: Reply) -> Self::Output {
         let request = match asker {
             Asker::Request(request) => request.into_parts().0,
             Asker::Output(_, Ok(response)) => response.into_parts().0,
             Asker::Stub(stub) | Asker::Output(stub, Err(_)) => stub.into_request(),
         };
-        let response = HttpResponse::with_body(status_code(status), GateBody::own(body));
-
-        Ok(ServiceResponse::new(request, response))
+        Ok(ServiceResponse::new(request, own_response(reply, GateBody::own)))
     }
 
-    fn mark(output: &mut Self::Output) {
-        if let Ok(response) = output {
-            response.response_mut().extensions_mut().insert(Own);
-        }
-    }
-
-    fn is_marked(output: &Self::Output) -> bool {
-        output.as_ref().is_ok_and(|response| response.response().extensions().contains::<Own>())
+    fn is_refusal(output: &Self::Output) -> bool {
+        output
+            .as_ref()
+            .is_ok_and(|response| response.response().extensions().contains::<FromRefusal>())
     }
 
     #[inline]
@@ -203,34 +192,31 @@ where
             }
         }
     }
-
-    fn append_header(output: &mut Self::Output, name: &str, value: Bytes) {
-        if let Ok(response) = output {
-            append(response.response_mut(), name, value);
-        }
-    }
 }
 
 /// Turns a [`Reply`], such as a refusal from [`Gate::limit`], into a response for a handler to return.
+/// A breaker ignores the response only if the reply was made from a refusal.
 pub fn respond(reply: Reply) -> HttpResponse {
-    let (status, headers, body) = reply.into_parts();
-    let mut response = HttpResponse::with_body(status_code(status), body).map_into_boxed_body();
-    response.extensions_mut().insert(Own);
-    headers.into_iter().for_each(|(name, value)| append(&mut response, &name, value));
+    own_response(reply, MessageBody::boxed)
+}
+
+#[inline]
+fn own_response<B>(reply: Reply, wrap: impl FnOnce(Bytes) -> B) -> HttpResponse<B> {
+    let (is_refusal, (status, headers, body)) = (reply.is_refusal(), reply.into_parts());
+    let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    let mut response = HttpResponse::with_body(status, wrap(body));
+    if is_refusal {
+        response.extensions_mut().insert(FromRefusal);
+    }
+    for (name, value) in headers {
+        if let (Ok(name), Ok(value)) =
+            (HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
+        {
+            response.headers_mut().append(name, value);
+        }
+    }
     response
 }
 
-fn status_code(status: u16) -> StatusCode {
-    StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
-}
-
-fn append<B>(response: &mut HttpResponse<B>, name: &str, value: Bytes) {
-    if let (Ok(name), Ok(value)) =
-        (HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
-    {
-        response.headers_mut().append(name, value);
-    }
-}
-
-/// Marks a response as a gate's, for a breaker further out.
-struct Own;
+/// Marks a response as made from a refusal, for a breaker further out.
+struct FromRefusal;

@@ -33,6 +33,10 @@ impl RequestView for View<'_> {
         Some(self.0.peer_addr().map_or(Peer::Unix, |peer| Peer::Ip(peer.ip())))
     }
 
+    fn can_carry_grpc(&self) -> bool {
+        self.0.version() >= actix_web::http::Version::HTTP_2
+    }
+
     fn authority(&self) -> Option<&str> {
         self.0.uri().authority().map(|authority| authority.as_str())
     }

@@ -37,27 +37,22 @@ mod lock;
 #[cfg(feature = "cache")]
 mod cache;
 
+mod config;
+
 mod gate;
 
 pub use algorithms::breaker::{BreakerConfig, BreakerState, Outcome};
-pub use algorithms::decision::Decision;
 pub use algorithms::slots::{Concurrency, Priority};
 pub use backend::{Backend, BackendConfig, CallError, Load};
 #[cfg(feature = "cache")]
 pub use cache::{Cache, CacheBuilder, CacheError, WarmUp};
+pub use config::{Audience, ClientConfig, Config, KeyPart, Limit, Plan, QuotaHeaders, Route};
 #[cfg(feature = "filters")]
 pub use filter::{Filter, FilterError, FilterState};
-pub use gate::Gate;
-pub use gate::builder::GateBuilder;
-pub use gate::config::{ClientConfig, Config, KeyPart, Limit, Plan, QuotaHeaders, Route};
-pub use gate::head::RequestHead;
-pub use gate::named::NamedLimit;
-pub use gate::reply::Reply;
-pub use gate::request::{Identity, Peer, RequestView};
-pub use gate::settlement::{Decisions, Usage};
-pub use gate::snapshot::{BackendSnapshot, LimitSnapshot, Snapshot, StoreSnapshot};
-pub use gate::stale::Audience;
-pub use gate::ticket::Answer;
+pub use gate::{
+    Answer, BackendSnapshot, Decisions, Gate, GateBuilder, Identity, LimitSnapshot, NamedLimit,
+    Peer, RequestHead, RequestView, Snapshot, StoreSnapshot, Usage, adapter,
+};
 pub use limit::limiter::{Limiter, LimiterBuilder};
 #[cfg(feature = "redis")]
 pub use limit::redis_limiter::RedisLimiter;
@@ -65,19 +60,12 @@ pub use limit::redis_limiter::RedisLimiter;
 pub use lock::{Lock, LockGuard};
 #[cfg(feature = "redis")]
 pub use store::redis::{OnOutage, Redis, StoreConfig, TlsConfig};
+pub use values::decision::Decision;
 pub use values::error::ConfigError;
 pub use values::key::{Key, KeyWriter};
 pub use values::quota::Quota;
 pub use values::rate::parse_duration;
 pub use values::refusal::{Reason, Refusal};
+pub use values::reply::Reply;
 pub use values::store_error::{StoreError, StoreErrorKind};
 pub use values::time::{Clock, ManualClock};
-
-/// For those who connect the gate to another web framework.
-pub mod adapter {
-    pub use crate::backend::Upload;
-    pub use crate::gate::adapter::{Adapter, Asker, Field};
-    pub use crate::gate::body::{BodyShape, BodyWatch};
-    pub use crate::gate::passage::Passage;
-    pub use crate::gate::{serve, start_worker};
-}

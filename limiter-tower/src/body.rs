@@ -1,11 +1,11 @@
-//! Bodies on their way through the gate.
+//! A response body on its way through the gate.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use limiter_core::adapter::{BodyShape, BodyWatch, Upload};
+use limiter_core::adapter::{BodyShape, BodyWatch};
 use pin_project_lite::pin_project;
 
 pin_project! {
@@ -32,8 +32,14 @@ impl<B> GateBody<B> {
         Self { kind: Kind::Inner { body, watch: None } }
     }
 
+    #[inline]
     pub(crate) fn own(bytes: Bytes) -> Self {
         Self { kind: Kind::Own { bytes } }
+    }
+
+    /// The size of a body of the gate's own.
+    pub(crate) fn own_length(&self) -> usize {
+        if let Kind::Own { bytes } = &self.kind { bytes.len() } else { 0 }
     }
 }
 
@@ -106,52 +112,5 @@ impl<B: Body<Data = Bytes>> Body for GateBody<B> {
             Kind::Inner { body, .. } => body.size_hint(),
             Kind::Own { bytes } => SizeHint::with_exact(bytes.len() as u64),
         }
-    }
-}
-
-/// The service expects its own type of body, so only a type that can hold another is watched.
-pub(crate) fn watch_upload<B: Body + 'static>(body: &mut B, upload: Upload) {
-    let body: &mut dyn std::any::Any = body;
-    #[cfg(feature = "axum")]
-    if let Some(body) = body.downcast_mut::<axum::body::Body>() {
-        *body = axum::body::Body::new(Watched { body: std::mem::take(body), upload });
-        return;
-    }
-    #[cfg(feature = "tonic")]
-    if let Some(body) = body.downcast_mut::<tonic::body::Body>() {
-        *body = tonic::body::Body::new(Watched { body: std::mem::take(body), upload });
-        return;
-    }
-    if !body.is::<String>() {
-        upload.assume_waiting();
-    }
-}
-
-#[cfg(any(feature = "axum", feature = "tonic"))]
-struct Watched<B> {
-    body: B,
-    upload: Upload,
-}
-
-#[cfg(any(feature = "axum", feature = "tonic"))]
-impl<B: Body + Unpin> Body for Watched<B> {
-    type Data = B::Data;
-    type Error = B::Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        let polled = Pin::new(&mut self.body).poll_frame(cx);
-        self.upload.observe(&polled);
-        polled
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
     }
 }

@@ -20,6 +20,7 @@
 mod body;
 mod request;
 mod service;
+mod upload;
 
 pub use limiter_core::*;
 

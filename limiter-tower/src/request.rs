@@ -8,7 +8,7 @@ use limiter_core::{Identity, Peer, RequestView};
 
 pub(crate) struct View<'a, B>(pub(crate) &'a Request<B>);
 
-impl<B> RequestView for View<'_, B> {
+impl<B: 'static> RequestView for View<'_, B> {
     #[inline]
     fn method(&self) -> &str {
         self.0.method().as_str()
@@ -35,6 +35,17 @@ impl<B> RequestView for View<'_, B> {
             return Some(Peer::Ip(info.ip()));
         }
         other_peer(extensions)
+    }
+
+    fn can_carry_grpc(&self) -> bool {
+        // A call that tonic-web has translated keeps its version, and gains this header.
+        #[cfg(feature = "tonic")]
+        if (self.0.body() as &dyn Any).is::<tonic::body::Body>()
+            && self.header("te") == Some("trailers")
+        {
+            return true;
+        }
+        self.0.version() >= http::Version::HTTP_2
     }
 
     fn authority(&self) -> Option<&str> {

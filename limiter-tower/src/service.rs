@@ -1,19 +1,22 @@
 //! The layer, its service, and the translation between tower and the gate.
 
 use std::marker::PhantomData;
+use std::pin::Pin;
 use std::sync::OnceLock;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode};
+use http::header::CONTENT_LENGTH;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body;
-use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, Passage, Upload};
+use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, GateFuture, Upload};
 use limiter_core::{Gate, Reply, RequestView, header_name};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::body::{self, GateBody};
+use crate::body::GateBody;
 use crate::request::View;
+use crate::upload;
 
 /// Puts a [`Gate`] in front of a whole app, a nested router or one route.
 ///
@@ -26,6 +29,7 @@ pub struct GateLayer {
 impl GateLayer {
     /// A layer for `gate`.
     pub fn new(gate: &Gate) -> Self {
+        adapter::mount(gate);
         Self { gate: gate.clone() }
     }
 }
@@ -46,13 +50,23 @@ pub struct GateService<S> {
 }
 
 /// The future of a [`GateService`] around `S`, for request bodies `In` and response bodies `Out`.
-pub type ResponseFuture<S, In, Out> = Passage<Tower<S, In, Out>>;
+pub type ResponseFuture<S, In, Out> = GateFuture<Tower<S, In, Out>, Boxed<S, In, Out>>;
+
+type Boxed<S, In, Out> = Pin<
+    Box<
+        dyn Future<Output = Result<Response<GateBody<Out>>, <S as Service<Request<In>>>::Error>>
+            + Send,
+    >,
+>;
 
 impl<S, In, Out> Service<Request<In>> for GateService<S>
 where
-    S: Service<Request<In>, Response = Response<Out>> + Clone,
-    In: Body + 'static,
-    Out: Body,
+    S: Service<Request<In>, Response = Response<Out>, Future: Send, Error: Send>
+        + Clone
+        + Send
+        + 'static,
+    In: Body + Send + 'static,
+    Out: Body + Send + 'static,
 {
     type Response = Response<GateBody<Out>>;
     type Error = S::Error;
@@ -65,39 +79,41 @@ where
 
     #[inline(always)]
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        adapter::serve(&self.gate, &mut self.inner, request)
+        adapter::serve(&self.gate, &mut self.inner, request, |guarded| Box::pin(guarded.run()) as _)
     }
 }
 
 #[derive(Debug)]
 pub struct Tower<S, In, Out>(PhantomData<fn(S, In, Out)>);
 
-/// Marks a response as a gate's, for a breaker further out.
+/// Marks a response as made from a refusal, for a breaker further out.
 #[derive(Clone)]
-struct Own;
+struct FromRefusal;
 
 impl<S, In, Out> Adapter for Tower<S, In, Out>
 where
     S: Service<Request<In>, Response = Response<Out>> + Clone,
-    In: Body + 'static,
+    In: Body + Send + 'static,
     Out: Body,
 {
     type Service = S;
     type Request = Request<In>;
     type Future = S::Future;
     type Output = Result<Response<GateBody<Out>>, S::Error>;
-    type Stub = ();
+    type Stub = Method;
 
     #[inline]
     fn view(request: &Request<In>) -> impl RequestView {
         View(request)
     }
 
-    fn stub(_: &Request<In>) {}
+    fn stub(request: &Request<In>) -> Method {
+        request.method().clone()
+    }
 
     fn watch_upload(request: &mut Request<In>, start: impl FnOnce() -> Upload) {
         if !request.body().is_end_stream() {
-            body::watch_upload(request.body_mut(), start());
+            upload::watch(request, start());
         }
     }
 
@@ -107,12 +123,6 @@ where
     ) {
         let value = make(request.extensions_mut().remove());
         request.extensions_mut().insert(value);
-    }
-
-    /// Readiness may hold a permit. A clone holds none, and dropping the original frees its own.
-    fn detach(service: &mut S) -> S {
-        *service = service.clone();
-        service.clone()
     }
 
     fn poll_ready(service: &mut S, cx: &mut Context<'_>) -> Poll<Result<(), Self::Output>> {
@@ -130,18 +140,26 @@ where
     }
 
     #[inline]
-    fn respond(_: Asker<Request<In>, (), Self::Output>, status: u16, body: Bytes) -> Self::Output {
-        Ok(own_response(status, body))
-    }
-
-    fn mark(output: &mut Self::Output) {
-        if let Ok(response) = output {
-            response.extensions_mut().insert(Own);
+    fn respond(asker: Asker<Self>, reply: Reply) -> Self::Output {
+        let is_head = match asker {
+            Asker::Request(request) => {
+                let is_head = request.method() == Method::HEAD;
+                upload::discard(request);
+                is_head
+            }
+            Asker::Stub(method) | Asker::Output(method, _) => method == Method::HEAD,
+        };
+        let mut response = own_response(reply);
+        // Over HTTP/2, hyper would send a body in answer to HEAD, which is a protocol error.
+        if is_head {
+            let length = std::mem::take(response.body_mut()).own_length();
+            drop(response.headers_mut().try_insert(CONTENT_LENGTH, length.into()));
         }
+        Ok(response)
     }
 
-    fn is_marked(output: &Self::Output) -> bool {
-        output.as_ref().is_ok_and(|response| response.extensions().get::<Own>().is_some())
+    fn is_refusal(output: &Self::Output) -> bool {
+        output.as_ref().is_ok_and(|response| response.extensions().get::<FromRefusal>().is_some())
     }
 
     #[inline]
@@ -183,28 +201,30 @@ where
             drop(value.map(|value| headers.try_insert(header_name!(HeaderName, field), value)));
         }
     }
-
-    fn append_header(output: &mut Self::Output, name: &str, value: Bytes) {
-        if let Ok(response) = output {
-            append(response, name, value);
-        }
-    }
 }
 
 /// Turns a [`Reply`], such as a refusal from [`Gate::limit`], into a response for a handler to return.
+/// A breaker ignores the response only if the reply was made from a refusal.
 pub fn respond(reply: Reply) -> Response<GateBody<String>> {
-    let (status, headers, body) = reply.into_parts();
-    let mut response = own_response(status, body);
-    response.extensions_mut().insert(Own);
-    headers.into_iter().for_each(|(name, value)| append(&mut response, &name, value));
-    response
+    own_response(reply)
 }
 
 #[inline]
-fn own_response<B>(status: u16, body: Bytes) -> Response<GateBody<B>> {
+fn own_response<B>(reply: Reply) -> Response<GateBody<B>> {
+    let (is_refusal, (status, headers, body)) = (reply.is_refusal(), reply.into_parts());
     let mut response = Response::new(GateBody::own(body));
     *response.status_mut() =
         StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+    if is_refusal {
+        response.extensions_mut().insert(FromRefusal);
+    }
+    for (name, value) in headers {
+        if let (Ok(name), Ok(value)) =
+            (HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
+        {
+            drop(response.headers_mut().try_append(name, value));
+        }
+    }
     response
 }
 
@@ -222,12 +242,4 @@ fn blank_headers<const N: usize>(fields: [Field; N]) -> Option<&'static HeaderMa
         .get(fields.iter().fold(0, |set, field| set | 1 << *field as usize))?
         .get_or_init(make)
         .as_ref()
-}
-
-fn append<B>(response: &mut Response<B>, name: &str, value: Bytes) {
-    if let (Ok(name), Ok(value)) =
-        (HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
-    {
-        let _ = response.headers_mut().try_append(name, value);
-    }
 }

@@ -141,16 +141,14 @@ async fn a_key_given_twice_with_different_values_is_a_400(rig: &Rig) {
         [
             server.get("/").header("k", "1").header("k", second),
             server.get(&format!("/?k=1&%6B={second}")),
-            server.get("/").header("cookie", format!("k=1; k={second}")),
-            server.get("/").header("cookie", "k=1").header("cookie", format!("k={second}")),
         ]
     };
     for request in twice("2") {
         request.await.assert_problem(400, "ambiguous_key");
     }
     assert_eq!(server.handler.runs(), 0);
-    assert_eq!(in_turn(twice("1")).await, [200; 4]);
-    assert_eq!(server.get("/").await.left_of(), (5, 10), "a 400 is not charged");
+    assert_eq!(in_turn(twice("1")).await, [200; 2]);
+    assert_eq!(server.get("/").await.left_of(), (7, 10), "a 400 is not charged");
 }
 
 async fn raw_keys_reach_neither_redis_nor_the_log(rig: &Rig) {

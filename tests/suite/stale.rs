@@ -172,7 +172,10 @@ async fn copies_are_per_host_path_query_and_vary(rig: &Rig) {
 
 async fn a_denial_or_a_gone_removes_the_copy(rig: &Rig) {
     let server = rig.serve(RULES);
-    let bobs = fresh(server.get("/user/a").user("bob")).await;
+    let bobs = server.get("/user/a").user("bob");
+    fresh(bobs.clone()).await;
+    assert_eq!(server.get("/user/a").user("ann").answer(403).status().await, 403);
+    assert_eq!(copy(bobs).await.as_deref(), Some("run 1"), "a denial is its asker's own");
     for page in [server.get("/public/a"), server.get("/user/a").user("ann")] {
         for status in [400, 429, 401, 403, 404, 410] {
             fresh(page.clone().answer_with("vary: accept")).await;
@@ -180,7 +183,6 @@ async fn a_denial_or_a_gone_removes_the_copy(rig: &Rig) {
             assert_eq!(copy(page.clone()).await.is_some(), matches!(status, 400 | 429), "{status}");
         }
     }
-    assert_eq!(copy(server.get("/user/a").user("bob")).await, Some(bobs));
 }
 
 async fn an_answer_from_before_a_denial_leaves_no_copy(rig: &Rig) {
@@ -280,7 +282,7 @@ fn no_user_receives_the_response_of_another(framework: Framework) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let (rig, replayed) = (Rig::new(framework, Store::Memory), Cell::new(0));
     let steps = vec((asker(), select(&[200, 200, 200, 500, 500, 500, 404])), 1..200);
-    let outcome = TestRunner::new(proptest_config(16)).run(&steps, |steps| {
+    let outcome = TestRunner::new(proptest_config(32)).run(&steps, |steps| {
         let server = rig.serve(RULES);
         runtime.block_on(async {
             for (asker, status) in &steps {

@@ -87,22 +87,22 @@ impl Default for BreakerConfig {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum BreakerState {
-    /// All pass.
+    /// All calls pass.
     Closed,
-    /// All are refused.
+    /// All calls are refused.
     Open,
-    /// A few pass as probes.
+    /// A few calls pass as probes.
     HalfOpen,
 }
 
 /// What a finished call says about the backend.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
-    /// It is well.
+    /// The backend is healthy.
     Success,
-    /// It is not.
+    /// The backend has failed.
     Failure,
-    /// Nothing.
+    /// The call says nothing about the backend.
     Ignore,
 }
 
@@ -110,7 +110,7 @@ pub enum Outcome {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Generation(pub(crate) u64);
 
-/// Leave for one call. Its result is void in any other generation.
+/// Permission for one call. Its result is void in any other generation.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Permit {
     pub(crate) generation: Generation,
@@ -121,6 +121,7 @@ pub(crate) struct Permit {
 #[derive(Debug)]
 pub(crate) struct Breaker {
     config: BreakerConfig,
+
     generation: Generation,
     phase: Phase,
     window: Window,
@@ -151,6 +152,7 @@ impl Breaker {
         let (generation, jitter) = (Generation(1), fastrand::Rng::with_seed(seed));
         Self {
             config,
+
             generation,
             phase: Phase::Closed,
             window: Window::default(),
@@ -159,11 +161,24 @@ impl Breaker {
         }
     }
 
-    /// `None` turns it off, which closes it unless it is forced.
-    pub(crate) fn configure(&mut self, config: Option<BreakerConfig>) {
-        self.config = config.unwrap_or(self.config);
-        if config.is_none() && !matches!(self.phase, Phase::Forced { .. }) {
-            self.enter(Phase::Closed);
+    /// Puts other settings in force, and restates the phase under them. `None` turns the breaker
+    /// off, which closes it unless it is forced.
+    pub(crate) fn configure(&mut self, config: Option<BreakerConfig>, now: Moment) {
+        let old = self.config;
+        self.config = config.unwrap_or(old);
+        if self.config.window != old.window {
+            self.window = Window::default();
+        }
+        match self.phase {
+            Phase::Forced { .. } => {}
+            _ if config.is_none() => self.enter(Phase::Closed),
+            Phase::HalfOpen { passed, .. } if passed >= self.config.probes => {
+                self.enter(Phase::Closed)
+            }
+            Phase::Open { until } if self.config != old => {
+                self.phase = Phase::Open { until: until.min(now + self.config.open_for) };
+            }
+            Phase::Closed | Phase::Open { .. } | Phase::HalfOpen { .. } => {}
         }
     }
 

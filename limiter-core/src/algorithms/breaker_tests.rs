@@ -165,7 +165,7 @@ fn a_forced_breaker_stays_put_until_it_is_released() {
     rig.breaker.force(Some(false));
     assert_eq!(rig.calls(&[Failure; 9]), Closed);
     rig.breaker.force(Some(true));
-    rig.breaker.configure(None);
+    rig.breaker.configure(None, Moment::default());
     rig.advance(100 * OPEN_FOR);
     assert_eq!((rig.wait(), rig.breaker.state()), (Some(OPEN_FOR), Open));
     rig.breaker.force(None);
@@ -176,9 +176,9 @@ fn a_forced_breaker_stays_put_until_it_is_released() {
 #[test]
 fn new_settings_keep_the_state_and_turning_it_off_closes_it() {
     let mut rig = Rig::open();
-    rig.breaker.configure(Some(config().min_calls(1)));
+    rig.breaker.configure(Some(config().min_calls(1)), Moment::default());
     assert_eq!(rig.breaker.state(), Open);
-    rig.breaker.configure(None);
+    rig.breaker.configure(None, Moment::default());
     assert_eq!(rig.breaker.state(), Closed);
     assert_eq!(rig.calls(&[Failure]), Open);
 }

@@ -4,8 +4,10 @@
 //! and passes if the backlog that it finds is tolerable. A token bucket tolerates a burst's worth
 //! and lets the request go at once; a leaky bucket tolerates a wait and makes it sit the backlog out.
 
+use std::cmp::Ordering;
 use std::time::Duration;
 
+use crate::values::decision::{Decision, Verdict};
 use crate::values::quota::{Quota, Ticks};
 
 /// What one request asks of one bucket.
@@ -29,7 +31,7 @@ impl Demand {
     /// An `amount` larger than the bucket passes when the bucket is full.
     #[inline]
     pub(crate) fn of_amount(quota: &Quota, amount: Ticks) -> Self {
-        if quota.leaky {
+        if quota.is_leaky() {
             Self { amount, free: 0, tolerance: quota.room - quota.ticks_of(1) }
         } else {
             let free = quota.room.saturating_sub(amount);
@@ -40,9 +42,9 @@ impl Demand {
     /// The demand of a caller who waits for `patience` at most.
     #[inline]
     pub(crate) fn waiting(self, quota: &Quota, patience: Duration) -> Self {
-        let storable = quota.most_backlog() - self.amount;
+        let storable = quota.max_backlog() - self.amount;
         let patient = (self.free + quota.ticks_in(patience)).min(storable);
-        let tolerance = if quota.leaky { patient.min(self.tolerance) } else { patient };
+        let tolerance = if quota.is_leaky() { patient.min(self.tolerance) } else { patient };
         Self { tolerance: tolerance.max(self.free), ..self }
     }
 
@@ -50,6 +52,80 @@ impl Demand {
     pub(crate) fn fits(&self, backlog: Ticks) -> bool {
         backlog <= self.tolerance
     }
+
+    /// The tokens that a bucket with `backlog` must regain before this fits.
+    pub(crate) fn shortfall(&self, quota: &Quota, backlog: Ticks) -> u64 {
+        quota.tokens_in(backlog.saturating_sub(self.tolerance) + quota.ticks_of(1) - 1)
+    }
+}
+
+/// A bucket as a request found it.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Reading {
+    pub(crate) backlog: Ticks,
+    /// The store's time.
+    pub(crate) now: Ticks,
+}
+
+/// The answer to `demand` from a bucket found with `backlog`. A `demand` of `None` is a cost that
+/// can never fit. What remains includes the demand only if it was `taken`.
+#[inline(always)]
+pub(crate) fn decide(
+    quota: &Quota,
+    demand: Option<&Demand>,
+    backlog: Ticks,
+    taken: bool,
+) -> Decision {
+    let (verdict, wait, backlog) = match demand {
+        None => (Verdict::Never, 0, backlog),
+        Some(demand) if demand.fits(backlog) => {
+            let added = if taken { demand.amount } else { 0 };
+            (Verdict::Allowed, backlog.saturating_sub(demand.free), backlog + added)
+        }
+        Some(demand) => (Verdict::Later, backlog - demand.tolerance, backlog),
+    };
+    let remaining = quota.tokens_in(quota.room.saturating_sub(backlog));
+    let with_one_more = quota.room.saturating_sub(quota.ticks_of(remaining + 1));
+    Decision {
+        verdict,
+        limit: quota.burst(),
+        remaining,
+        wait: quota.nanos_in(wait),
+        next_token: quota.nanos_in(backlog.saturating_sub(with_one_more)),
+        reset: quota.nanos_in(backlog),
+    }
+}
+
+/// The part of a bucket that is spent, where 1 is all of it. A leaky bucket with a request waiting
+/// counts as all spent, because the turns that it has promised must not be given out again.
+pub(crate) fn spent(quota: &Quota, backlog: Ticks) -> f32 {
+    // Converting 64 bits is several times as fast, and nearly always enough.
+    let float = |ticks| u64::try_from(ticks).map_or_else(|_| ticks as f32, |ticks| ticks as f32);
+    let has_waiter = quota.is_leaky() && backlog > quota.ticks_of(1);
+    if has_waiter { 1.0 } else { float(backlog) / float(quota.room) }
+}
+
+/// What changes a charge of `demand`, made to a bucket that was `found` so, into one of `amount`.
+/// What is less is given back, and what is more becomes a debt that later requests wait out.
+pub(crate) fn settle(
+    quota: &Quota,
+    demand: &Demand,
+    found: Reading,
+    amount: Ticks,
+) -> Option<Correction> {
+    let difference = amount.abs_diff(demand.amount).min(quota.max_backlog());
+    let end = found.now + found.backlog + demand.amount;
+    Some(match amount.cmp(&demand.amount) {
+        Ordering::Equal => return None,
+        Ordering::Greater => Correction::Debit { amount: difference },
+        Ordering::Less if quota.is_leaky() || found.backlog > demand.free => {
+            Correction::Leave { amount: difference, end }
+        }
+        // If what has refilled meanwhile came back too, slow requests that end up free could bank
+        // tokens.
+        Ordering::Less if amount == 0 => Correction::Undo { amount: difference, end },
+        Ordering::Less => Correction::Refund { amount: difference },
+    })
 }
 
 /// A change to a bucket after a request was charged.
@@ -126,7 +202,7 @@ pub(crate) fn carry_over<'q, Q: AsRef<Quota>>(
     let before = if beyond > 0 { pace } else { from };
     let pace = if before.as_ref().refills_faster_than(new) { before } else { to };
     let excess = same_time(same_tokens(spent - new.room, new, pace.as_ref()), pace.as_ref(), new);
-    Carried { backlog: new.room.saturating_add(excess).min(new.most_backlog()), pace }
+    Carried { backlog: new.room.saturating_add(excess).min(new.max_backlog()), pace }
 }
 
 impl AsRef<Quota> for Quota {
@@ -198,7 +274,7 @@ mod tests {
         let patient = demand.waiting(&quota, Duration::from_secs(4));
         assert_eq!(patient, Demand { tolerance: quota.ticks_of(7), ..demand });
         let endless = demand.waiting(&quota, Duration::MAX);
-        assert_eq!(endless.tolerance + endless.amount, quota.most_backlog());
+        assert_eq!(endless.tolerance + endless.amount, quota.max_backlog());
     }
 
     #[test]

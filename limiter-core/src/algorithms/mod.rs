@@ -4,7 +4,7 @@ pub(crate) mod adaptive;
 pub(crate) mod breaker;
 pub(crate) mod bucket;
 mod congestion;
-pub(crate) mod decision;
+
 #[cfg(all(feature = "filters", feature = "redis"))]
 pub(crate) mod filter;
 pub(crate) mod slots;

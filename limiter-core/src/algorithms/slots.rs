@@ -12,7 +12,7 @@ use crate::values::time::Moment;
 
 /// How long a lower priority counts as being about after it last asked.
 const RECENT: Duration = Duration::from_secs(1);
-/// Leases are grouped by start into this many cohorts per `max_hold`, so that expiring them takes
+/// Holds are grouped by start into this many cohorts per `max_hold`, so that expiring them takes
 /// neither a timer nor memory per request. One may last a cohort's span longer than `max_hold`.
 const COHORTS: u32 = 64;
 
@@ -45,13 +45,13 @@ enum Capacity {
 
 /// The right to one slot.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Lease {
+pub(crate) struct SlotHold {
     cohort: u64,
     started: Moment,
     in_flight: u32,
 }
 
-/// How a lease ended.
+/// How a hold ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ending {
     Served,
@@ -65,7 +65,7 @@ pub(crate) enum Ending {
 struct Cohort {
     first: Moment,
     latest: Moment,
-    leases: u32,
+    holds: u32,
 }
 
 #[derive(Debug)]
@@ -98,7 +98,7 @@ impl Pool {
         }
     }
 
-    /// Keeps the leases, and what `Auto` has learnt.
+    /// Keeps the holds, and what `Auto` has learnt.
     pub(crate) fn configure(&mut self, concurrency: Concurrency, max_hold: Duration) {
         self.max_hold = max_hold;
         if !matches!((concurrency, &self.capacity), (Concurrency::Auto, Capacity::Auto(_))) {
@@ -117,7 +117,7 @@ impl Pool {
         self.in_flight
     }
 
-    /// Leases that were taken back at `max_hold`.
+    /// Holds that were taken back at `max_hold`.
     pub(crate) fn expired(&self) -> u64 {
         self.expired
     }
@@ -146,37 +146,37 @@ impl Pool {
         now: Moment,
     ) -> Option<Duration> {
         let outranks = self.low_last_asked.is_some_and(|last| now.since(last) < RECENT);
-        let (holds, longest, places) = match priority {
+        let (calls, longest, places) = match priority {
             Priority::High => (6, Duration::from_secs(1), self.limit().saturating_mul(2).max(16)),
             Priority::Normal if outranks => (1, Duration::from_millis(250), self.limit()),
             Priority::Normal | Priority::Low => return None,
         };
-        let wait = self.typical_hold.map_or(longest, |hold| hold * holds);
+        let wait = self.typical_hold.map_or(longest, |typical| typical * calls);
         (queued < places as usize).then(|| wait.clamp(Duration::from_millis(5), longest))
     }
 
     /// Needs [`Self::has_room`].
-    pub(crate) fn lease(&mut self, now: Moment) -> Lease {
+    pub(crate) fn take(&mut self, now: Moment) -> SlotHold {
         match self.cohorts.back_mut() {
             Some(open) if now.since(open.first) < self.max_hold / COHORTS => {
-                (open.latest, open.leases) = (open.latest.max(now), open.leases + 1);
+                (open.latest, open.holds) = (open.latest.max(now), open.holds + 1);
             }
-            _ => self.cohorts.push_back(Cohort { first: now, latest: now, leases: 1 }),
+            _ => self.cohorts.push_back(Cohort { first: now, latest: now, holds: 1 }),
         }
         self.in_flight += 1;
         let cohort = self.first_cohort + self.cohorts.len() as u64 - 1;
-        Lease { cohort, started: now, in_flight: self.in_flight }
+        SlotHold { cohort, started: now, in_flight: self.in_flight }
     }
 
-    pub(crate) fn release(&mut self, lease: Lease, ending: Ending, now: Moment) {
-        let index = lease.cohort.checked_sub(self.first_cohort);
-        // An expired lease has been taken back already.
+    pub(crate) fn release(&mut self, hold: SlotHold, ending: Ending, now: Moment) {
+        let index = hold.cohort.checked_sub(self.first_cohort);
+        // An expired hold has been taken back already.
         let Some(cohort) = index.and_then(|index| self.cohorts.get_mut(index as usize)) else {
             return;
         };
-        cohort.leases -= 1;
+        cohort.holds -= 1;
         self.in_flight -= 1;
-        let Lease { started, in_flight, .. } = lease;
+        let SlotHold { started, in_flight, .. } = hold;
         let latency = now.since(started);
         // Quick failures would make the backend look fast.
         if ending == Ending::Unused
@@ -185,7 +185,7 @@ impl Pool {
             return;
         }
         self.typical_hold =
-            Some(self.typical_hold.map_or(latency, |hold| (hold * 31 + latency) / 32));
+            Some(self.typical_hold.map_or(latency, |typical| (typical * 31 + latency) / 32));
         if let Capacity::Auto(controller) = &mut self.capacity {
             let sample = Sample { in_flight, started, latency, gave_up: ending == Ending::GaveUp };
             controller.on_sample(&sample, self.in_flight, now);
@@ -196,14 +196,14 @@ impl Pool {
         self.cohorts.front().map(|oldest| oldest.latest + self.max_hold)
     }
 
-    /// Takes back the leases that have reached `max_hold`.
+    /// Takes back the holds that have reached `max_hold`.
     pub(crate) fn expire(&mut self, now: Moment) {
         let over =
-            |cohort: &mut Cohort| cohort.leases == 0 || now.since(cohort.latest) >= self.max_hold;
+            |cohort: &mut Cohort| cohort.holds == 0 || now.since(cohort.latest) >= self.max_hold;
         while let Some(cohort) = self.cohorts.pop_front_if(over) {
             self.first_cohort += 1;
-            self.in_flight -= cohort.leases;
-            self.expired += u64::from(cohort.leases);
+            self.in_flight -= cohort.holds;
+            self.expired += u64::from(cohort.holds);
         }
     }
 }

@@ -1,48 +1,64 @@
 //! One call to a backend, from its permit to its verdict.
 
 use std::borrow::Borrow;
-use std::future::Future;
+use std::future::{Future, poll_fn};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use super::{Backend, Shared, Slot, Upload};
+use super::slots::Slot;
+use super::state::BackendState;
+use super::upload::Upload;
 use crate::algorithms::breaker::{Outcome, Permit};
 use crate::algorithms::slots::Ending;
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::{Moment, Timer};
 
 /// How long a probe may wait for its client before another call gets its place. Otherwise a few
-/// stalled uploads could keep everyone from a backend that is well again.
-const PROBE_LEASE: Duration = Duration::from_millis(250);
+/// stalled uploads could keep everyone from a backend that has recovered.
+const PROBE_PATIENCE: Duration = Duration::from_millis(250);
 
 /// Reports to the breaker exactly once, at the latest when dropped.
-pub(crate) struct Call<B: Borrow<Backend>> {
+pub(crate) struct Call<B: Borrow<BackendState>> {
     backend: B,
     /// Taken when the call is judged.
     permit: Option<Permit>,
     slot: Option<Slot>,
     started: Moment,
+    /// The backend's settings when the call started.
+    timeout: Option<Duration>,
+    slow_call: Option<Duration>,
     /// Set while the user's code runs, so that finding it set on drop means a panic.
     running: bool,
     deferred: bool,
     upload: Option<Upload>,
 }
 
-impl<B: Borrow<Backend>> Call<B> {
+impl<B: Borrow<BackendState>> Call<B> {
     #[inline]
     pub(crate) fn start(
         backend: B,
         mut slot: Option<Slot>,
         started: Moment,
     ) -> Result<Self, Refusal> {
-        let Shared { circuit, config, .. } = &*backend.borrow().0;
-        let permit = circuit.admit(started).map_err(|wait| backend.borrow().open(wait))?;
-        let permit = config.breaker.map(|_| permit);
+        let state = backend.borrow();
+        let (timeout, slow_call) = (state.timeout.get(), state.slow_call.get());
+        let permit = state.circuit.admit(started).map_err(|wait| state.open(wait))?;
+        let permit = Some(permit).filter(|permit| permit.probing || slow_call.is_some());
         if let Some(slot) = &mut slot {
             slot.ending = Ending::GaveUp;
         }
-        Ok(Self { backend, permit, slot, started, running: false, deferred: false, upload: None })
+        Ok(Self {
+            backend,
+            permit,
+            slot,
+            started,
+            timeout,
+            slow_call,
+            running: false,
+            deferred: false,
+            upload: None,
+        })
     }
 
     /// For a call whose answer has begun well, but can still fail. It no longer holds a probe's
@@ -53,7 +69,7 @@ impl<B: Borrow<Backend>> Call<B> {
             slot.ending = Ending::Served;
         }
         if let Some(permit) = self.permit.as_mut().filter(|permit| permit.probing) {
-            self.backend.borrow().0.circuit.step_aside(permit);
+            self.backend.borrow().circuit.step_aside(permit);
         }
     }
 
@@ -66,35 +82,31 @@ impl<B: Borrow<Backend>> Call<B> {
         self.slot.take()
     }
 
-    pub(crate) fn backend(&self) -> &Backend {
+    pub(crate) fn backend(&self) -> &BackendState {
         self.backend.borrow()
     }
 
     pub(crate) fn watch_upload(&mut self) -> Upload {
-        self.upload.insert(Upload::new(self.backend().0.clock.clone())).clone()
+        self.upload.insert(Upload::new(self.backend().clock.clone())).clone()
     }
 
+    /// Drives `future` until it ends or times out. One that is ready at once needs no timer.
     #[inline]
-    pub(crate) fn run<R>(&mut self, code: impl FnOnce() -> R) -> R {
-        self.running = true;
-        let result = code();
-        self.running = false;
-        result
-    }
-
-    /// Drives `future` until it ends or times out. `timer` starts empty, and stays so for a future
-    /// that is ready at once.
-    #[inline]
-    pub(crate) fn poll<F: Future>(
+    pub(crate) async fn guard<F: Future>(
         &mut self,
-        future: Pin<&mut F>,
-        timer: Pin<&mut Option<Timer>>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<F::Output, Refusal>> {
-        match self.run(|| future.poll(cx)) {
-            Poll::Ready(output) => Poll::Ready(Ok(output)),
-            Poll::Pending => self.poll_deadlines(timer, cx).map(Err),
-        }
+        mut future: Pin<&mut F>,
+    ) -> Result<F::Output, Refusal> {
+        let mut timer = std::pin::pin!(None);
+        poll_fn(|cx| {
+            self.running = true;
+            let polled = future.as_mut().poll(cx);
+            self.running = false;
+            match polled {
+                Poll::Ready(output) => Poll::Ready(Ok(output)),
+                Poll::Pending => self.poll_deadlines(timer.as_mut(), cx).map(Err),
+            }
+        })
+        .await
     }
 
     /// A hung call is judged at `slow_call` without waiting for it to end, which it may never do.
@@ -108,21 +120,20 @@ impl<B: Borrow<Backend>> Call<B> {
                 ready!(running.poll(cx));
                 timer.set(None);
             }
-            let Shared { clock, config, circuit, .. } = &*self.backend.borrow().0;
-            let (now, timeout, slow_call) =
-                (clock.now(), config.timeout, config.breaker.map(|b| b.slow_call));
+            let BackendState { clock, circuit, .. } = self.backend.borrow();
+            let (now, timeout, slow_call) = (clock.now(), self.timeout, self.slow_call);
             let elapsed = now.since(self.started);
-            let mut lease = None;
+            let mut yields_at = None;
             if let (Some(permit), Some(upload)) = (&mut self.permit, &self.upload)
                 && permit.probing
             {
-                match PROBE_LEASE.saturating_sub(upload.waited(now)) {
+                match PROBE_PATIENCE.saturating_sub(upload.waited(now)) {
                     Duration::ZERO => circuit.step_aside(permit),
-                    left => lease = Some(elapsed + left),
+                    left => yields_at = Some(elapsed + left),
                 }
             }
             let slow_call = self.permit.and(slow_call);
-            let Some(limit) = [timeout, slow_call, lease].into_iter().flatten().min() else {
+            let Some(limit) = [timeout, slow_call, yields_at].into_iter().flatten().min() else {
                 return Poll::Pending;
             };
             if elapsed < limit {
@@ -131,7 +142,7 @@ impl<B: Borrow<Backend>> Call<B> {
             }
             self.report(self.overran(limit, now), now);
             if timeout == Some(limit) {
-                return Poll::Ready(self.backend().refusal(Reason::Timeout));
+                return Poll::Ready(Refusal::new(Reason::Timeout).by(&self.backend().name));
             }
         }
     }
@@ -151,10 +162,11 @@ impl<B: Borrow<Backend>> Call<B> {
 
     #[inline]
     fn judge(&mut self, outcome: Outcome) {
-        let (Some(_), Some(breaker)) = (self.permit, &self.backend().0.config.breaker) else {
+        if self.permit.is_none() {
             return;
-        };
-        let (now, slow_call) = (self.backend().0.clock.now(), breaker.slow_call);
+        }
+        let (now, slow_call) =
+            (self.backend().clock.now(), self.slow_call.unwrap_or(Duration::MAX));
         let outcome = match outcome {
             _ if self.upload.as_ref().is_some_and(Upload::is_broken) => Outcome::Ignore,
             Outcome::Failure => Outcome::Failure,
@@ -175,12 +187,12 @@ impl<B: Borrow<Backend>> Call<B> {
     #[inline]
     fn report(&mut self, outcome: Outcome, now: Moment) {
         if let Some(permit) = self.permit.take() {
-            self.backend().0.circuit.record(permit, outcome, now);
+            self.backend().circuit.record(permit, outcome, now);
         }
     }
 }
 
-impl<B: Borrow<Backend>> Drop for Call<B> {
+impl<B: Borrow<BackendState>> Drop for Call<B> {
     #[inline]
     fn drop(&mut self) {
         self.judge(match (self.running, self.deferred) {

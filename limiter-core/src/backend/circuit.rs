@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use crate::algorithms::breaker::{
     Breaker, BreakerConfig, BreakerState, Generation, Outcome, Permit,
 };
-use crate::metrics::{self, Gauge, Labels};
+use crate::metrics::{self, Counter, Gauge, Labels};
 use crate::values::time::Moment;
 
 const NOT_CLOSED: u64 = 0;
@@ -19,6 +19,7 @@ const NOT_CLOSED: u64 = 0;
 pub(super) struct Circuit {
     name: Arc<str>,
     gauge: Gauge,
+    opened: Counter,
     breaker: Mutex<Breaker>,
     /// The generation while closed.
     closed: AtomicU64,
@@ -32,13 +33,12 @@ pub(super) struct Circuit {
 struct OwnLine(AtomicU64);
 
 impl Circuit {
-    pub(super) fn new(name: Arc<str>, config: BreakerConfig) -> Self {
-        let breaker = Breaker::new(config, fastrand::u64(..));
-        let gauge = metrics::BREAKER_STATE.with(&Labels::NONE.and("backend", name.clone()));
-        gauge.set(0.0);
+    pub(super) fn new(name: Arc<str>, labels: &Labels) -> Self {
+        let breaker = Breaker::new(BreakerConfig::new(), fastrand::u64(..));
         Self {
             name,
-            gauge,
+            gauge: metrics::BREAKER_STATE.with(labels),
+            opened: metrics::BREAKER_OPENED.with(labels),
             closed: breaker.generation().0.into(),
             breaker: Mutex::new(breaker),
             harmless_until: 0.into(),
@@ -82,8 +82,8 @@ impl Circuit {
         }
     }
 
-    pub(super) fn configure(&self, config: Option<BreakerConfig>) {
-        self.locked(|breaker| breaker.configure(config));
+    pub(super) fn configure(&self, config: Option<BreakerConfig>, now: Moment) {
+        self.locked(|breaker| breaker.configure(config, now));
     }
 
     pub(super) fn force(&self, open: Option<bool>) {
@@ -116,14 +116,19 @@ impl Circuit {
         match after {
             _ if after == before => {}
             BreakerState::Open => {
-                metrics::BREAKER_OPENED
-                    .with(&Labels::NONE.and("backend", self.name.clone()))
-                    .increment(1);
+                self.opened.increment(1);
                 tracing::warn!(backend, "breaker opened");
             }
             BreakerState::HalfOpen => tracing::info!(backend, "breaker is probing"),
             BreakerState::Closed => tracing::info!(backend, "breaker closed"),
         }
         result
+    }
+}
+
+impl Drop for Circuit {
+    fn drop(&mut self) {
+        // A series cannot be removed, and must not show a backend that is gone as open.
+        self.gauge.set(0.0);
     }
 }

@@ -6,6 +6,7 @@ use crate::algorithms::adaptive::MOST_SLOTS;
 use crate::algorithms::breaker::BreakerConfig;
 use crate::algorithms::slots::Concurrency;
 use crate::values::error::{ConfigError, require, require_span};
+use crate::values::rate::Span;
 
 /// The settings of a [`Backend`](crate::Backend): a `[backends.NAME]` table.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -56,6 +57,17 @@ impl BackendConfig {
         require_span(self.max_hold, "max_hold")?;
         self.timeout.map_or(Ok(()), |timeout| require_span(timeout, "timeout"))?;
         self.breaker.map_or(Ok(()), |breaker| breaker.validate().map_err(|e| e.within("breaker")))
+    }
+
+    /// The settings in words.
+    pub(crate) fn describe(&self) -> String {
+        let breaker = if self.breaker.is_some() { "breaker" } else { "no breaker" };
+        let concurrency = self.concurrency.map(|concurrency| match concurrency {
+            Concurrency::Fixed(slots) => format!(", concurrency {slots}"),
+            Concurrency::Auto => ", concurrency auto".to_owned(),
+        });
+        let timeout = self.timeout.map(|timeout| format!(", timeout {}", Span(timeout)));
+        format!("{breaker}{}{}", concurrency.unwrap_or_default(), timeout.unwrap_or_default())
     }
 }
 

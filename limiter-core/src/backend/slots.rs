@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{Either, select};
@@ -9,10 +11,12 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-use crate::algorithms::slots::{Concurrency, Ending, Lease, Pool, Priority};
+use crate::algorithms::slots::{Concurrency, Ending, Pool, Priority, SlotHold};
 use crate::metrics::{self, Counter, Gauge, Labels};
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::{Clock, Moment};
+
+const UNLIMITED: Concurrency = Concurrency::Fixed(u32::MAX);
 
 /// How busy a backend is.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, serde::Serialize)]
@@ -30,6 +34,7 @@ pub struct Load {
 pub(super) struct Slots {
     name: Arc<str>,
     clock: Clock,
+    are_limited: AtomicBool,
     state: Mutex<State>,
     in_flight: Gauge,
     limit: Gauge,
@@ -63,37 +68,47 @@ impl State {
 struct Full;
 
 /// The answer to a request for a slot.
-pub(crate) enum Entry {
-    /// `None` if concurrency is not limited.
-    Now(Option<Slot>),
+pub(crate) enum SlotOffer {
+    Now(Slot),
     Queued(Queued),
 }
 
 impl Slots {
-    pub(super) fn new(
-        name: Arc<str>,
-        concurrency: Concurrency,
-        max_hold: Duration,
-        clock: Clock,
-    ) -> Arc<Self> {
-        let (pool, (high, normal)) = (Pool::new(concurrency, max_hold), Default::default());
-        let limit = metrics::SLOTS_LIMIT.with(&Labels::NONE.and("backend", name.clone()));
-        limit.set(pool.limit().into());
+    /// Slots without a limit.
+    pub(super) fn new(name: Arc<str>, labels: &Labels, clock: Clock) -> Arc<Self> {
+        let (pool, (high, normal)) = (Pool::new(UNLIMITED, Duration::MAX), Default::default());
         Arc::new(Self {
-            limit,
-            in_flight: metrics::SLOTS_IN_FLIGHT.with(&Labels::NONE.and("backend", name.clone())),
-            expired: metrics::SLOTS_EXPIRED.with(&Labels::NONE.and("backend", name.clone())),
             name,
             clock,
+            are_limited: false.into(),
             state: Mutex::new(State { pool, high, normal }),
+            in_flight: metrics::SLOTS_IN_FLIGHT.with(labels),
+            limit: metrics::SLOTS_LIMIT.with(labels),
+            expired: metrics::SLOTS_EXPIRED.with(labels),
         })
     }
 
-    pub(super) fn configure(self: &Arc<Self>, concurrency: Concurrency, max_hold: Duration) {
-        self.locked(self.clock.now(), |pool| pool.configure(concurrency, max_hold), |_| ());
+    /// Lifting the limit lets every waiter through.
+    pub(super) fn configure(
+        self: &Arc<Self>,
+        concurrency: Option<Concurrency>,
+        max_hold: Duration,
+    ) {
+        if self.are_limited.swap(concurrency.is_some(), Relaxed) || concurrency.is_some() {
+            let concurrency = concurrency.unwrap_or(UNLIMITED);
+            self.locked(self.clock.now(), |pool| pool.configure(concurrency, max_hold), |_| ());
+        }
+    }
+
+    #[inline]
+    pub(super) fn are_limited(&self) -> bool {
+        self.are_limited.load(Relaxed)
     }
 
     pub(super) fn load(self: &Arc<Self>) -> Load {
+        if !self.are_limited() {
+            return Load::default();
+        }
         self.locked(
             self.clock.now(),
             |_| (),
@@ -106,6 +121,9 @@ impl Slots {
     }
 
     pub(super) fn check(self: &Arc<Self>, priority: Priority, now: Moment) -> Result<(), Refusal> {
+        if !self.are_limited() {
+            return Ok(());
+        }
         self.locked(now, |_| (), |state| state.prospect(priority, now).map(drop))
             .map_err(|Full| self.full())
     }
@@ -114,18 +132,18 @@ impl Slots {
         self: &Arc<Self>,
         priority: Priority,
         now: Moment,
-    ) -> Result<Entry, Refusal> {
+    ) -> Result<SlotOffer, Refusal> {
         self.locked(
             now,
             |_| (),
             |state| {
                 let Some(patience) = state.prospect(priority, now).map_err(|Full| self.full())?
                 else {
-                    return Ok(Entry::Now(Some(self.slot(state.pool.lease(now)))));
+                    return Ok(SlotOffer::Now(self.slot(state.pool.take(now))));
                 };
                 let (waiter, granted) = oneshot::channel();
                 state.queue(priority).push_back(waiter);
-                Ok(Entry::Queued(Queued {
+                Ok(SlotOffer::Queued(Queued {
                     granted,
                     slots: self.clone(),
                     expiry: state.pool.next_expiry(),
@@ -139,8 +157,8 @@ impl Slots {
         Refusal::new(Reason::Overloaded).by(&self.name).retry_in(Refusal::SOON)
     }
 
-    fn slot(self: &Arc<Self>, lease: Lease) -> Slot {
-        Slot { slots: self.clone(), lease, ending: Ending::Unused }
+    fn slot(self: &Arc<Self>, hold: SlotHold) -> Slot {
+        Slot { slots: self.clone(), hold, ending: Ending::Unused }
     }
 
     /// Runs `before`, gives free slots to those who wait, then runs `after`.
@@ -160,16 +178,16 @@ impl Slots {
             && let Some(waiter) = state.high.pop_front().or_else(|| state.normal.pop_back())
         {
             if !waiter.is_closed() {
-                grants.push((waiter, state.pool.lease(now)));
+                grants.push((waiter, state.pool.take(now)));
             }
         }
         let result = after(&mut state);
         self.in_flight.set(state.pool.in_flight().into());
-        self.limit.set(state.pool.limit().into());
+        self.limit.set(if self.are_limited() { state.pool.limit().into() } else { f64::NAN });
         self.expired.increment(state.pool.expired() - expired);
         // A slot whose waiter has just left is dropped, which takes the lock.
         drop(state);
-        grants.into_iter().for_each(|(waiter, lease)| drop(waiter.send(self.slot(lease))));
+        grants.into_iter().for_each(|(waiter, hold)| drop(waiter.send(self.slot(hold))));
         result
     }
 }
@@ -178,14 +196,14 @@ impl Slots {
 #[derive(Debug)]
 pub(crate) struct Slot {
     slots: Arc<Slots>,
-    lease: Lease,
+    hold: SlotHold,
     pub(crate) ending: Ending,
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
         let now = self.slots.clock.now();
-        self.slots.locked(now, |pool| pool.release(self.lease, self.ending, now), |_| ());
+        self.slots.locked(now, |pool| pool.release(self.hold, self.ending, now), |_| ());
     }
 }
 

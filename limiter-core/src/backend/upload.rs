@@ -10,10 +10,10 @@ use crate::values::time::{Clock, Moment};
 
 /// Measures how long a handler has waited for its request body.
 #[derive(Debug, Clone)]
-pub struct Upload(Arc<Shared>);
+pub struct Upload(Arc<UploadState>);
 
 #[derive(Debug)]
-struct Shared {
+struct UploadState {
     clock: Clock,
     progress: Mutex<Progress>,
 }
@@ -27,7 +27,7 @@ struct Progress {
 
 impl Upload {
     pub(crate) fn new(clock: Clock) -> Self {
-        Self(Arc::new(Shared { clock, progress: Mutex::default() }))
+        Self(Arc::new(UploadState { clock, progress: Mutex::default() }))
     }
 
     /// Takes note of one poll of the body.

@@ -172,7 +172,7 @@ where
             }
         };
         let usual = BackendConfig::new().timeout(Duration::from_secs(30));
-        let leaky = self.budget.is_some_and(|quota| quota.leaky);
+        let leaky = self.budget.is_some_and(|quota| quota.is_leaky());
         let budget = Budget {
             max_wait: if leaky { self.timing.deadline } else { Duration::ZERO },
             backend: self

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::entry::Version;
 use super::error::CacheError;
 use super::shared::SharedCache;
-use crate::algorithms::decision::Decision;
 use crate::limit::limiter::Limiter;
+use crate::values::decision::Decision;
 
 /// What is behind the entries in memory.
 #[allow(clippy::large_enum_variant, reason = "a cache has one, and a box would slow its hits")]

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::algorithms::bucket::Demand;
-use crate::algorithms::decision::Decision;
-use crate::store::memory::{DEFAULT_MAX_KEYS, Digester, Place, Table, Tier, require_max_keys};
+use crate::algorithms::bucket::{self, Demand};
+use crate::store::memory::{
+    BucketRef, Buckets, DEFAULT_MAX_KEYS, Digester, Tier, require_max_keys,
+};
+use crate::values::decision::Decision;
 use crate::values::error::ConfigError;
 use crate::values::key::Key;
 use crate::values::on_cancel::OnCancel;
@@ -32,7 +34,7 @@ pub struct Limiter(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
-    table: Table,
+    buckets: Buckets,
     tier: Tier,
     /// The demand of a plain check, worked out once.
     single: Demand,
@@ -75,12 +77,13 @@ impl Limiter {
     /// Whether a request would pass, and what the bucket holds. Charges nothing.
     #[must_use]
     pub fn peek(&self, key: impl Key) -> Decision {
-        self.place(key).peek(Some(&self.0.single), self.0.clock.now())
+        let found = self.bucket(key).read(self.0.clock.now());
+        bucket::decide(&self.0.tier.quota, Some(&self.0.single), found.backlog, false)
     }
 
     /// Refills the key's bucket.
     pub fn reset(&self, key: impl Key) {
-        self.place(key).reset();
+        self.bucket(key).set_backlog(self.0.clock.now(), |_| 0);
     }
 
     /// Charges `cost` and waits for its turn, first come first served. If that turn is more than
@@ -89,12 +92,13 @@ impl Limiter {
     /// Dropping the future gives its place back, unless others have queued behind it.
     pub async fn wait(&self, key: impl Key, cost: u64, deadline: Duration) -> Decision {
         let Inner { tier, clock, .. } = &*self.0;
-        let (place, demand, now) = (self.place(key), self.demand(cost, deadline), clock.now());
-        let found = place.reserve(demand.as_ref(), now, |_| true);
-        let decision = Decision::new(&tier.quota, demand.as_ref(), found.backlog);
-        if let Some(delay) = decision.delay() {
-            let leave = decision.withdrawal(tier.quota.ticks_of(cost), found.now);
-            let queued = OnCancel::new(|| place.correct(leave, clock.now()));
+        let (bucket, demand, now) = (self.bucket(key), self.demand(cost, deadline), clock.now());
+        let found = bucket.reserve(demand.as_ref(), now);
+        let decision = bucket::decide(&tier.quota, demand.as_ref(), found.backlog, true);
+        if let (Some(delay), Some(demand)) = (decision.delay(), demand) {
+            let leave = bucket::settle(&tier.quota, &demand, found, 0);
+            let queued =
+                OnCancel::new(|| leave.into_iter().for_each(|c| bucket.correct(c, clock.now())));
             clock.timer(now + delay).await;
             queued.disarm();
         }
@@ -103,19 +107,19 @@ impl Limiter {
 
     /// The keys that have a bucket of their own.
     pub fn keys(&self) -> usize {
-        self.0.table.keys()
+        self.0.buckets.keys()
     }
 
-    /// The charges that went to a shared overflow bucket because the limiter was at its cap.
+    /// The charges that went to a shared overflow bucket because no key could make room.
     pub fn overflowed(&self) -> u64 {
-        self.0.table.overflowed()
+        self.0.buckets.overflowed()
     }
 
     #[inline]
     fn charge(&self, key: impl Key, demand: Option<&Demand>) -> Decision {
         let now = self.0.clock.now();
-        let found = self.place(key).reserve(demand, now, |_| true);
-        Decision::new(&self.0.tier.quota, demand, found.backlog)
+        let found = self.bucket(key).reserve(demand, now);
+        bucket::decide(&self.0.tier.quota, demand, found.backlog, true)
     }
 
     #[inline]
@@ -125,8 +129,12 @@ impl Limiter {
     }
 
     #[inline]
-    fn place(&self, key: impl Key) -> Place<'_> {
-        Place { table: &self.0.table, tier: &self.0.tier, digest: self.0.digester.digest(key) }
+    fn bucket(&self, key: impl Key) -> BucketRef<'_> {
+        BucketRef {
+            buckets: &self.0.buckets,
+            tier: &self.0.tier,
+            digest: self.0.digester.digest(key),
+        }
     }
 }
 
@@ -140,7 +148,7 @@ pub struct LimiterBuilder {
 }
 
 impl LimiterBuilder {
-    /// The most keys held at once; further ones share overflow buckets. Default 1,000,000.
+    /// The cap on keys, at which those that have spent least make room. Default 1,000,000.
     pub fn max_keys(self, max_keys: u64) -> Self {
         Self { max_keys, ..self }
     }
@@ -162,9 +170,9 @@ impl LimiterBuilder {
 
     fn finish(self) -> Limiter {
         let Self { quota, max_keys, clock } = self;
-        let (table, tier) = Table::new(None, quota, max_keys);
+        let (buckets, tier) = Buckets::with_tier(None, max_keys, quota);
         let single = Demand::of_amount(&quota, quota.ticks_of(1)).waiting(&quota, Duration::ZERO);
         let clock = clock.unwrap_or_default();
-        Limiter(Arc::new(Inner { table, tier, single, digester: Digester::new(), clock }))
+        Limiter(Arc::new(Inner { buckets, tier, single, digester: Digester::new(), clock }))
     }
 }

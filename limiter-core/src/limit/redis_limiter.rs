@@ -1,13 +1,16 @@
 //! A keyed limiter that a fleet shares.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Charge, Meter, Pending, Remote, Shared};
+use super::charge::{Charge, LimitStore};
+use super::charges::Charges;
+use super::shared::SharedLimit;
+use super::state::LimitState;
 use crate::algorithms::bucket::Demand;
-use crate::algorithms::decision::Decision;
-use crate::store::memory::{DEFAULT_MAX_KEYS, Digester, Tier};
-use crate::store::redis::{EncodedKey, OnOutage, Redis};
+use crate::metrics::Labels;
+use crate::store::memory::{DEFAULT_MAX_KEYS, Tier};
+use crate::store::redis::{OnOutage, Redis};
+use crate::values::decision::Decision;
 use crate::values::error::{ConfigError, require_name};
 use crate::values::key::Key;
 use crate::values::quota::Quota;
@@ -17,7 +20,7 @@ use crate::values::time::Clock;
 /// [`Limiter`](crate::Limiter)'s twin on Redis: every process that uses the same prefix and name
 /// shares its buckets.
 ///
-/// While Redis is away, charges follow the store's [`OnOutage`](crate::OnOutage), and fail only
+/// While Redis is unreachable, charges follow the store's [`OnOutage`](crate::OnOutage), and fail only
 /// under `Refuse`.
 ///
 /// ```no_run
@@ -32,10 +35,8 @@ use crate::values::time::Clock;
 /// ```
 #[derive(Debug, Clone)]
 pub struct RedisLimiter {
-    meter: Arc<Meter>,
+    store: LimitStore,
     tier: Tier,
-    on_outage: OnOutage,
-    digester: Digester,
 }
 
 impl RedisLimiter {
@@ -46,27 +47,32 @@ impl RedisLimiter {
     /// Unless `name` is 1 to 64 ASCII letters, digits, `_`, `-` or `.`.
     pub fn new(redis: &Redis, name: &str, quota: Quota) -> Result<Self, ConfigError> {
         require_name(name).map_err(|error| error.within("name"))?;
-        Ok(Self::named(redis, name, quota, DEFAULT_MAX_KEYS, redis.config().on_outage))
+        Ok(Self::named(redis, name, quota, DEFAULT_MAX_KEYS, None))
     }
 
-    /// A cache's budget, which has to hold most of all while Redis is away. No limit can have its name.
+    /// A cache's budget, which has to hold most of all while Redis is unreachable. No limit can have its name.
     #[cfg(feature = "cache")]
     pub(crate) fn for_cache(redis: &Redis, name: &str, quota: Quota) -> Self {
-        Self::named(redis, &format!("cache:{name}"), quota, 1, OnOutage::Local)
+        Self::named(redis, &format!("cache:{name}"), quota, 1, Some(OnOutage::Local))
     }
 
-    fn named(redis: &Redis, name: &str, quota: Quota, max_keys: u64, on_outage: OnOutage) -> Self {
-        let (mut meter, tier) = Meter::new(name, quota, max_keys, Clock::system());
-        meter.shared = Some(Shared::new(redis, name));
-        let meter = Arc::new(meter);
-        Self { meter, tier, on_outage, digester: Digester::new() }
+    fn named(
+        redis: &Redis,
+        name: &str,
+        quota: Quota,
+        max_keys: u64,
+        on_outage: Option<OnOutage>,
+    ) -> Self {
+        let (state, tier) = LimitState::new(name, Labels::NONE, quota, max_keys, Clock::system());
+        let shared = Some(SharedLimit::new(redis, &state));
+        Self { store: LimitStore { state, shared, on_outage, has_plans: false }, tier }
     }
 
     /// Charges one request, if it can go now.
     ///
     /// # Errors
     ///
-    /// If Redis is away and the store refuses then.
+    /// If Redis is unreachable and the store refuses then.
     pub async fn check(&self, key: impl Key) -> Result<Decision, StoreError> {
         self.wait(key, 1, Duration::ZERO).await
     }
@@ -75,7 +81,7 @@ impl RedisLimiter {
     ///
     /// # Errors
     ///
-    /// If Redis is away and the store refuses then.
+    /// If Redis is unreachable and the store refuses then.
     pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, StoreError> {
         self.wait(key, cost, Duration::ZERO).await
     }
@@ -84,7 +90,7 @@ impl RedisLimiter {
     ///
     /// # Errors
     ///
-    /// If Redis is away.
+    /// If Redis is unreachable.
     pub async fn peek(&self, key: impl Key) -> Result<Decision, StoreError> {
         self.charge(key, 1, Duration::ZERO).peek().await
     }
@@ -93,7 +99,7 @@ impl RedisLimiter {
     ///
     /// # Errors
     ///
-    /// If Redis is away.
+    /// If Redis is unreachable.
     pub async fn reset(&self, key: impl Key) -> Result<(), StoreError> {
         self.charge(key, 1, Duration::ZERO).reset().await
     }
@@ -102,33 +108,32 @@ impl RedisLimiter {
     ///
     /// # Errors
     ///
-    /// If Redis is away and the store refuses then.
+    /// If Redis is unreachable and the store refuses then.
     pub async fn wait(
         &self,
         key: impl Key,
         cost: u64,
         deadline: Duration,
     ) -> Result<Decision, StoreError> {
-        let mut pending = Pending([self.charge(key, cost, deadline)].into());
-        pending.make(false).await?;
-        let decision = pending.0[0].decision().unwrap_or_else(|| Decision::full(&self.tier.quota));
-        if decision.delay().is_some() {
-            Box::pin(pending.turn()).await;
+        let mut charges = Charges::from(self.charge(key, cost, deadline));
+        charges.reserve(false).await?;
+        let decision = charges.decisions().flatten().next();
+        let decision = decision.unwrap_or(Decision::untouched(self.tier.quota.burst()));
+        if let Some(delay) = decision.delay() {
+            Box::pin(charges.wait(delay)).await;
         }
-        pending.keep();
+        charges.drain().for_each(|mut charge| charge.keep());
         Ok(decision)
     }
 
     /// The size of the fleet that an outage divides the quota by.
     pub fn replicas(&self) -> u64 {
-        self.meter.replicas().unwrap_or(1)
+        self.store.shared.as_ref().map_or(1, |shared| shared.replicas())
     }
 
     fn charge(&self, key: impl Key, cost: u64, patience: Duration) -> Charge {
-        let (key, quota) = (EncodedKey::of(key), &self.tier.quota);
+        let quota = &self.tier.quota;
         let demand = Demand::new(quota, cost).map(|demand| demand.waiting(quota, patience));
-        let digest = self.digester.digest(key.as_bytes());
-        let remote = Remote { key, on_outage: self.on_outage, backdate: true };
-        Charge::new(self.meter.clone(), self.tier, digest, demand).remote(remote)
+        self.store.charge(self.tier, key, demand)
     }
 }

@@ -4,4 +4,4 @@ mod catalog;
 mod series;
 
 pub(crate) use self::catalog::*;
-pub(crate) use self::series::{Counter, Gauge, Histogram, Labels};
+pub(crate) use self::series::{Counter, Gauge, Histogram, Labels, is_recorded};

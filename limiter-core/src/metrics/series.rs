@@ -1,7 +1,7 @@
 //! One metric with its labels, under the 0.24 and the 0.25 facade at once.
 //!
 //! Each version of the facade has a recorder of its own, and exporters are split between them.
-//! Neither version can remove a series, so one is registered only when it first has a value.
+//! Neither version can remove a series, so one is registered only once it is in use.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -78,11 +78,16 @@ fn recorders() -> Recorders {
 
 /// Whether any recorder is installed. A caller with several updates can skip them all at once.
 #[inline(always)]
-fn is_recorded() -> bool {
+pub(crate) fn is_recorded() -> bool {
     recorders() != [None; 2]
 }
 
 impl<H: Handles> Series<H> {
+    /// Shows the series before its first value, so that a query can see it rise from zero.
+    pub(crate) fn announce(&self) {
+        self.update(|_| {});
+    }
+
     #[inline(always)]
     fn update(&self, change: impl FnOnce(&H)) {
         if is_recorded() {

@@ -1,5 +1,5 @@
 //! Where buckets are kept. Nothing here knows about HTTP.
 
 pub(crate) mod memory;
-#[cfg(feature = "redis")]
+#[cfg_attr(not(feature = "redis"), path = "no_redis.rs")]
 pub(crate) mod redis;

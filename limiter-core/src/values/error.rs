@@ -116,3 +116,20 @@ pub(crate) fn require_name(name: &str) -> Result<(), ConfigError> {
     let message = "a name must be 1 to 64 ASCII letters, digits or any of _-.";
     require(plain && (1..=64).contains(&name.len()), "", message)
 }
+
+/// Whether `name` can be the name of a header.
+pub(crate) fn is_token(name: &str) -> bool {
+    let allowed = |b: u8| b.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&b);
+    (1..=256).contains(&name.len()) && name.bytes().all(allowed)
+}
+
+/// The path of `name` inside `table`, quoted as the file would need it.
+pub(crate) fn field(table: &str, name: &str) -> String {
+    let bare = name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_' || b == b'-');
+    let dot = if table.is_empty() { "" } else { "." };
+    if bare && !name.is_empty() {
+        format!("{table}{dot}{name}")
+    } else {
+        format!("{table}{dot}{name:?}")
+    }
+}

@@ -1,10 +1,14 @@
 //! Plain values that every other module speaks in.
 
+mod counter;
+pub(crate) mod decision;
 pub(crate) mod error;
 pub(crate) mod key;
 pub(crate) mod on_cancel;
+pub(crate) mod problem;
 pub(crate) mod quota;
 pub(crate) mod rate;
 pub(crate) mod refusal;
+pub(crate) mod reply;
 pub(crate) mod store_error;
 pub(crate) mod time;

@@ -14,10 +14,10 @@ pub(crate) type Ticks = u128;
 /// that Lua holds exactly.
 const LONGEST_REFILL: Duration = Duration::from_secs(100 * 365 * 86_400);
 /// Debt saturates here, at 146 years.
-const MOST_BACKLOG_NANOS: u128 = 1 << 62;
+const MAX_BACKLOG_NANOS: u128 = 1 << 62;
 /// The largest integer that a structured header field can carry.
-const MOST_TOKENS: u64 = 999_999_999_999_999;
-const MOST_PER_NANOSECOND: u128 = 1_000;
+const MAX_TOKENS: u64 = 999_999_999_999_999;
+const MAX_PER_NANOSECOND: u128 = 1_000;
 
 /// A rate, and the burst or the wait that is tolerated on top of it.
 ///
@@ -33,7 +33,14 @@ pub struct Quota {
     pub(crate) room: Ticks,
     /// `room` in whole tokens.
     burst: u64,
-    pub(crate) leaky: bool,
+    pub(crate) algorithm: Algorithm,
+}
+
+/// How a limit counts. Each is a pure module of `algorithms`; the two buckets share one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Algorithm {
+    TokenBucket,
+    LeakyBucket,
 }
 
 impl Quota {
@@ -44,10 +51,10 @@ impl Quota {
     /// If either is zero or out of range.
     pub fn token_bucket(count: u64, period: Duration) -> Result<Self, ConfigError> {
         require(count > 0, "rate", "the count must be at least 1")?;
-        require(count <= MOST_TOKENS, "rate", "the count must have at most 15 digits")?;
+        require(count <= MAX_TOKENS, "rate", "the count must have at most 15 digits")?;
         require(!period.is_zero(), "rate", "the period must be longer than zero")?;
         require(period <= LONGEST_REFILL, "rate", "the period must be at most 100 years")?;
-        let too_fast = u128::from(count) > period.as_nanos() * MOST_PER_NANOSECOND;
+        let too_fast = u128::from(count) > period.as_nanos() * MAX_PER_NANOSECOND;
         require(!too_fast, "rate", "must be at most 1,000,000,000,000 a second")?;
         let common = gcd(count, nanos(period));
         let per_nano = u32::try_from(count / common).map_err(|_| {
@@ -55,7 +62,7 @@ impl Quota {
         })?;
         let interval = nanos(period) / common;
         let room = Ticks::from(count) * Ticks::from(interval);
-        Ok(Self { per_nano, interval, room, burst: count, leaky: false })
+        Ok(Self { per_nano, interval, room, burst: count, algorithm: Algorithm::TokenBucket })
     }
 
     /// `count` requests every `period`, evenly spaced. Up to `queue` requests wait their turn
@@ -74,7 +81,10 @@ impl Quota {
         queue: Option<u64>,
         max_wait: Option<Duration>,
     ) -> Result<Self, ConfigError> {
-        let quota = Self { leaky: true, ..Self::token_bucket(rate.count, rate.period)? };
+        let quota = Self {
+            algorithm: Algorithm::LeakyBucket,
+            ..Self::token_bucket(rate.count, rate.period)?
+        };
         let by_queue = queue.map(|queue| (quota.ticks_of(queue), "queue"));
         let by_wait = max_wait.map(|wait| (quota.ticks_in(wait), "max_wait"));
         let (wait, field) = by_queue.into_iter().chain(by_wait).min().ok_or_else(|| {
@@ -89,7 +99,7 @@ impl Quota {
     ///
     /// If `burst` is zero or would take over 100 years to refill, or the bucket is a leaky one.
     pub fn with_burst(self, burst: u64) -> Result<Self, ConfigError> {
-        require(!self.leaky, "burst", "a leaky bucket has none; set `queue` or `max_wait`")?;
+        require(!self.is_leaky(), "burst", "a leaky bucket has none; set `queue` or `max_wait`")?;
         require(burst > 0, "burst", "must be at least 1")?;
         self.with_room(self.ticks_of(burst), "burst")
     }
@@ -98,7 +108,7 @@ impl Quota {
         let refills = room <= self.ticks_in(LONGEST_REFILL);
         require(refills, field, "is too large: at this rate it takes over 100 years")?;
         let burst = self.tokens_in(room);
-        require(burst <= MOST_TOKENS, field, "is too large: it must have at most 15 digits")?;
+        require(burst <= MAX_TOKENS, field, "is too large: it must have at most 15 digits")?;
         Ok(Self { room, burst, ..self })
     }
 
@@ -106,6 +116,11 @@ impl Quota {
     #[inline]
     pub fn burst(&self) -> u64 {
         self.burst
+    }
+
+    #[inline]
+    pub(crate) fn is_leaky(&self) -> bool {
+        self.algorithm == Algorithm::LeakyBucket
     }
 
     #[inline]
@@ -123,29 +138,37 @@ impl Quota {
         Ticks::from(moment.0) * Ticks::from(self.per_nano)
     }
 
-    /// Rounded down.
+    /// Rounded down. Neither divisor here is ever zero; saying so with `max` lets the compiler drop
+    /// a division whose result is not used.
     #[inline]
     pub(crate) fn tokens_in(&self, ticks: Ticks) -> u64 {
         match u64::try_from(ticks) {
             // A 64-bit division is several times as fast, and nearly always enough.
-            Ok(ticks) => ticks / self.interval,
-            Err(_) => u64::try_from(ticks / Ticks::from(self.interval)).unwrap_or(u64::MAX),
+            Ok(ticks) => ticks / self.interval.max(1),
+            Err(_) => u64::try_from(ticks / Ticks::from(self.interval.max(1))).unwrap_or(u64::MAX),
         }
+    }
+
+    #[inline]
+    pub(crate) fn duration_of(&self, ticks: Ticks) -> Duration {
+        Duration::from_nanos(self.nanos_in(ticks))
     }
 
     /// Rounded up, so that whoever waits this long has waited enough.
     #[inline]
-    pub(crate) fn duration_of(&self, ticks: Ticks) -> Duration {
-        Duration::from_nanos(match u64::try_from(ticks) {
+    pub(crate) fn nanos_in(&self, ticks: Ticks) -> u64 {
+        match u64::try_from(ticks) {
             Ok(ticks) if self.per_nano == 1 => ticks,
-            Ok(ticks) => ticks.div_ceil(self.per_nano.into()),
-            Err(_) => u64::try_from(ticks.div_ceil(self.per_nano.into())).unwrap_or(u64::MAX),
-        })
+            Ok(ticks) => ticks.div_ceil(self.per_nano.max(1).into()),
+            Err(_) => {
+                u64::try_from(ticks.div_ceil(self.per_nano.max(1).into())).unwrap_or(u64::MAX)
+            }
+        }
     }
 
     #[inline]
-    pub(crate) fn most_backlog(&self) -> Ticks {
-        MOST_BACKLOG_NANOS * Ticks::from(self.per_nano)
+    pub(crate) fn max_backlog(&self) -> Ticks {
+        MAX_BACKLOG_NANOS * Ticks::from(self.per_nano)
     }
 
     pub(crate) fn refills_faster_than(&self, other: &Self) -> bool {

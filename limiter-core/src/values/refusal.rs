@@ -52,11 +52,6 @@ impl Reason {
         }
     }
 
-    /// Whether a route's degraded answer may stand in.
-    pub(crate) fn is_degradable(self) -> bool {
-        self == Self::HandlerFailed || matches!(self.status(), 503 | 504)
-    }
-
     /// The HTTP status that stands for this reason.
     pub fn status(self) -> u16 {
         match self {

@@ -5,10 +5,12 @@ use std::ops::Add;
 use std::pin::Pin;
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use pin_project_lite::pin_project;
 use tokio::sync::watch;
+
+use super::counter::Counter;
 
 /// A reading of a [`Clock`], in nanoseconds from that clock's own start.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -54,26 +56,33 @@ pub struct Clock(Source);
 
 #[derive(Debug, Clone)]
 enum Source {
-    System(&'static Counter),
+    System(&'static SystemClock),
     Tokio(tokio::time::Instant),
     Manual(ManualClock),
 }
 
 #[derive(Debug)]
-struct Counter {
-    clock: quanta::Clock,
-    start: u64,
+struct SystemClock {
+    cpu: quanta::Clock,
+    counter: Counter,
+}
+
+impl SystemClock {
+    #[inline]
+    fn read_cpu(cpu: &quanta::Clock) -> u64 {
+        cpu.delta_as_nanos(0, cpu.raw())
+    }
 }
 
 impl Clock {
     /// Real time, from the CPU's counter. The first call in a process calibrates it, which takes
     /// up to 200 ms.
     pub fn system() -> Self {
-        static COUNTER: LazyLock<Counter> = LazyLock::new(|| {
-            let clock = quanta::Clock::new();
-            Counter { start: clock.raw(), clock }
+        static SYSTEM: LazyLock<SystemClock> = LazyLock::new(|| {
+            let cpu = quanta::Clock::new();
+            SystemClock { counter: Counter::new(SystemClock::read_cpu(&cpu), Instant::now()), cpu }
         });
-        Self(Source::System(&COUNTER))
+        Self(Source::System(&SYSTEM))
     }
 
     /// Tokio's time, which `#[tokio::test(start_paused = true)]` and `tokio::time::advance` control.
@@ -84,8 +93,8 @@ impl Clock {
     #[inline]
     pub(crate) fn now(&self) -> Moment {
         match &self.0 {
-            Source::System(Counter { clock, start }) => {
-                Moment(clock.delta_as_nanos(*start, clock.raw()))
+            Source::System(SystemClock { cpu, counter }) => {
+                Moment(counter.now(|| SystemClock::read_cpu(cpu), Instant::now))
             }
             _ => self.controlled_now(),
         }

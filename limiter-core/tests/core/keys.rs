@@ -48,9 +48,44 @@ fn a_full_table_forgives_nobody_and_does_not_lock_newcomers_out() {
 }
 
 #[test]
+fn a_flood_of_new_keys_locks_no_newcomer_out_and_forgives_no_heavy_user() {
+    for max_keys in [1, 100, 20_000] {
+        let (limiter, time) = capped(token(5, 10 * MINUTE, 5), max_keys + 1);
+        assert_eq!(passes(&limiter, "heavy", 3), 3);
+        let flood = 0..3 * max_keys + 50_000;
+        assert!(flood.into_iter().all(|key| limiter.check(key).is_allowed()));
+        time.advance(SECOND);
+        assert!((0..500).all(|key| limiter.check(("newcomer", key)).remaining() == 4));
+        assert_eq!((passes(&limiter, "heavy", 9), limiter.overflowed()), (2, 0));
+        assert!(limiter.keys() as u64 <= max_keys + 1);
+    }
+}
+
+#[test]
+fn room_is_made_by_the_keys_that_have_spent_least() {
+    let (limiter, _) = capped(token(100, DAY, 100), 50);
+    for key in 1..=50 {
+        assert!(limiter.check_cost(key, key).is_allowed());
+    }
+    assert!((0..10).all(|key| limiter.check_cost(("newcomer", key), 60).is_allowed()));
+    for key in 1..=50 {
+        assert_eq!(limiter.peek(key).remaining(), if key <= 10 { 100 } else { 100 - key });
+    }
+}
+
+#[test]
+fn a_queue_with_a_waiter_does_not_make_room() {
+    let (limiter, _) = capped(crate::support::leaky(1, SECOND, 100), 1);
+    let mut turns = [(); 2].map(|()| crate::support::Started::new(limiter.wait("ann", 1, DAY)));
+    assert!(turns[1].output().is_none());
+    assert!(limiter.check("bob").is_allowed());
+    assert_eq!((limiter.peek("ann").remaining(), limiter.overflowed()), (99, 1));
+}
+
+#[test]
 fn leaving_an_overflow_bucket_grants_no_second_burst() {
     let (limiter, time) = capped(token(5, MINUTE, 5), 1);
-    assert!(limiter.check("resident").is_allowed());
+    assert!(limiter.check_cost("resident", 3).is_allowed());
     assert_eq!((passes(&limiter, "ann", 9), limiter.overflowed()), (5, 5));
     time.advance(13 * SECOND);
     assert_eq!((passes(&limiter, "ann", 9), limiter.overflowed()), (1, 5));

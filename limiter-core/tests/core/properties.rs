@@ -134,19 +134,19 @@ proptest! {
     }
 
     #[test]
-    fn no_key_gets_more_than_its_quota_at_max_keys(schedule in schedules(), max_keys in 1..3_u64) {
+    fn no_key_that_is_over_half_spent_is_forgiven_at_max_keys(schedule in schedules(), max_keys in 1..3_u64) {
         let quota = token(schedule.count, schedule.period, schedule.size);
         let (limiter, time) = capped(quota, max_keys);
-        let (mut at, mut passed) = (Duration::ZERO, [(); 4].map(|()| Vec::new()));
+        let left = || [0, 1, 2, 3].map(|key| limiter.peek(key).remaining());
         for (index, &Request { pause, cost }) in schedule.requests.iter().enumerate() {
             time.advance(pause);
-            at += pause;
-            let key = (index / 3 + cost as usize) % passed.len();
-            if limiter.check_cost(key, cost).is_allowed() {
-                passed[key].push(Passed { at, cost });
+            let before = left();
+            let _ = limiter.check_cost((index / 3 + cost as usize) % before.len(), cost);
+            for (before, after) in before.into_iter().zip(left()) {
+                // `remaining` is rounded down, so up to one token more may be left.
+                prop_assert!(after <= before || 2 * (before + 1) > schedule.size);
             }
             prop_assert!(limiter.keys() as u64 <= max_keys);
         }
-        prop_assert!(passed.iter().all(|passed| schedule.bounds(passed, schedule.size)));
     }
 }

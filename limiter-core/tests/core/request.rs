@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use limiter_core::adapter::{Adapter, Asker, BodyWatch, Field, Upload, serve};
-use limiter_core::{Gate, Identity, Peer, RequestView};
+use limiter_core::{Gate, Identity, Peer, Reply, RequestView};
 
 /// From the peer 10.0.0.1.
 pub(super) struct Request {
@@ -34,7 +34,9 @@ impl Request {
 
     /// To a handler that answers 200.
     pub(super) fn send(self, gate: &Gate) -> Response {
-        serve::<Bare>(gate, &mut (), self).now_or_never().expect("nothing makes it wait")
+        serve::<Bare, _>(gate, &mut (), self, |guarded| guarded.run())
+            .now_or_never()
+            .expect("nothing makes it wait")
     }
 }
 
@@ -78,7 +80,7 @@ impl Adapter for Bare {
     fn stub(_: &Request) {}
     fn watch_upload(_: &mut Request, _: impl FnOnce() -> Upload) {}
     fn extend<T: Clone + Send + Sync + 'static>(_: &mut Request, _: impl FnOnce(Option<T>) -> T) {}
-    fn detach((): &mut ()) {}
+
     fn poll_ready((): &mut (), _: &mut Context<'_>) -> Poll<Result<(), Response>> {
         Poll::Ready(Ok(()))
     }
@@ -88,11 +90,11 @@ impl Adapter for Bare {
     fn output(response: Response) -> Response {
         response
     }
-    fn respond(_: Asker<Request, (), Response>, status: u16, _: Bytes) -> Response {
-        Response { status, remaining: None }
+    fn respond(_: Asker<Self>, reply: Reply) -> Response {
+        Response { status: reply.status(), remaining: None }
     }
-    fn mark(_: &mut Response) {}
-    fn is_marked(_: &Response) -> bool {
+
+    fn is_refusal(_: &Response) -> bool {
         false
     }
     fn status(response: &Response) -> Option<u16> {
@@ -113,5 +115,4 @@ impl Adapter for Bare {
             response.remaining = Some(str::from_utf8(&values[at]).unwrap().parse().unwrap());
         }
     }
-    fn append_header(_: &mut Response, _: &str, _: Bytes) {}
 }

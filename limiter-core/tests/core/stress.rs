@@ -134,11 +134,12 @@ fn reloads_among_racing_requests_neither_lose_nor_add_a_charge() {
 /// Every round makes sweeps due, and finds some buckets full and others in use.
 fn sweep_among_checks(max_keys: u64) {
     const KEYS: usize = 400;
-    const BURST: usize = 3;
+    // A key that is at most half spent may make room, which a burst of 1 never is.
+    let burst: usize = if max_keys >= KEYS as u64 { 3 } else { 1 };
     let mut rng = Rng::with_seed(2);
-    let (limiter, time) = capped(token(1, SECOND, BURST as u64), max_keys);
+    let (limiter, time) = capped(token(1, SECOND, burst as u64), max_keys);
     let has_room = max_keys >= KEYS as u64;
-    let mut tokens = [BURST; KEYS];
+    let mut tokens = [burst; KEYS];
     for _ in 0..200 {
         let keys: HashSet<_> = (0..KEYS / 2).map(|_| rng.usize(..KEYS)).collect();
         let passed = race(&mut rng, |rng| {
@@ -154,14 +155,14 @@ fn sweep_among_checks(max_keys: u64) {
         assert!(!has_room || keys.iter().all(|key| tokens[*key] == 0), "a token was lost");
         assert!(limiter.keys() as u64 <= max_keys);
 
-        let seconds = rng.usize(1..=BURST);
+        let seconds = rng.usize(1..=burst);
         time.advance(SECOND * seconds as u32);
-        tokens = tokens.map(|tokens| BURST.min(tokens + seconds));
+        tokens = tokens.map(|tokens| burst.min(tokens + seconds));
     }
     assert_eq!(limiter.overflowed() == 0, has_room);
 
     time.advance(HOUR);
-    assert!((0..2_000_u64).all(|key| limiter.peek(key).remaining() == BURST as u64));
+    assert!((0..2_000_u64).all(|key| limiter.peek(key).remaining() == burst as u64));
     assert_eq!(limiter.keys(), 0);
 }
 

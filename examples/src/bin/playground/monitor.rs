@@ -17,7 +17,7 @@ const BUCKETS: [f64; 12] =
     [0.000_25, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 const UPKEEP_EVERY: Duration = Duration::from_secs(1);
 
-/// Call it before building a gate, which registers its series with the recorder of that moment.
+/// Installs the recorder that `/_metrics` is rendered from.
 pub(crate) fn install_recorder() -> Result<PrometheusHandle, Box<dyn Error>> {
     let metrics = PrometheusBuilder::new().set_buckets(&BUCKETS)?.install_recorder()?;
     let kept = metrics.clone();

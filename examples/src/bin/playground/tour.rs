@@ -23,7 +23,7 @@ Serving {FILE}. In another terminal, try:
   curl -i -H 'x-demo-sleep: 2s' {url}/orders
 
   # A fallback in place of the handler's 500, marked by x-degraded.
-  curl -i -H 'x-demo-status: 500' {url}/products/7
+  curl -i -H 'x-demo-status: 500' {url}/recommendations/7
 
   # A stale copy in place of the handler's 500: the second answer repeats the first.
   curl {url}/catalog; curl -i -H 'x-demo-status: 500' {url}/catalog

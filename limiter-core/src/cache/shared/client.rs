@@ -9,12 +9,12 @@ use tokio::task::AbortHandle;
 
 use super::log::ChangeLog;
 use super::writer::{FOUND, KeyNames, NOT_FOUND, Record, Writer};
-use crate::algorithms::decision::Decision;
 use crate::cache::entry::{Lifetimes, Version};
 use crate::cache::error::CacheError;
 use crate::limit::redis_limiter::RedisLimiter;
 use crate::lock::{Lock, LockGuard};
 use crate::store::redis::{EncodedKey, Redis, Script, StoredKey};
+use crate::values::decision::Decision;
 use crate::values::error::ConfigError;
 use crate::values::key::Key;
 use crate::values::on_cancel::OnCancel;

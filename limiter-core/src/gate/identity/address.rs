@@ -1,19 +1,18 @@
 //! The client's address.
 
-use std::cell::OnceCell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use smallvec::SmallVec;
 
 use super::forwarding::Syntax;
-use crate::gate::config::ClientConfig;
-use crate::gate::request::{Peer, RequestView, is_token};
-use crate::values::error::{ConfigError, require};
-use crate::values::key::KeyWriter;
+use super::hints::GateHints;
+use super::request::{Peer, RequestView};
+use crate::config::ClientConfig;
+use crate::values::error::{ConfigError, is_token, require};
 
 /// More proxies in a row than any real deployment has.
-const MOST_HOPS: usize = 32;
+const MAX_HOPS: usize = 32;
 
 /// A client's address, the same for every spelling. IPv4 is kept mapped into IPv6, as an integer
 /// stays in registers where an `IpAddr` does not.
@@ -21,6 +20,7 @@ const MOST_HOPS: usize = 32;
 pub(crate) struct Address(u128);
 
 impl Address {
+    pub(super) const UNSPECIFIED: Self = Self(0);
     const MAPPED: u128 = 0xffff << 32;
     /// NAT64's clients would otherwise all fall in one /64.
     const NAT64: u128 = 0x0064_ff9b << 96;
@@ -39,6 +39,13 @@ impl Address {
     #[inline(always)]
     fn as_v4(self) -> Option<Ipv4Addr> {
         (self.0 >> 32 == Self::MAPPED >> 32).then(|| Ipv4Addr::from_bits(self.0 as u32))
+    }
+}
+
+impl From<Address> for IpAddr {
+    #[inline(always)]
+    fn from(address: Address) -> Self {
+        address.as_v4().map_or(Ipv6Addr::from_bits(address.0).into(), Self::V4)
     }
 }
 
@@ -119,23 +126,20 @@ impl Clients {
         })
     }
 
-    pub(crate) fn trusts_nobody(&self) -> bool {
-        self.proxies.is_empty() && !self.trusts_unix
+    /// The forwarding header, if no proxy is trusted to send it.
+    #[inline]
+    pub(crate) fn ignored_header(&self) -> Option<&str> {
+        (self.proxies.is_empty() && !self.trusts_unix).then_some(&self.header)
     }
 
-    pub(crate) fn header(&self) -> &str {
-        &self.header
-    }
-
-    /// `cache` keeps what the forwarding header said, for the request's other limits.
+    /// The address of the client behind `peer`. `forwarded` gives what the forwarding header says.
     #[inline(always)]
-    pub(crate) fn address(
+    pub(super) fn address(
         &self,
-        request: &impl RequestView,
-        cache: &OnceCell<Option<Address>>,
+        peer: Option<Peer>,
+        forwarded: impl FnOnce() -> Option<Address>,
     ) -> Option<Address> {
-        let forwarded = || *cache.get_or_init(|| self.forwarded(request));
-        match request.peer()? {
+        match peer? {
             Peer::Ip(peer) => {
                 let peer = Address::new(peer);
                 if self.proxies.contains(peer) { forwarded().or(Some(peer)) } else { Some(peer) }
@@ -146,13 +150,22 @@ impl Clients {
 
     /// Walks the header from the right. Each entry was written by the hop after it, so the walk ends
     /// at the first untrusted one, or before an entry that is not an address.
-    fn forwarded(&self, request: &dyn RequestView) -> Option<Address> {
+    pub(super) fn forwarded(
+        &self,
+        request: &dyn RequestView,
+        hints: &GateHints,
+    ) -> Option<Address> {
         let mut lines = SmallVec::<[&[u8]; 4]>::new();
         request.header_lines(&self.header, &mut |line| lines.push(line));
-        let most = if self.syntax == Syntax::Single { 1 } else { MOST_HOPS };
-        let hops = lines.iter().rev().flat_map(|line| self.syntax.hops_from_right(line));
+        let count =
+            if matches!(self.syntax, Syntax::List | Syntax::Forwarded) { MAX_HOPS } else { 1 };
         let mut client = None;
-        for hop in hops.take(most).map_while(|hop| hop.map(Address::new)) {
+        for hop in lines.iter().rev().flat_map(|line| self.syntax.hops_from_right(line)).take(count)
+        {
+            let Some(hop) = hop.map(Address::new) else {
+                hints.unreadable_entry(&self.header);
+                break;
+            };
             client = Some(hop);
             if !self.proxies.contains(hop) {
                 break;
@@ -161,12 +174,9 @@ impl Clients {
         client
     }
 
-    /// Writes the part of an address that makes one client.
+    /// The part of `address` that makes one client.
     #[inline(always)]
-    pub(crate) fn write(&self, address: Address, out: &mut impl KeyWriter) {
-        match address.as_v4() {
-            Some(v4) => out.address(v4.into()),
-            None => out.address(Ipv6Addr::from_bits(address.0 & self.ipv6_mask).into()),
-        }
+    pub(super) fn client(&self, address: Address) -> Address {
+        if address.as_v4().is_some() { address } else { Address(address.0 & self.ipv6_mask) }
     }
 }

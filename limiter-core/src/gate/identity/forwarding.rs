@@ -1,7 +1,7 @@
 //! Reads forwarding headers from the right, so that nothing a client wrote on the left can change
 //! how a proxy's entry is read.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Syntax {
@@ -11,12 +11,15 @@ pub(super) enum Syntax {
     Forwarded,
     /// One address, which the proxy overwrites.
     Single,
+    /// One address and always a port, with no brackets around IPv6, as CloudFront sends.
+    WithPort,
 }
 
 impl Syntax {
     pub(super) fn of(header: &str) -> Self {
         match header {
             "forwarded" => Self::Forwarded,
+            "cloudfront-viewer-address" => Self::WithPort,
             _ if header.ends_with("forwarded-for") => Self::List,
             _ => Self::Single,
         }
@@ -26,6 +29,7 @@ impl Syntax {
     pub(super) fn hops_from_right(self, line: &[u8]) -> impl Iterator<Item = Option<IpAddr>> {
         rsplit_unquoted(line, b',').map(move |hop| match self {
             Self::List | Self::Single => address(hop),
+            Self::WithPort => without_port(hop).or_else(|| address(hop)),
             Self::Forwarded => {
                 let mut values = rsplit_unquoted(hop, b';').filter_map(|pair| {
                     let (name, value) = pair.trim_ascii().split_at_checked(4)?;
@@ -57,7 +61,7 @@ fn rsplit_unquoted(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
 }
 
 /// An address, with or without quotes, brackets, a zone and a port.
-fn address(entry: &[u8]) -> Option<IpAddr> {
+pub(super) fn address(entry: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(entry.trim_ascii()).ok()?;
     if let Ok(plain) = text.parse() {
         return Some(plain);
@@ -67,7 +71,12 @@ fn address(entry: &[u8]) -> Option<IpAddr> {
     if let Some(bracketed) = text.strip_prefix('[') {
         return without_zone(bracketed.split_once(']')?.0);
     }
-    without_zone(text).or_else(|| text.split_once(':')?.0.parse::<Ipv4Addr>().ok().map(IpAddr::V4))
+    without_zone(text).or_else(|| without_port(text.as_bytes()))
+}
+
+/// An address without brackets, then a port.
+fn without_port(entry: &[u8]) -> Option<IpAddr> {
+    str::from_utf8(entry.trim_ascii()).ok()?.rsplit_once(':')?.0.parse().ok()
 }
 
 #[cfg(test)]
@@ -85,6 +94,8 @@ mod tests {
             (b"\xff\",192.0.2.1:8080 ", "192.0.2.1"),
             (b"[2001:DB8::1]:443", "2001:db8::1"),
             (b"fe80::1%eth0", "fe80::1"),
+            (b"2001:db8:1:1:a:b:c:d:443", "2001:db8:1:1:a:b:c:d"),
+            (b"2001:db8::1:40001", "2001:db8::1"),
         ] {
             assert_eq!(last(Syntax::List, line).as_deref(), Some(expected));
         }

@@ -1,62 +1,100 @@
-//! The parts of a limit's key, taken from a request.
+//! A limit's key, taken from a request or given by a handler.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use percent_encoding::percent_decode;
+use smallvec::SmallVec;
 
 use super::address::{Address, Clients};
-use crate::gate::config::KeyPart;
-use crate::gate::hints::Hints;
-use crate::gate::request::{Identity, RequestView};
-use crate::gate::routes::Matches;
-use crate::values::key::KeyWriter;
+use super::forwarding;
+use super::hints::GateHints;
+use super::request::{Identity, RequestView};
+use super::spelling::{self, HeaderSyntax, into_bytes};
+use crate::config::KeyPart;
+use crate::gate::routes::{Matches, Pattern, RouteId, Router};
+use crate::values::key::{Key, KeyWriter};
 use crate::values::refusal::Reason;
 
-const LONGEST_PART: usize = 16 << 10;
+const MAX_PART_BYTES: usize = 16 << 10;
+/// Browsers send a cookie once for each domain and path that has set it, and each value is charged.
+const MAX_KEYS_PER_LIMIT: usize = 8;
 
 pub(crate) type KeyFn = Arc<dyn Fn(&dyn RequestView) -> Option<String> + Send + Sync>;
 
-/// A [`KeyPart`], with its closure if it is a custom one.
-pub(crate) struct Source {
+/// A [`KeyPart`], with what it takes to read it.
+pub(crate) struct KeySource {
     pub(crate) part: KeyPart,
-    /// The index of the limit that it belongs to.
-    pub(crate) limit: usize,
+    syntax: HeaderSyntax,
+    /// For a custom part.
     pub(crate) closure: Option<KeyFn>,
+    /// For a parameter: the routes that list its limit, in order.
+    pub(crate) listed_by: Vec<RouteId>,
+}
+
+impl KeySource {
+    pub(crate) fn new(mut part: KeyPart) -> Self {
+        let mut syntax = HeaderSyntax::Exact;
+        if let KeyPart::Header(name) = &mut part {
+            name.make_ascii_lowercase();
+            syntax = HeaderSyntax::of(name);
+        }
+        Self { part, syntax, closure: None, listed_by: Vec::new() }
+    }
+}
+
+/// The different values that a request has for one part. An empty one stands for the address.
+type Values<'a> = SmallVec<[Cow<'a, [u8]>; 1]>;
+
+/// One key of a request.
+#[derive(Clone, Copy)]
+pub(crate) struct RequestKey<'a> {
+    /// A value for each part that is not `global`. An empty one stands for the address.
+    parts: &'a [&'a [u8]],
+    /// The part of the address that makes one client, if the key needs it.
+    client: Address,
+}
+
+impl Key for RequestKey<'_> {
+    #[inline(always)]
+    fn write(&self, out: &mut impl KeyWriter) {
+        for value in self.parts {
+            if value.is_empty() { out.address(self.client.into()) } else { out.bytes(value) }
+        }
+    }
 }
 
 /// A request, and what has been worked out about its sender so far.
-pub(crate) struct Caller<'a, 'r, R> {
+pub(crate) struct Caller<'a, R> {
     pub(crate) request: &'a R,
-    pub(crate) matches: &'a Matches<'r>,
+    router: &'a Router,
+    matches: &'a Matches,
     clients: &'a Clients,
-    hints: &'a Hints,
+    hints: &'a GateHints,
     forwarded: OnceCell<Option<Address>>,
     identity: OnceCell<Option<Identity>>,
 }
 
-impl<'a, 'r, R: RequestView> Caller<'a, 'r, R> {
-    #[inline]
+impl<'a, R: RequestView> Caller<'a, R> {
+    #[inline(always)]
     pub(crate) fn new(
         request: &'a R,
+        router: &'a Router,
+        matches: &'a Matches,
         clients: &'a Clients,
-        matches: &'a Matches<'r>,
-        hints: &'a Hints,
+        hints: &'a GateHints,
     ) -> Self {
-        Self {
-            hints,
-            request,
-            clients,
-            matches,
-            forwarded: OnceCell::new(),
-            identity: OnceCell::new(),
-        }
+        let (forwarded, identity) = Default::default();
+        Self { request, router, matches, clients, hints, forwarded, identity }
     }
 
     #[inline(always)]
     pub(crate) fn address(&self) -> Result<Address, Reason> {
-        self.clients.address(self.request, &self.forwarded).ok_or_else(|| {
+        let forwarded =
+            || *self.forwarded.get_or_init(|| self.clients.forwarded(self.request, self.hints));
+        self.clients.address(self.request.peer(), forwarded).ok_or_else(|| {
             self.hints.no_address();
             Reason::NoClientAddress
         })
@@ -66,88 +104,108 @@ impl<'a, 'r, R: RequestView> Caller<'a, 'r, R> {
         self.identity.get_or_init(|| self.request.identity()).as_ref()
     }
 
+    /// Calls `visit` with each key that the request has for a limit. That is one, unless a cookie
+    /// came several times.
     #[inline(always)]
-    pub(crate) fn write_key(&self, key: &[Source], out: &mut impl KeyWriter) -> Result<(), Reason> {
-        for source in key {
-            let written = match source.part {
-                KeyPart::Ip => false,
-                KeyPart::Global => true,
-                _ => self.write_text(source, out)?,
-            };
-            if !written {
-                self.clients.write(self.address()?, out);
+    pub(crate) fn keys(
+        &self,
+        sources: &[KeySource],
+        mut visit: impl FnMut(RequestKey<'_>),
+    ) -> Result<(), Reason> {
+        let [KeySource { part: KeyPart::Ip, .. }] = sources else {
+            return self.composite_keys(sources, &mut visit);
+        };
+        visit(RequestKey { parts: &[&[]], client: self.clients.client(self.address()?) });
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn composite_keys(
+        &self,
+        sources: &[KeySource],
+        visit: &mut dyn FnMut(RequestKey<'_>),
+    ) -> Result<(), Reason> {
+        let (mut parts, mut combinations) = (SmallVec::<[Values<'_>; 4]>::new(), 1);
+        let mut client = Address::UNSPECIFIED;
+        for source in sources {
+            let values = self.values(source);
+            combinations *= values.len().max(1);
+            let may_repeat = matches!(source.part, KeyPart::Cookie(_));
+            if (values.len() > 1 && !may_repeat) || combinations > MAX_KEYS_PER_LIMIT {
+                return Err(Reason::AmbiguousKey);
+            } else if values.iter().any(|value| value.len() > MAX_PART_BYTES) {
+                return Err(Reason::KeyTooLong);
+            } else if values.iter().any(|value| value.is_empty()) {
+                client = self.clients.client(self.address()?);
             }
+            parts.push(values);
+        }
+        for mut combination in 0..combinations {
+            let mut pick = |count: usize| {
+                let index = combination % count;
+                combination /= count;
+                index
+            };
+            let chosen = parts.iter().filter_map(|values| match &values[..] {
+                [] => None,
+                [only] => Some(&**only),
+                several => Some(&*several[pick(several.len())]),
+            });
+            visit(RequestKey { parts: &chosen.collect::<SmallVec<[_; 4]>>(), client });
         }
         Ok(())
     }
 
-    /// False if the request lacks this part.
-    fn write_text(&self, source: &Source, out: &mut impl KeyWriter) -> Result<bool, Reason> {
-        let mut value = Sole::default();
+    /// None for `global`, and otherwise at least one.
+    fn values<'s>(&'s self, source: &'s KeySource) -> Values<'s> {
+        let mut values = Values::new();
+        let mut offer = |value: Cow<'s, [u8]>| {
+            if values.len() <= MAX_KEYS_PER_LIMIT && !values.contains(&value) {
+                values.push(value);
+            }
+        };
+        let request = self.request;
         match &source.part {
-            KeyPart::Ip | KeyPart::Global => {}
-            KeyPart::User => value.offer(self.identity().map(|who| who.user().as_bytes())),
-            KeyPart::Route => value.offer(self.matches.pattern().map(str::as_bytes)),
+            KeyPart::Global => return values,
+            KeyPart::Ip => {}
+            KeyPart::User => {
+                self.identity().into_iter().for_each(|who| offer(who.user().as_bytes().into()))
+            }
+            KeyPart::Route => {
+                let pattern = self.matches.routes().next().map(|id| self.router.pattern(id));
+                pattern.into_iter().for_each(|pattern| offer(pattern.text.as_bytes().into()));
+            }
             KeyPart::Param(name) => {
-                let readings = self.matches.param(name, source.limit, self.request.path());
-                readings.for_each(|text| value.offer(Some(plain(text))));
+                let readings =
+                    self.router.param(self.matches, name, &source.listed_by, request.path());
+                readings.for_each(|text| offer(into_bytes(spelling::value(text))));
             }
             KeyPart::Header(name) => {
-                self.request.header_lines(name, &mut |line| value.offer(Some(line.trim_ascii())));
+                request.header_lines(name, &mut |line| offer(source.syntax.tidy(line)));
+                // A handler may read either, so the two must agree.
+                if let Some(authority) = request.authority().filter(|_| name == "host") {
+                    offer(source.syntax.tidy(authority.as_bytes()));
+                }
             }
             KeyPart::Query(name) => {
-                let query = self.request.query().unwrap_or_default().as_bytes();
-                for (_, text) in form_urlencoded::parse(query).filter(|(key, _)| key == name) {
-                    value.offer(Some(plain(text)));
-                }
+                let pairs = form_urlencoded::parse(request.query().unwrap_or_default().as_bytes());
+                let texts = pairs.filter(|(key, _)| key == name).map(|(_, text)| text);
+                texts.for_each(|text| offer(into_bytes(spelling::value(text))));
             }
-            KeyPart::Cookie(name) => self.request.header_lines("cookie", &mut |line| {
-                for pair in line.split(|byte| *byte == b';') {
-                    value.offer(cookie(pair, name));
-                }
+            KeyPart::Cookie(name) => request.header_lines("cookie", &mut |line| {
+                line.split(|byte| *byte == b';')
+                    .filter_map(|pair| cookie(pair, name))
+                    .for_each(&mut offer);
             }),
             KeyPart::Custom(_) => {
-                let text = source.closure.as_ref().and_then(|closure| closure(self.request));
-                value.offer(text.map(String::into_bytes));
+                let text = source.closure.as_ref().and_then(|closure| closure(request));
+                text.into_iter().for_each(|text| offer(text.into_bytes().into()));
             }
         }
-        match value.first.as_deref() {
-            _ if value.ambiguous => Err(Reason::AmbiguousKey),
-            None | Some([]) => Ok(false),
-            Some(bytes) if bytes.len() > LONGEST_PART => Err(Reason::KeyTooLong),
-            Some(bytes) => {
-                out.bytes(bytes);
-                Ok(true)
-            }
+        if values.is_empty() {
+            values.push(Cow::Borrowed(&[]));
         }
-    }
-}
-
-/// The one value of a part. With two, the gate and the handler might each read another.
-#[derive(Default)]
-struct Sole<'a> {
-    first: Option<Cow<'a, [u8]>>,
-    ambiguous: bool,
-}
-
-impl<'a> Sole<'a> {
-    fn offer(&mut self, value: Option<impl Into<Cow<'a, [u8]>>>) {
-        match (&self.first, value.map(Into::into)) {
-            (_, None) => {}
-            (None, value) => self.first = value,
-            (Some(first), Some(value)) => self.ambiguous |= *first != value,
-        }
-    }
-}
-
-/// A handler that takes an integer reads `7`, `07` and `+7` alike, so they must be one key.
-fn plain(text: Cow<'_, str>) -> Cow<'_, [u8]> {
-    // In a query, `+` has become a space.
-    let padded = text.starts_with(['0', '+', '-', ' ']);
-    match (text.trim_start().parse::<i128>(), text) {
-        (Ok(number), _) if padded => number.to_string().into_bytes().into(),
-        (_, Cow::Borrowed(text)) => text.as_bytes().into(),
-        (_, Cow::Owned(text)) => text.into_bytes().into(),
+        values
     }
 }
 
@@ -157,4 +215,72 @@ fn cookie<'a>(pair: &'a [u8], name: &str) -> Option<Cow<'a, [u8]>> {
     let (key, value) = (halves.next()?, halves.next()?);
     let value = value.strip_prefix(b"\"").and_then(|v| v.strip_suffix(b"\"")).unwrap_or(value);
     percent_decode(key).eq(name.bytes()).then(|| percent_decode(value).into())
+}
+
+/// A key that a handler gives, respelled as a request with those values would have it.
+pub(crate) struct HandlerKey<'a, K> {
+    pub(crate) key: K,
+    pub(crate) sources: &'a [KeySource],
+    pub(crate) clients: &'a Clients,
+    /// Reads text as an address in any part, to find the bucket of requests that lack that part.
+    pub(crate) as_addresses: bool,
+}
+
+impl<K: Key> Key for HandlerKey<'_, K> {
+    fn write(&self, out: &mut impl KeyWriter) {
+        let mut sources =
+            self.sources.iter().filter(|source| source.part != KeyPart::Global).peekable();
+        if sources.peek().is_some() {
+            let Self { clients, as_addresses, .. } = *self;
+            self.key.write(&mut Respeller { sources, clients, as_addresses, out });
+        }
+    }
+}
+
+struct Respeller<'a, S, W> {
+    /// The parts still to come.
+    sources: S,
+    clients: &'a Clients,
+    as_addresses: bool,
+    out: &'a mut W,
+}
+
+impl<'a, S: Iterator<Item = &'a KeySource>, W: KeyWriter> KeyWriter for Respeller<'_, S, W> {
+    fn bytes(&mut self, bytes: &[u8]) {
+        let (Some(source), Ok(text)) = (self.sources.next(), str::from_utf8(bytes)) else {
+            return self.out.bytes(bytes);
+        };
+        // An IPv6 client is a network, and may be given as one.
+        let network = || text.trim().parse::<ipnet::Ipv6Net>().ok().map(|net| net.addr().into());
+        let address = || forwarding::address(bytes).or_else(network);
+        match &source.part {
+            part if (self.as_addresses || *part == KeyPart::Ip)
+                && let Some(address) = address() =>
+            {
+                self.out.address(self.clients.client(Address::new(address)).into());
+            }
+            KeyPart::Header(_) => self.out.bytes(&source.syntax.tidy(bytes)),
+            KeyPart::Param(_) | KeyPart::Query(_) => {
+                self.out.bytes(spelling::value(text.into()).as_bytes())
+            }
+            KeyPart::Route if let Ok(pattern) = text.parse::<Pattern>() => {
+                self.out.bytes(pattern.text.as_bytes())
+            }
+            _ => self.out.bytes(bytes),
+        }
+    }
+
+    /// A request's numbers are text.
+    fn integer(&mut self, integer: i128) {
+        self.bytes(itoa::Buffer::new().format(integer).as_bytes());
+    }
+
+    fn address(&mut self, address: IpAddr) {
+        match self.sources.next().map(|source| source.syntax) {
+            Some(HeaderSyntax::Addresses(_)) if !self.as_addresses => {
+                self.out.bytes(address.to_string().as_bytes())
+            }
+            _ => self.out.address(self.clients.client(Address::new(address)).into()),
+        }
+    }
 }

@@ -1,8 +1,16 @@
-//! Who a request is from, and so which bucket it is charged to.
+//! What the gate sees of a request, who it is from, and so which buckets it is charged to.
 
 mod address;
 mod forwarding;
+mod head;
+mod hints;
 mod keys;
+mod request;
+mod spelling;
 
-pub(super) use self::address::{Address, Clients, Networks};
-pub(super) use self::keys::{Caller, KeyFn, Source};
+pub(super) use self::address::{Clients, Networks};
+pub use self::head::RequestHead;
+pub(super) use self::hints::{GateHints, LimitHints, Once, built_in_worker};
+pub(super) use self::keys::{Caller, HandlerKey, KeyFn, KeySource, RequestKey};
+pub use self::request::{Identity, Peer, RequestView};
+pub(super) use self::spelling::{host, value};

@@ -7,29 +7,13 @@ use percent_encoding::percent_decode_str;
 
 use crate::values::error::{ConfigError, require};
 
-pub(super) const MOST_SEGMENTS: usize = 32;
+pub(super) const MAX_SEGMENTS: usize = 32;
 /// Each may match an empty segment, which doubles the ways in which a path can match.
-const MOST_PARAMS: usize = 8;
+const MAX_PARAMS: usize = 8;
+#[rustfmt::skip]
 const METHODS: [&str; 19] = [
-    "GET",
-    "HEAD",
-    "POST",
-    "PUT",
-    "PATCH",
-    "DELETE",
-    "OPTIONS",
-    "CONNECT",
-    "TRACE",
-    "QUERY",
-    "PROPFIND",
-    "PROPPATCH",
-    "MKCOL",
-    "COPY",
-    "MOVE",
-    "LOCK",
-    "UNLOCK",
-    "REPORT",
-    "PURGE",
+    "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE", "QUERY",
+    "PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "PURGE",
 ];
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -57,7 +41,7 @@ pub(super) enum Tail {
 }
 
 /// One segment as a handler sees it. Bytes that are not UTF-8 all reach it as one character.
-pub(super) fn decode(segment: &str) -> Cow<'_, str> {
+pub(crate) fn decode(segment: &str) -> Cow<'_, str> {
     if segment.contains('%') {
         percent_decode_str(segment).decode_utf8_lossy()
     } else {
@@ -104,7 +88,7 @@ impl FromStr for Pattern {
 impl Pattern {
     fn push(&mut self, written: &str) -> Result<(), ConfigError> {
         require(!self.has_rest(), "", "`{*name}` must be the last segment")?;
-        require(self.segments.len() < MOST_SEGMENTS, "", "has more than 32 segments")?;
+        require(self.segments.len() < MAX_SEGMENTS, "", "has more than 32 segments")?;
         let unclear = || {
             let fix = "a segment is plain text, `{name}` for any one, or `{*name}` for the rest";
             ConfigError::new("", format_args!("cannot match `{written}`; {fix}"))
@@ -126,7 +110,7 @@ impl Pattern {
             self.tail = Tail::Rest(Some(name.to_owned()));
         } else {
             let params = self.segments.iter().filter(|s| matches!(s, Segment::Param(_))).count();
-            require(params < MOST_PARAMS, "", "has more than 8 parameters")?;
+            require(params < MAX_PARAMS, "", "has more than 8 parameters")?;
             self.segments.push(Segment::Param(name.to_owned()));
         }
         Ok(())
@@ -143,12 +127,24 @@ impl Pattern {
         self.segments.iter().position(is_it).or(is_rest.then_some(self.segments.len()))
     }
 
-    #[inline]
-    pub(super) fn allows(&self, method: &str) -> bool {
-        self.method.is_none_or(|own| {
-            own.eq_ignore_ascii_case(method)
-                || (own == "GET" && method.eq_ignore_ascii_case("HEAD"))
-        })
+    /// Ranks patterns of one path, from the most specific method. GET also covers HEAD and CONNECT.
+    pub(super) fn method_breadth(&self) -> u8 {
+        match self.method {
+            Some("GET") => 1,
+            Some(_) => 0,
+            None => 2,
+        }
+    }
+
+    /// Whether every method that `other` takes, this takes too.
+    pub(crate) fn covers_method(&self, other: &Self) -> bool {
+        matches!((self.method, other.method), (None, _) | (Some("GET"), Some("HEAD" | "CONNECT")))
+            || self.method == other.method
+    }
+
+    /// Whether some method is taken by both.
+    pub(crate) fn shares_method(&self, other: &Self) -> bool {
+        self.covers_method(other) || other.covers_method(self)
     }
 
     /// Whether `path` is spelled just as the pattern is, so that no router or proxy could take it
@@ -174,22 +170,13 @@ impl Pattern {
     }
 
     /// Whether every path that matches `other` matches this.
-    pub(super) fn covers(&self, other: &Self) -> bool {
+    pub(crate) fn covers(&self, other: &Self) -> bool {
         let long_enough = if self.has_rest() {
             self.segments.len() <= other.segments.len()
         } else {
             self.segments.len() == other.segments.len() && !other.has_rest()
         };
         long_enough && self.segments.iter().zip(&other.segments).all(|(a, b)| a.covers(b))
-    }
-
-    /// Whether some path matches both.
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        let reaches = |a: &Self, b: &Self| a.has_rest() || a.segments.len() >= b.segments.len();
-        let mut pairs = self.segments.iter().zip(&other.segments);
-        reaches(self, other)
-            && reaches(other, self)
-            && pairs.all(|(a, b)| a.covers(b) || b.covers(a))
     }
 }
 

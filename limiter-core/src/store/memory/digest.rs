@@ -9,7 +9,7 @@ use crate::values::key::{Key, KeyWriter};
 /// A key's hash under a secret of this process, so that strangers cannot aim for a collision.
 /// Among a million live keys, the odds that any two share a bucket are 1 in 37 million.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Digest(pub(super) u64);
+pub(crate) struct Digest(pub(crate) u64);
 
 /// Makes digests. Every copy in a process gives the same ones.
 #[derive(Debug, Clone)]
@@ -23,29 +23,19 @@ impl Digester {
 
     #[inline]
     pub(crate) fn digest(&self, key: impl Key) -> Digest {
-        let mut writer = self.writer();
+        let mut writer = DigestWriter(self.0.build_hasher());
         key.write(&mut writer);
-        writer.finish()
-    }
-
-    #[inline]
-    pub(crate) fn writer(&self) -> DigestWriter {
-        DigestWriter(self.0.build_hasher())
+        Digest(writer.0.finish())
     }
 }
 
-pub(crate) struct DigestWriter(ahash::AHasher);
+struct DigestWriter(ahash::AHasher);
 
 impl DigestWriter {
     // `write` starts with the length, which is never this large.
     const IPV4: u64 = 1 << 60;
     const IPV6: u64 = 2 << 60;
     const INTEGER: u64 = 3 << 60;
-
-    #[inline]
-    pub(crate) fn finish(&self) -> Digest {
-        Digest(self.0.finish())
-    }
 }
 
 impl KeyWriter for DigestWriter {

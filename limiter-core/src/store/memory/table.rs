@@ -1,4 +1,4 @@
-//! The buckets of one limit: where they are, how many there may be, and when they go.
+//! The keys of one limit: where they are, how many there may be, and when they are dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,92 +8,84 @@ use std::time::Duration;
 use parking_lot::RwLock;
 use spin::mutex::SpinMutexGuard;
 
-use super::shard::{LockedShard, Packed, Shard};
-use super::{Digest, QuotaId, Tier};
-use crate::algorithms::bucket::Bucket;
+use super::digest::Digest;
+use super::lock::YieldingLock;
+use super::shard::{Shard, State};
 use crate::metrics::{self, Counter, Gauge, Labels};
 use crate::values::error::{ConfigError, require};
-use crate::values::quota::Quota;
 use crate::values::time::Moment;
 
 pub(crate) const DEFAULT_MAX_KEYS: u64 = 1_000_000;
-const MOST_KEYS: u64 = 1_000_000_000;
 const KEYS_PER_SHARD: usize = 4_096;
+const MIN_SHARDS: usize = 16;
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
-/// Shards that a newcomer looks through for room before it takes an overflow bucket.
-const SHARDS_SEARCHED: usize = 16;
+
+/// Dropping a key forgives what it has spent, so one that has spent more than this is never dropped.
+const MAX_SPENT_TO_EVICT: f32 = 0.5;
+/// An eviction compares at least this many keys, if the table has them.
+const EVICTION_SAMPLE: usize = 1_024;
+/// An eviction drops one in this many of the keys that it compares, which spreads its cost.
+const EVICT_ONE_IN: usize = 32;
+/// The pause after an eviction that found nothing to drop, for each key that it read. It is about
+/// twenty times what the reading took.
+const PAUSE_PER_KEY: Duration = Duration::from_nanos(100);
 
 pub(crate) fn require_max_keys(max_keys: u64) -> Result<(), ConfigError> {
-    require((1..=MOST_KEYS).contains(&max_keys), "max_keys", "must be from 1 to 1,000,000,000")
+    require((1..=1_000_000_000).contains(&max_keys), "max_keys", "must be from 1 to 1,000,000,000")
 }
 
-/// All buckets of one limit.
-pub(crate) struct Table {
-    shards: Box<[LockedShard]>,
-    /// Indexed by [`QuotaId`]; only ever grows.
-    tiers: RwLock<Vec<Tier>>,
+/// A state for each key of one limit.
+pub(crate) struct Table<S: State> {
+    shards: Box<[YieldingLock<Shard<S>>]>,
+    pub(super) context: RwLock<S::Context>,
     max_keys: AtomicUsize,
-    counters: Box<Counters>,
+    counts: Box<Counts>,
     /// `None` for a limiter without a name.
-    instruments: Option<Instruments>,
+    metrics: Option<Box<TableMetrics>>,
 }
 
-struct Instruments {
+struct TableMetrics {
     limit: Arc<str>,
     keys: Gauge,
+    evicted: Counter,
     overflowed: Counter,
 }
 
-/// Apart from the table, so that writing them does not slow readers of its other fields.
+/// Kept apart from the table, so that writing them does not slow readers of its other fields.
 #[derive(Default)]
 #[repr(align(64))]
-struct Counters {
+struct Counts {
     keys: AtomicUsize,
+    evicted: AtomicU64,
     overflowed: AtomicU64,
-    /// The next shard to sweep on behalf of shards that get no traffic.
+    /// The next shard to visit on behalf of shards that get no traffic.
     cursor: AtomicUsize,
-    /// A search for room found none; until this moment, newcomers do not search again.
-    packed_until: AtomicU64,
+    /// The moment before which no eviction is tried, because the last one found nothing to drop.
+    evict_from: AtomicU64,
 }
 
-impl Table {
-    pub(crate) fn new(name: Option<&Arc<str>>, quota: Quota, max_keys: u64) -> (Self, Tier) {
+impl<S: State> Table<S> {
+    /// `named` is the limit's name and the labels of its metrics.
+    pub(super) fn new(
+        named: Option<(&Arc<str>, &Labels)>,
+        max_keys: u64,
+        context: S::Context,
+    ) -> Self {
         let max_keys = usize::try_from(max_keys).unwrap_or(usize::MAX);
-        let shards = (max_keys / KEYS_PER_SHARD).clamp(SHARDS_SEARCHED, 1 << 16);
-        let tier = Tier { quota, id: QuotaId(0) };
-        let table = Self {
-            shards: (0..shards.next_power_of_two()).map(|_| LockedShard::default()).collect(),
-            tiers: RwLock::new(vec![tier]),
+        let shards = (max_keys / KEYS_PER_SHARD).clamp(MIN_SHARDS, 1 << 16).next_power_of_two();
+        Self {
+            shards: (0..shards).map(|_| YieldingLock::default()).collect(),
+            context: RwLock::new(context),
             max_keys: max_keys.into(),
-            counters: Box::default(),
-            instruments: name.map(|name| Instruments {
-                limit: name.clone(),
-                keys: metrics::KEYS.with(&Labels::NONE.and("limit", name.clone())),
-                overflowed: metrics::OVERFLOW.with(&Labels::NONE.and("limit", name.clone())),
+            counts: Box::default(),
+            metrics: named.map(|(name, labels)| {
+                Box::new(TableMetrics {
+                    limit: name.clone(),
+                    keys: metrics::KEYS.with(labels),
+                    evicted: metrics::EVICTED.with(labels),
+                    overflowed: metrics::OVERFLOW.with(labels),
+                })
             }),
-        };
-        (table, tier)
-    }
-
-    /// Gives `quota` a number in this table, if it has none.
-    pub(crate) fn tier(&self, quota: Quota) -> Result<Tier, ConfigError> {
-        let mut tiers = self.tiers.write();
-        if let Some(known) = tiers.iter().find(|tier| tier.quota == quota) {
-            return Ok(*known);
-        }
-        let spent = |_| ConfigError::new("rate", "this limit has had 65,536 quotas; rename it");
-        let tier = Tier { quota, id: QuotaId(tiers.len().try_into().map_err(spent)?) };
-        tiers.push(tier);
-        Ok(tier)
-    }
-
-    /// Moves every bucket that is under the first quota of a pair to the second, as of `now`. Left
-    /// until its next request, a bucket would go on refilling at the old rate.
-    pub(crate) fn restate(&self, moves: &[(Tier, Tier)], now: Moment) {
-        for shard in self.shards.iter().filter(|_| !moves.is_empty()) {
-            let mut shard = shard.lock();
-            shard.now = shard.now.max(now);
-            shard.restate(moves, &self.tiers.read());
         }
     }
 
@@ -101,107 +93,158 @@ impl Table {
         self.max_keys.store(usize::try_from(max_keys).unwrap_or(usize::MAX), Relaxed);
     }
 
-    #[cfg(feature = "redis")]
-    pub(super) fn has_room(&self) -> bool {
-        self.keys() < self.max_keys.load(Relaxed)
-    }
-
     pub(crate) fn keys(&self) -> usize {
-        self.counters.keys.load(Relaxed)
+        self.counts.keys.load(Relaxed)
     }
 
-    /// Charges that went to an overflow bucket.
+    /// The charges that went to an overflow state.
     pub(crate) fn overflowed(&self) -> u64 {
-        self.counters.overflowed.load(Relaxed)
+        self.counts.overflowed.load(Relaxed)
     }
 
     /// The hash table uses a digest's lowest and highest bits, so the middle picks the shard.
     #[inline]
-    pub(super) fn shard(&self, digest: Digest) -> &LockedShard {
+    pub(super) fn shard(&self, digest: Digest) -> &YieldingLock<Shard<S>> {
         &self.shards[(digest.0 >> 32) as usize & (self.shards.len() - 1)]
     }
 
-    /// A key with no bucket of its own starts from its overflow bucket, so leaving that grants no
-    /// second burst.
-    #[inline(never)]
-    pub(super) fn load(&self, shard: &mut Shard, digest: Digest, tier: &Tier) -> Packed {
-        if self.sweep_if_due(shard) {
-            self.sweep_next(shard.now);
-        }
-        match shard.find(digest).copied().or_else(|| shard.overflow(digest)) {
-            None => Packed::new(Bucket::default(), tier),
-            Some(state) if state.is_plainly(tier) => state,
-            Some(state) => state.restated(tier, &self.tiers.read(), shard.now),
+    /// Locks the shard of `digest`, and brings its time up to `now`.
+    #[inline]
+    pub(super) fn lock(&self, digest: Digest, now: Moment) -> SpinMutexGuard<'_, Shard<S>> {
+        let mut shard = self.shard(digest).lock();
+        shard.now = shard.now.max(now);
+        shard
+    }
+
+    /// Calls `visit` with each shard in turn, locked and brought up to `now`.
+    pub(super) fn for_each_shard(&self, now: Moment, mut visit: impl FnMut(&mut Shard<S>)) {
+        for shard in &self.shards {
+            let mut shard = shard.lock();
+            shard.now = shard.now.max(now);
+            visit(&mut shard);
         }
     }
 
-    #[inline(never)]
-    pub(super) fn save(
-        &self,
-        mut shard: SpinMutexGuard<'_, Shard>,
-        digest: Digest,
-        state: Packed,
-        changed: bool,
-    ) {
-        let now = shard.now;
-        match shard.find(digest) {
-            Some(own) => *own = state,
-            None if !changed => {}
-            None if self.claim_room() || self.make_room(now) => shard.insert(digest, state),
-            None => {
-                shard.set_overflow(digest, state);
-                drop(shard);
-                self.instruments.iter().for_each(|own| own.overflowed.increment(1));
-                if self.counters.overflowed.fetch_add(1, Relaxed) == 0 {
-                    tracing::warn!(
-                        limit = self.instruments.as_ref().map(|own| &*own.limit),
-                        max_keys = self.max_keys.load(Relaxed),
-                        "a limit is at max_keys, so new keys share overflow buckets; \
-                         raise max_keys if this is ordinary traffic"
-                    );
-                }
-            }
+    /// Sweeps if that is due, and returns the key's state. A key with none of its own starts from
+    /// its overflow state, so leaving that grants no second burst.
+    pub(super) fn load(&self, shard: &mut Shard<S>, digest: Digest) -> Option<S> {
+        if self.sweep_if_due(shard)
+            && let Some(mut other) = self.next_shard(shard.now)
+        {
+            self.sweep_if_due(&mut other);
         }
+        shard.find(digest).copied().or_else(|| shard.overflow(digest))
     }
 
-    fn claim_room(&self) -> bool {
+    /// Gives a new key a state of its own. False if there is no room, and none can be made.
+    pub(super) fn insert(&self, shard: &mut Shard<S>, digest: Digest, state: S) -> bool {
         let max_keys = self.max_keys.load(Relaxed);
         let one_more = |keys| (keys < max_keys).then_some(keys + 1);
-        self.counters.keys.fetch_update(Relaxed, Relaxed, one_more).is_ok()
+        let has_room =
+            self.counts.keys.fetch_update(Relaxed, Relaxed, one_more).is_ok() || self.evict(shard);
+        if has_room {
+            shard.insert(digest, state);
+            self.metrics.iter().for_each(|metrics| metrics.keys.set(self.keys() as f64));
+        }
+        has_room
     }
 
-    fn make_room(&self, now: Moment) -> bool {
-        if now.0 < self.counters.packed_until.load(Relaxed) {
+    /// Stores the state of a key that [`Self::insert`] had no room for.
+    pub(super) fn overflow(&self, shard: &mut Shard<S>, digest: Digest, state: S) {
+        shard.set_overflow(digest, state);
+        self.metrics.iter().for_each(|metrics| metrics.overflowed.increment(1));
+        if self.counts.overflowed.fetch_add(1, Relaxed) == 0 {
+            self.warn_full("new keys share overflow buckets");
+        }
+    }
+
+    /// Drops the keys that have spent least, from `own` and some other shards. The room of one of
+    /// them goes to the caller.
+    #[cold]
+    fn evict(&self, own: &mut Shard<S>) -> bool {
+        let now = own.now;
+        if now.0 < self.counts.evict_from.load(Relaxed) {
             return false;
         }
-        let found = (0..SHARDS_SEARCHED).any(|_| self.sweep_next(now) && self.claim_room());
-        if !found {
-            self.counters.packed_until.store((now + Duration::from_millis(1)).0, Relaxed);
+        let context = self.context.read();
+        let candidates_of = |shard: &Shard<S>| -> Vec<f32> {
+            let spent = shard.keys.iter().map(|(_, state)| state.spent(&context, shard.now));
+            spent.filter(|spent| *spent <= MAX_SPENT_TO_EVICT).collect()
+        };
+        let (mut candidates, mut seen, mut others) = (candidates_of(own), own.keys.len(), vec![]);
+        for _ in 0..self.shards.len() {
+            let wanted = if candidates.is_empty() { 64 * EVICTION_SAMPLE } else { EVICTION_SAMPLE };
+            if seen < wanted
+                && let Some(other) = self.next_shard(now)
+            {
+                candidates.extend(candidates_of(&other));
+                seen += other.keys.len();
+                others.push(other);
+            }
         }
-        found
+        if candidates.is_empty() {
+            self.counts.evict_from.store((now + PAUSE_PER_KEY * seen as u32).0, Relaxed);
+            return false;
+        }
+        let count = (seen / EVICT_ONE_IN).clamp(1, candidates.len());
+        let (below, &mut threshold, _) =
+            candidates.select_nth_unstable_by(count - 1, f32::total_cmp);
+        let mut ties = count - below.iter().filter(|spent| **spent < threshold).count();
+        for shard in others.iter_mut().map(|other| &mut **other).chain([own]) {
+            shard.keys.retain(|(_, state)| {
+                let spent = state.spent(&context, shard.now);
+                let is_tie = spent == threshold && ties > 0;
+                ties -= usize::from(is_tie);
+                !(spent < threshold || is_tie)
+            });
+        }
+        self.counts.keys.fetch_sub(count - 1, Relaxed);
+        self.metrics.iter().for_each(|metrics| metrics.evicted.increment(count as u64));
+        if self.counts.evicted.fetch_add(count as u64, Relaxed) == 0 {
+            self.warn_full("the keys that have spent least are dropped");
+        }
+        true
     }
 
-    /// Never waits for a lock, as the caller holds one.
-    pub(super) fn sweep_next(&self, now: Moment) -> bool {
-        let next = self.counters.cursor.fetch_add(1, Relaxed) % self.shards.len();
-        self.shards[next].try_lock().is_some_and(|mut shard| {
-            shard.now = shard.now.max(now);
-            self.sweep_if_due(&mut shard)
-        })
+    fn warn_full(&self, effect: &str) {
+        tracing::warn!(
+            limit = self.metrics.as_ref().map(|metrics| &*metrics.limit),
+            max_keys = self.max_keys.load(Relaxed),
+            "a limit is at max_keys, so {effect}; raise max_keys if this is ordinary traffic"
+        );
     }
 
-    fn sweep_if_due(&self, shard: &mut Shard) -> bool {
+    /// The next shard in turn, unless it is locked: the caller holds a lock, and so must not wait.
+    fn next_shard(&self, now: Moment) -> Option<SpinMutexGuard<'_, Shard<S>>> {
+        let next = self.counts.cursor.fetch_add(1, Relaxed) % self.shards.len();
+        let mut shard = self.shards[next].try_lock()?;
+        shard.now = shard.now.max(now);
+        Some(shard)
+    }
+
+    fn sweep_if_due(&self, shard: &mut Shard<S>) -> bool {
         let due = shard.now >= shard.next_sweep;
         if due {
             shard.next_sweep = shard.now + SWEEP_EVERY;
-            self.counters.keys.fetch_sub(shard.sweep(&self.tiers.read()), Relaxed);
-            self.instruments.iter().for_each(|own| own.keys.set(self.keys() as f64));
+            self.counts.keys.fetch_sub(shard.sweep(&self.context.read()), Relaxed);
+            if let Some(metrics) = &self.metrics {
+                metrics.keys.set(self.keys() as f64);
+                metrics.evicted.announce();
+                metrics.overflowed.announce();
+            }
         }
         due
     }
 }
 
-impl std::fmt::Debug for Table {
+impl<S: State> Drop for Table<S> {
+    fn drop(&mut self) {
+        // A series cannot be removed, and must not go on counting keys that are gone.
+        self.metrics.iter().filter(|_| self.keys() > 0).for_each(|metrics| metrics.keys.set(0.0));
+    }
+}
+
+impl<S: State> std::fmt::Debug for Table<S> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Table").field("keys", &self.keys()).finish_non_exhaustive()
     }

@@ -8,8 +8,7 @@ use smallvec::SmallVec;
 
 use super::error::StoreError;
 use super::key::StoredKey;
-use crate::algorithms::bucket::{Correction, Demand};
-use crate::store::memory::Reading;
+use crate::algorithms::bucket::{Correction, Demand, Reading};
 use crate::values::quota::{Quota, Ticks};
 
 pub(super) const SOURCE: &str = include_str!("buckets.lua");

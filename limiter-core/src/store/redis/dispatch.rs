@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use redis::{FromRedisValue, from_redis_value};
 
+use super::Redis;
 use super::batch::{Readings, Steps};
 use super::error::{StoreError, StoreErrorKind};
 use super::job::{Answer, Output, Redirect, Route, Work};
 use super::key::Slot;
 use super::node::Node;
 use super::script::ScriptCall;
-use super::{Redis, Step};
 
 /// How long to wait for a slot that is moving.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -79,11 +79,6 @@ impl Redis {
             let Some((redis, began)) = retry else { return Err(moving()) };
             Box::pin(redis.by_deadline(began, redis.follow(work, slot, detour))).await
         }
-    }
-
-    /// Runs `step` with nobody waiting for it.
-    pub(crate) fn run_detached(&self, step: Step) {
-        self.runtime().spawn(self.run([step].into()));
     }
 
     /// Holds a request's second and later calls to the `timeout` that it `began` with.

@@ -108,7 +108,6 @@ impl Redis {
 
     /// A handle with other settings that is the same replica. It keeps the fleets' sizes unless the
     /// prefix changes, and the outage of any server that both use.
-    #[allow(dead_code, reason = "for reloads")]
     pub(crate) fn reconfigured(&self, config: StoreConfig) -> Result<Self, ConfigError> {
         let store = shared_store(config.resolve()?, Some(&self.0.store))?;
         let same_fleets = config.prefix == self.0.config.prefix;

@@ -10,8 +10,8 @@ use redis::{Commands, Connection};
 
 use super::batch::{Batch, Op, Readings, Rule, SOURCE, Step};
 use super::key::{EncodedKey, StoredKey};
+use crate::algorithms::bucket::Reading;
 use crate::algorithms::bucket::{Bucket, Carried, Correction, Demand, carry_over};
-use crate::store::memory::Reading;
 use crate::values::quota::{Quota, Ticks};
 
 /// Reads the time from the key `now` and expires keys by it, a millisecond early as Redis may.
@@ -232,7 +232,7 @@ impl Model {
                     bucket.correct(correction, now);
                     // A `Bucket` knows no quota; the script caps debt, in whole microseconds.
                     let quota = &self.quotas[key];
-                    let most = quota.most_backlog() - quota.most_backlog() % ticks(quota, 1);
+                    let most = quota.max_backlog() - quota.max_backlog() % ticks(quota, 1);
                     bucket.full_at = bucket.full_at.min(now + most);
                 }
                 Op::Take(Demand { amount, .. }) => {
@@ -372,7 +372,7 @@ fn no_value_of_the_right_size_fails_the_script() {
         let mut value = [&START.to_le_bytes()[..7], &whole.to_le_bytes()[..7]].concat();
         value.extend([fraction].into_iter().chain(rest).flat_map(f64::to_le_bytes));
         let () = store.connection.set(key(0).as_bytes(), value).unwrap();
-        prop_assert!(store.apply(take(quota, 1)) <= quota.most_backlog());
+        prop_assert!(store.apply(take(quota, 1)) <= quota.max_backlog());
         prop_assert!(store.expiry(0).is_some());
     });
 }

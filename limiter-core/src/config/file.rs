@@ -1,0 +1,226 @@
+//! The TOML form of the configuration.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use super::client::{ClientConfig, QuotaHeaders};
+use super::limit::{Limit, Plan, Size};
+use super::model::{Config, Origin, Settings};
+use super::reader::{Document, Item, Result, Table};
+use super::route::{Audience, Route, Stale};
+use super::store;
+use crate::algorithms::breaker::BreakerConfig;
+use crate::algorithms::slots::{Concurrency, Priority};
+use crate::backend::BackendConfig;
+use crate::values::error::{ConfigError, require};
+use crate::values::quota::Algorithm;
+use crate::values::reply::Reply;
+
+const MAX_BYTES: usize = 4 << 20;
+
+impl Config {
+    /// Reads a TOML file.
+    ///
+    /// # Errors
+    ///
+    /// If it cannot be read, is over 4 MiB, or has an unknown key or a value of the wrong kind.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        Self::from_text_of(path.as_ref(), &Self::read(path.as_ref())?)
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<String> {
+        let text = File::open(path).and_then(|f| io::read_to_string(f.take(MAX_BYTES as u64 + 1)));
+        text.map_err(|error| {
+            ConfigError::new("", format_args!("cannot read: {error}")).in_file(Some(path))
+        })
+    }
+
+    pub(crate) fn from_text_of(path: &Path, text: &str) -> Result<Self> {
+        let mut config = Self::from_toml(text).map_err(|error| error.in_file(Some(path)))?;
+        config.origin.file = Some(path.to_owned());
+        Ok(config)
+    }
+
+    /// Fails for a watched file that is empty, or has lost the routes that it `had_routes` before: it
+    /// may have been cut short, even if routes from code would make it valid.
+    pub(crate) fn require_content(self, had_routes: bool) -> Result<Self> {
+        let none = r#"there are none, so nothing would be limited; add one, such as [routes."*"]"#;
+        let checked = require(!had_routes || !self.file.routes.is_empty(), "routes", none)
+            .and_then(|()| require(!self.origin.lines.is_empty(), "", "the file is empty"));
+        checked.map_err(|error| self.locate(error)).map(|()| self)
+    }
+
+    /// Reads the text of a TOML file.
+    ///
+    /// # Errors
+    ///
+    /// If it is over 4 MiB, or has an unknown key or a value of the wrong kind.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        require(text.len() <= MAX_BYTES, "", "the file must be at most 4 MiB")?;
+        let document = Document::parse(text)?;
+        let file = settings(&document.root())?;
+        let origin = Origin { file: None, text: Some(text.into()), lines: document.into_lines() };
+        Ok(Self { file, code: Settings::default(), origin })
+    }
+}
+
+fn settings(item: &Item<'_>) -> Result<Settings> {
+    let table = item.table(&["store", "client", "responses", "limits", "backends", "routes"])?;
+    let mut config = Settings::default();
+    table.set("store", &mut config.store, store::store)?;
+    table.set("client", &mut config.client, client)?;
+    table.get("responses", |item| responses(item, &mut config))?;
+    table.set("limits", &mut config.limits, |item| item.named(limit))?;
+    table.set("backends", &mut config.backends, |item| item.named(backend))?;
+    table.set("routes", &mut config.routes, |item| item.named(route))?;
+    Ok(config)
+}
+
+fn client(item: &Item<'_>) -> Result<ClientConfig> {
+    let table = item.table(&["trusted_proxies", "header", "ipv6_prefix", "credential_headers"])?;
+    let mut client = ClientConfig::new();
+    table.set("trusted_proxies", &mut client.trusted_proxies, Item::texts)?;
+    table.set("header", &mut client.header, Item::text)?;
+    table.set("ipv6_prefix", &mut client.ipv6_prefix, Item::count)?;
+    table.set("credential_headers", &mut client.credential_headers, Item::texts)?;
+    Ok(client)
+}
+
+fn responses(item: &Item<'_>, config: &mut Settings) -> Result<()> {
+    const FAMILIES: [(&str, QuotaHeaders); 2] =
+        [("x-ratelimit", QuotaHeaders::XRateLimit), ("ietf-draft-12", QuotaHeaders::IetfDraft12)];
+    let table = item.table(&["headers", "stale_max_bytes"])?;
+    table.set("stale_max_bytes", &mut config.stale_max_bytes, Item::count)?;
+    table.set("headers", &mut config.headers, |item| item.list(|item| item.choice(&FAMILIES)))
+}
+
+fn limit(item: &Item<'_>) -> Result<Limit> {
+    let table = item.table(&[
+        "algorithm",
+        "rate",
+        "burst",
+        "queue",
+        "max_wait",
+        "key",
+        "max_keys",
+        "store",
+        "except",
+        "on_outage",
+        "plans",
+        "shadow",
+        "metered",
+        "charge_on",
+    ])?;
+    let mut limit = Limit { size: size(&table)?, ..Limit::token_bucket("") };
+    let algorithms =
+        [("token_bucket", Algorithm::TokenBucket), ("leaky_bucket", Algorithm::LeakyBucket)];
+    table.set("algorithm", &mut limit.algorithm, |item| item.choice(&algorithms))?;
+    let key_part = |item: &Item<'_>| item.text()?.parse().map_err(|error| item.place(error));
+    table.set("key", &mut limit.key, |item| item.list(key_part))?;
+    table.set("max_keys", &mut limit.max_keys, Item::count)?;
+    table.set("store", &mut limit.in_memory, |item| item.choice(&[("memory", true)]))?;
+    table.set("except", &mut limit.except, Item::texts)?;
+    table.set("on_outage", &mut limit.on_outage, store::on_outage)?;
+    table.set("plans", &mut limit.plans, |item| item.named(plan))?;
+    table.set("shadow", &mut limit.shadow, Item::flag)?;
+    table.set("metered", &mut limit.metered, Item::flag)?;
+    table.set("charge_on", &mut limit.charge_on, |item| item.list(Item::count))?;
+    Ok(limit)
+}
+
+fn plan(item: &Item<'_>) -> Result<Plan> {
+    if item.is_table() {
+        return Ok(Plan(Some(size(&item.table(&["rate", "burst", "queue", "max_wait"])?)?)));
+    }
+    match item.scalar()? {
+        rate if rate.starts_with(|c: char| c.is_ascii_digit()) => Ok(Plan::rate(rate)),
+        _ => item.choice(&[("unlimited", ())]).map(|()| Plan::unlimited()),
+    }
+}
+
+fn size(table: &Table<'_>) -> Result<Size> {
+    Ok(Size {
+        rate: table.require("rate", Item::scalar)?,
+        burst: table.get("burst", Item::count)?,
+        queue: table.get("queue", Item::count)?,
+        max_wait: table.get("max_wait", Item::duration)?,
+    })
+}
+
+fn backend(item: &Item<'_>) -> Result<BackendConfig> {
+    let table = item.table(&["timeout", "concurrency", "max_hold", "breaker"])?;
+    let mut backend = BackendConfig::new();
+    table.set("timeout", &mut backend.timeout, Item::duration)?;
+    table.set("breaker", &mut backend.breaker, breaker)?;
+    table.set("concurrency", &mut backend.concurrency, concurrency)?;
+    table.set("max_hold", &mut backend.max_hold, Item::duration)?;
+    Ok(backend)
+}
+
+fn concurrency(item: &Item<'_>) -> Result<Concurrency> {
+    let fixed = item.count().map(|slots| Concurrency::Fixed(slots.try_into().unwrap_or(u32::MAX)));
+    let concurrency = fixed.or_else(|_| item.choice(&[("auto", Concurrency::Auto)]));
+    concurrency.map_err(|_| item.error(r#"expected a whole number above zero, or "auto""#))
+}
+
+fn breaker(item: &Item<'_>) -> Result<Option<BreakerConfig>> {
+    let mut breaker = BreakerConfig::new();
+    if !item.is_table() {
+        return Ok(item.flag()?.then_some(breaker));
+    }
+    let table =
+        item.table(&["failure_ratio", "min_calls", "window", "open_for", "probes", "slow_call"])?;
+    table.set("failure_ratio", &mut breaker.failure_ratio, Item::ratio)?;
+    table.set("min_calls", &mut breaker.min_calls, Item::count)?;
+    table.set("window", &mut breaker.window, Item::duration)?;
+    table.set("open_for", &mut breaker.open_for, Item::duration)?;
+    table.set("probes", &mut breaker.probes, Item::count)?;
+    table.set("slow_call", &mut breaker.slow_call, Item::duration)?;
+    Ok(Some(breaker))
+}
+
+fn route(item: &Item<'_>) -> Result<Route> {
+    let table = item.table(&[
+        "limits", "backend", "fallback", "stale", "priority", "degraded", "expose", "exempt",
+    ])?;
+    let mut route = Route::new();
+    table.set("limits", &mut route.limits, |item| item.list(charge))?;
+    table.set("backend", &mut route.backend, Item::text)?;
+    table.set("fallback", &mut route.fallback, fallback)?;
+    table.set("exempt", &mut route.exempt, Item::flag)?;
+    table.set("stale", &mut route.stale, stale)?;
+    let priorities =
+        [("low", Priority::Low), ("normal", Priority::Normal), ("high", Priority::High)];
+    table.set("priority", &mut route.priority, |item| item.choice(&priorities))?;
+    table.set("degraded", &mut route.degraded, Item::flag)?;
+    table.set("expose", &mut route.expose, Item::flag)?;
+    Ok(route)
+}
+
+fn stale(item: &Item<'_>) -> Result<Stale> {
+    let table = item.table(&["max_age", "audience"])?;
+    let audiences = [("public", Audience::Public), ("user", Audience::User)];
+    let audience = table.get("audience", |item| item.choice(&audiences))?.ok_or_else(|| {
+        let fix = r#"is required, as a copy skips the handler's checks; set "public" or "user""#;
+        item.place(ConfigError::new("audience", fix))
+    })?;
+    Ok(Stale { max_age: table.require("max_age", Item::duration)?, audience })
+}
+
+fn charge(item: &Item<'_>) -> Result<(String, u64)> {
+    if !item.is_table() {
+        return Ok((item.text()?, 1));
+    }
+    let table = item.table(&["name", "cost"])?;
+    Ok((table.require("name", Item::text)?, table.get("cost", Item::count)?.unwrap_or(1)))
+}
+
+fn fallback(item: &Item<'_>) -> Result<Reply> {
+    let table = item.table(&["status", "content_type", "body"])?;
+    let status = table.get("status", Item::count)?.map_or(200, |n| n.try_into().unwrap_or(0));
+    let content_type = table.get("content_type", Item::text)?;
+    let body = table.get("body", Item::verbatim)?.unwrap_or_default().to_owned();
+    let content_type = content_type.unwrap_or_else(|| "text/plain; charset=utf-8".to_owned());
+    Ok(Reply::new(status).with_body(content_type, body))
+}

@@ -1,0 +1,251 @@
+//! A `[limits.NAME]` table.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use crate::store::memory::DEFAULT_MAX_KEYS;
+use crate::store::redis::OnOutage;
+use crate::values::error::{ConfigError, require};
+use crate::values::quota::{Algorithm, Quota};
+use crate::values::rate::Rate;
+
+/// A named limit: one bucket per key, however many routes use it.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Limit {
+    pub(crate) size: Size,
+    pub(crate) algorithm: Algorithm,
+    pub(crate) key: Vec<KeyPart>,
+    pub(crate) max_keys: u64,
+    pub(crate) in_memory: bool,
+    pub(crate) except: Vec<String>,
+    pub(crate) plans: Vec<(String, Plan)>,
+    pub(crate) shadow: bool,
+    pub(crate) metered: bool,
+    pub(crate) charge_on: Option<Vec<u64>>,
+    pub(crate) on_outage: Option<OnOutage>,
+}
+
+/// The quota of the users on one plan. It has its limit's algorithm.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Plan(pub(crate) Option<Size>);
+
+impl Plan {
+    /// `rate` is like `"1000/min"`.
+    pub fn rate(rate: impl Into<String>) -> Self {
+        Self(Some(Size { rate: rate.into(), ..Size::default() }))
+    }
+
+    /// The limit leaves these users alone.
+    pub fn unlimited() -> Self {
+        Self(None)
+    }
+
+    /// For a token bucket. Default: the count of the plan's rate.
+    pub fn burst(self, burst: u64) -> Self {
+        Self(self.0.map(|size| Size { burst: Some(burst), ..size }))
+    }
+
+    /// For a leaky bucket. Default: the limit's.
+    pub fn queue(self, queue: u64) -> Self {
+        Self(self.0.map(|size| Size { queue: Some(queue), ..size }))
+    }
+
+    /// For a leaky bucket. Default: the limit's.
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self(self.0.map(|size| Size { max_wait: Some(max_wait), ..size }))
+    }
+}
+
+/// The numbers of a quota, as given.
+#[derive(Debug, Default, Clone)]
+pub(crate) struct Size {
+    pub(crate) rate: String,
+    pub(crate) burst: Option<u64>,
+    pub(crate) queue: Option<u64>,
+    pub(crate) max_wait: Option<Duration>,
+}
+
+impl Size {
+    pub(crate) fn quota(&self, algorithm: Algorithm) -> Result<(Rate, Quota), ConfigError> {
+        let rate: Rate = self.rate.parse()?;
+        let quota = if algorithm == Algorithm::LeakyBucket {
+            let zero = "must be above zero; for no waiting, use a token bucket with burst = 1";
+            require(self.queue != Some(0), "queue", zero)?;
+            require(self.max_wait != Some(Duration::ZERO), "max_wait", zero)?;
+            Quota::leaky(rate, self.queue, self.max_wait)?
+        } else {
+            let only_leaky = r#"a token bucket never waits; set algorithm = "leaky_bucket""#;
+            require(self.queue.is_none(), "queue", only_leaky)?;
+            require(self.max_wait.is_none(), "max_wait", only_leaky)?;
+            Quota::token_bucket(rate.count, rate.period)?
+        };
+        Ok((rate, self.burst.map_or(Ok(quota), |burst| quota.with_burst(burst))?))
+    }
+}
+
+impl Limit {
+    /// Lets a burst through at once and refuses the rest. `rate` is like `"100/s"` or `"5/10min"`.
+    pub fn token_bucket(rate: impl Into<String>) -> Self {
+        Self {
+            size: Size { rate: rate.into(), ..Size::default() },
+            algorithm: Algorithm::TokenBucket,
+            key: vec![KeyPart::Ip],
+            max_keys: DEFAULT_MAX_KEYS,
+            in_memory: false,
+            except: Vec::new(),
+            plans: Vec::new(),
+            shadow: false,
+            metered: false,
+            charge_on: None,
+            on_outage: None,
+        }
+    }
+
+    /// Delays requests and releases them evenly. Needs [`queue`](Self::queue) or
+    /// [`max_wait`](Self::max_wait).
+    pub fn leaky_bucket(rate: impl Into<String>) -> Self {
+        Self { algorithm: Algorithm::LeakyBucket, ..Self::token_bucket(rate) }
+    }
+
+    /// How many may pass a token bucket at once. Default: the rate's count.
+    pub fn burst(mut self, burst: u64) -> Self {
+        self.size.burst = Some(burst);
+        self
+    }
+
+    /// How many may wait in a leaky bucket, besides the request that leaves now.
+    pub fn queue(mut self, queue: u64) -> Self {
+        self.size.queue = Some(queue);
+        self
+    }
+
+    /// The longest that a request waits in a leaky bucket.
+    pub fn max_wait(mut self, max_wait: Duration) -> Self {
+        self.size.max_wait = Some(max_wait);
+        self
+    }
+
+    /// What a bucket is kept for. Default [`KeyPart::Ip`].
+    pub fn key(self, parts: impl IntoIterator<Item = KeyPart>) -> Self {
+        Self { key: parts.into_iter().collect(), ..self }
+    }
+
+    /// The cap on keys in memory, at which those that have spent least make room. Default 1,000,000.
+    pub fn max_keys(self, max_keys: u64) -> Self {
+        Self { max_keys, ..self }
+    }
+
+    /// Counts per replica, although the gate has a store.
+    pub fn in_memory(self) -> Self {
+        Self { in_memory: true, ..self }
+    }
+
+    /// Networks or addresses that this limit leaves alone.
+    pub fn except(self, clients: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { except: clients.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Another quota for requests whose [`Identity`](crate::Identity) has the plan `name`.
+    pub fn plan(mut self, name: impl Into<String>, plan: Plan) -> Self {
+        self.plans.push((name.into(), plan));
+        self
+    }
+
+    /// Counts and reports, but affects no response.
+    pub fn shadow(self) -> Self {
+        Self { shadow: true, ..self }
+    }
+
+    /// The route's cost is an estimate, and the handler reports the real one to its
+    /// [`Usage`](crate::Usage).
+    pub fn metered(self) -> Self {
+        Self { metered: true, ..self }
+    }
+
+    /// Any other status gives the charge back.
+    pub fn charge_on(self, statuses: impl IntoIterator<Item = u16>) -> Self {
+        Self { charge_on: Some(statuses.into_iter().map(u64::from).collect()), ..self }
+    }
+
+    /// What this limit does while Redis is unreachable. Default: what the store says.
+    #[cfg(feature = "redis")]
+    pub fn on_outage(self, on_outage: OnOutage) -> Self {
+        Self { on_outage: Some(on_outage), ..self }
+    }
+}
+
+/// One part of a limit's key. A part that a request lacks is replaced by the client's address.
+///
+/// A client can invent header, query and cookie values, so pair such a limit with one by address.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KeyPart {
+    /// The client's address.
+    Ip,
+    /// The same for everyone.
+    Global,
+    /// The user of the request's [`Identity`](crate::Identity).
+    User,
+    /// The most specific pattern that matches.
+    Route,
+    /// The value of this header.
+    Header(String),
+    /// The value of this query parameter.
+    Query(String),
+    /// The value of this cookie.
+    Cookie(String),
+    /// The value of this `{parameter}` of the route's pattern.
+    Param(String),
+    /// The result of the closure of this name: see [`GateBuilder::key_fn`](crate::GateBuilder::key_fn).
+    Custom(String),
+}
+
+impl FromStr for KeyPart {
+    type Err = ConfigError;
+
+    /// Reads the file's form, such as `user` or `header:x-api-key`.
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        const KINDS: [&str; 9] =
+            ["ip", "global", "user", "route", "header", "query", "cookie", "param", "custom"];
+        let (kind, name) = text.split_once(':').unwrap_or((text, ""));
+        let (kind, name) = (kind.trim().to_ascii_lowercase(), name.trim());
+        let plain = |part| {
+            require(name.is_empty(), "", format_args!("`{kind}` takes no name")).map(|()| part)
+        };
+        let named = |part: fn(String) -> Self| {
+            require(!name.is_empty(), "", format_args!("needs a name: `{kind}:NAME`"))?;
+            Ok(part(name.to_owned()))
+        };
+        match kind.as_str() {
+            "ip" => plain(Self::Ip),
+            "global" => plain(Self::Global),
+            "user" => plain(Self::User),
+            "route" => plain(Self::Route),
+            "header" => named(Self::Header),
+            "query" => named(Self::Query),
+            "cookie" => named(Self::Cookie),
+            "param" => named(Self::Param),
+            "custom" => named(Self::Custom),
+            _ => Err(ConfigError::unknown("", "kind of key", &kind, KINDS)),
+        }
+    }
+}
+
+impl fmt::Display for KeyPart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Ip => f.write_str("ip"),
+            Self::Global => f.write_str("global"),
+            Self::User => f.write_str("user"),
+            Self::Route => f.write_str("route"),
+            Self::Header(name) => write!(f, "header:{name}"),
+            Self::Query(name) => write!(f, "query:{name}"),
+            Self::Cookie(name) => write!(f, "cookie:{name}"),
+            Self::Param(name) => write!(f, "param:{name}"),
+            Self::Custom(name) => write!(f, "custom:{name}"),
+        }
+    }
+}

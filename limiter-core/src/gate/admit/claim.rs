@@ -1,0 +1,135 @@
+//! What a request asks of each limit, and what the limits' decisions add up to.
+
+use crate::algorithms::bucket::Demand;
+use crate::gate::identity::{Caller, Identity, RequestKey, RequestView};
+use crate::gate::respond::QuotaStatus;
+use crate::gate::routes::Matches;
+use crate::gate::rules::{Cost, Level, LimitCounters, LimitRule, Rules};
+use crate::values::decision::Decision;
+use crate::values::refusal::{Reason, Refusal};
+
+/// One limit as it applies to one request.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim<'r> {
+    pub(crate) limit: &'r LimitRule,
+    /// The quota of the request's plan.
+    pub(crate) level: &'r Level,
+    pub(crate) cost: u64,
+    pub(crate) counters: &'r LimitCounters,
+    /// For a request to a limit that is keyed by `user`: whether it has an `Identity`.
+    pub(crate) has_identity: Option<bool>,
+}
+
+impl Claim<'_> {
+    /// `None` if the cost can never fit.
+    #[inline(always)]
+    pub(crate) fn demand(&self) -> Option<Demand> {
+        Demand::new(&self.level.tier.quota, self.cost)
+    }
+
+    /// Counts the limit's decision. One that would have allowed a request which another limit
+    /// refused has done nothing, so `taken` is whether all were charged.
+    #[inline(always)]
+    pub(super) fn count(&self, allowed: bool, taken: bool) {
+        if taken || !allowed {
+            self.counters.count(&self.limit.store.state, allowed);
+        }
+        if let Some(has_identity) = self.has_identity {
+            self.limit.hints.saw_request(self.limit.name(), has_identity, !allowed);
+        }
+    }
+}
+
+/// The limit that a response describes, and its decision.
+#[derive(Clone, Copy)]
+pub(crate) struct Tightest<'r> {
+    pub(crate) limit: &'r LimitRule,
+    level: &'r Level,
+    pub(crate) decision: Decision,
+}
+
+impl<'r> Tightest<'r> {
+    /// Counts `decisions`, and returns the tightest unless that is a refusal.
+    #[inline(always)]
+    pub(super) fn of(
+        decisions: impl Iterator<Item = (Claim<'r>, Decision)>,
+        taken: bool,
+    ) -> Result<Option<Self>, Denial<'r>> {
+        let mut tightest = None::<Self>;
+        for (claim, decision) in decisions {
+            claim.count(decision.is_allowed(), taken);
+            if tightest.is_none_or(|known| decision.is_tighter_than(&known.decision)) {
+                tightest = Some(Self { limit: claim.limit, level: claim.level, decision });
+            }
+        }
+        match tightest.and_then(|own| Some(own.decision.refusal()?.by(own.limit.name()))) {
+            Some(refusal) => Err(Denial { refusal, tightest, is_charged: false }),
+            None => Ok(tightest),
+        }
+    }
+
+    /// `None` if the gate sends no quota headers.
+    #[inline(always)]
+    pub(crate) fn status(&self, rules: &Rules) -> Option<QuotaStatus> {
+        QuotaStatus::new(rules.header_styles, self.limit.name(), &self.level.policy, &self.decision)
+    }
+}
+
+/// A request that may not reach its handler.
+pub(crate) struct Denial<'r> {
+    pub(crate) refusal: Refusal,
+    pub(crate) tightest: Option<Tightest<'r>>,
+    /// Only a request that its limits have counted may get a degraded answer, which would otherwise
+    /// be unthrottled.
+    pub(crate) is_charged: bool,
+}
+
+impl From<Refusal> for Denial<'_> {
+    fn from(refusal: Refusal) -> Self {
+        Self { refusal, tightest: None, is_charged: false }
+    }
+}
+
+impl Rules {
+    #[inline(always)]
+    pub(super) fn caller<'a, R: RequestView>(
+        &'a self,
+        request: &'a R,
+        matches: &'a Matches,
+    ) -> Caller<'a, R> {
+        Caller::new(request, &self.router, matches, &self.clients, &self.context.hints)
+    }
+
+    /// Calls `visit` with what `cost` asks of its limit for this caller, once for each key. It is
+    /// not called if the limit leaves the caller alone.
+    #[inline(always)]
+    pub(super) fn resolve<'r>(
+        &'r self,
+        caller: &Caller<'_, impl RequestView>,
+        cost: &Cost,
+        mut visit: impl FnMut(Claim<'r>, RequestKey<'_>),
+    ) -> Result<(), Refusal> {
+        let limit = &self.limits[cost.limit as usize];
+        let blame = |reason: Reason| Refusal::new(reason).by(limit.name());
+        if !limit.except.is_empty() && limit.except.contains(caller.address().map_err(blame)?) {
+            return Ok(());
+        }
+        let plan =
+            if limit.plans.is_empty() { None } else { caller.identity().and_then(Identity::plan) };
+        let Some(level) = plan.map_or(Some(&limit.base), |plan| limit.level_of(plan)) else {
+            return Ok(());
+        };
+        let claim = Claim {
+            limit,
+            level,
+            cost: limit
+                .cost_fn
+                .as_ref()
+                .and_then(|cost| cost(caller.request))
+                .unwrap_or(cost.tokens),
+            counters: &self.limit_counters[cost.counters as usize],
+            has_identity: limit.is_keyed_by_user.then(|| caller.identity().is_some()),
+        };
+        caller.keys(&limit.key, |key| visit(claim, key)).map_err(blame)
+    }
+}

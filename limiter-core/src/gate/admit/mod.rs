@@ -1,0 +1,23 @@
+//! The pipeline from a request to a [`Grant`] or a [`Denial`]. It knows no framework.
+//!
+//! ```text
+//! resolve (claim.rs) -> reserve -> wait -> slot and permit (admission.rs) -> Grant
+//! ```
+//!
+//! Limits that answer at once from memory need only the first two steps, and take them in `short.rs`
+//! without allocating.
+
+mod admission;
+mod claim;
+mod grant;
+mod settlement;
+mod short;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+pub(super) use self::admission::Admission;
+pub(super) use self::claim::{Claim, Denial};
+pub(super) use self::grant::Grant;
+pub(super) use self::settlement::Settlement;
+pub use self::usage::{Decisions, Usage};

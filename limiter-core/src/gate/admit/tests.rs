@@ -1,0 +1,1 @@
+//! The pipeline, without a socket or a framework.

@@ -1,0 +1,99 @@
+//! The one function through which a gate's rules change.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+
+use crate::config::{Config, Settings};
+use crate::gate::rules::{Context, Registry, Rules};
+use crate::metrics;
+use crate::values::error::ConfigError;
+
+/// The rules in force, and what it takes to make the next ones.
+pub(super) struct Rulebook {
+    /// Requests read these without a lock.
+    pub(super) rules: ArcSwap<Rules>,
+    pub(super) sources: Mutex<Sources>,
+}
+
+pub(super) struct Sources {
+    registry: Registry,
+    /// The limits, backends and routes that the builder added beside a [`Config`].
+    from_builder: Settings,
+    /// All else that code has set.
+    from_code: Settings,
+    /// The TOML that the rules in force were read from.
+    pub(super) text: Option<Arc<str>>,
+    pub(super) file_has_routes: bool,
+    /// Why the latest reload was rejected, if it was.
+    pub(super) error: Option<ConfigError>,
+}
+
+/// What a reload puts in place.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Replaces {
+    /// What was read from a file.
+    File,
+    /// That, and the limits, backends and routes that code had added to the previous [`Config`].
+    Config,
+}
+
+impl Rulebook {
+    /// `beside` is what the builder has set beside `config`. `registry` makes the first, empty one.
+    pub(super) fn new(
+        config: &Config,
+        mut beside: Settings,
+        context: Context,
+        registry: fn(&Settings) -> Result<Registry, ConfigError>,
+    ) -> Result<Self, ConfigError> {
+        let from_builder = beside.take_entries();
+        let from_code = beside.over(config.code.clone());
+        let settings = from_builder.clone().over(from_code.clone()).over(config.file.clone());
+        let mut registry = registry(&settings).map_err(|error| config.locate(error))?;
+        let rules = Rules::compile(&settings, &Arc::new(context), &mut registry, 0);
+        let rules = ArcSwap::from_pointee(rules.map_err(|error| config.locate(error))?);
+        let (text, file_has_routes) = (config.source(), !config.file.routes.is_empty());
+        let sources =
+            Sources { registry, from_builder, from_code, text, file_has_routes, error: None };
+        Ok(Self { rules, sources: Mutex::new(sources) })
+    }
+
+    /// Puts `config` in force or, if it is wrong, reports that and changes nothing.
+    pub(super) fn reload(
+        &self,
+        config: Result<Config, ConfigError>,
+        replaces: Replaces,
+    ) -> Result<(), ConfigError> {
+        let mut sources = self.sources.lock();
+        let old = self.rules.load_full();
+        let result = config.and_then(|config| {
+            let mut kept = sources.from_code.clone();
+            if replaces == Replaces::Config {
+                kept.take_entries();
+            }
+            let from_code = config.code.clone().over(kept.clone());
+            let kept = sources.from_builder.clone().over(kept);
+            let given = config.code.clone().over(config.file.clone());
+            let settings =
+                config.code.clone().over(kept.yielding_to(&given)).over(config.file.clone());
+            let rules =
+                Rules::compile(&settings, &old.context, &mut sources.registry, old.version + 1);
+            self.rules.store(Arc::new(rules.map_err(|error| config.locate(error))?));
+            (sources.from_code, sources.text) = (from_code, config.source());
+            sources.file_has_routes = !config.file.routes.is_empty();
+            Ok(())
+        });
+        sources.error = result.clone().err();
+        drop(sources);
+        match &result {
+            Ok(()) => tracing::info!("reloaded the limits"),
+            Err(error) => {
+                tracing::error!(%error, "cannot reload the limits; the old ones stay in force")
+            }
+        }
+        let outcome = if result.is_ok() { "applied" } else { "rejected" };
+        metrics::RELOADS.with(&old.context.labels.and("outcome", outcome)).increment(1);
+        result
+    }
+}

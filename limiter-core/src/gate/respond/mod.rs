@@ -1,0 +1,11 @@
+//! What the gate sends of its own: quota headers, gRPC statuses and stale copies.
+
+pub(super) mod grpc;
+mod headers;
+mod stale;
+mod storable;
+
+pub use self::headers::Field;
+pub(super) use self::headers::{HeaderStyles, QuotaStatus, number, policy};
+pub(super) use self::stale::{Capture, StaleCache, StalePolicy, StaleWatch};
+pub(super) use self::storable::may_write;

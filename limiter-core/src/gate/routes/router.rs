@@ -1,0 +1,276 @@
+//! Finds every rule that a request matches.
+//!
+//! A framework's router returns one winner for one spelling. A limit must hold for all rules, and for
+//! every spelling that some router would send to the handler.
+
+use std::borrow::Cow;
+
+use ahash::{AHashMap, AHashSet};
+use smallvec::SmallVec;
+
+use super::pattern::{MAX_SEGMENTS, Pattern, Segment, decode};
+use crate::values::error::ConfigError;
+
+/// A rule's place among the routes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct RouteId(u16);
+
+impl RouteId {
+    #[inline]
+    pub(crate) fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Router {
+    /// By [`RouteId`]: the pattern, and whether it is exempt.
+    routes: Vec<(Pattern, bool)>,
+    root: Node,
+    /// Whether the only pattern is `*`, so that no request need be looked at.
+    is_catch_all: bool,
+}
+
+/// The lists start with the most specific method.
+#[derive(Debug, Default)]
+struct Node {
+    literals: AHashMap<Vec<u8>, Node>,
+    param: Option<Box<Node>>,
+    ends_here: Vec<RouteId>,
+    takes_rest: Vec<RouteId>,
+}
+
+#[derive(Clone, Copy)]
+struct Match {
+    route: RouteId,
+    /// A bit for each segment of the pattern that matched an empty one, as axum's parameters do.
+    empties: u32,
+}
+
+/// The rules that apply to a request, most specific first.
+#[derive(Default)]
+pub(crate) struct Matches(SmallVec<[Match; 6]>);
+
+impl Router {
+    pub(crate) fn add(&mut self, pattern: Pattern, exempt: bool) -> Result<RouteId, ConfigError> {
+        let node = pattern.segments.iter().fold(&mut self.root, |node, segment| match segment {
+            Segment::Literal { decoded, .. } => node.literals.entry(decoded.clone()).or_default(),
+            Segment::Param(_) => node.param.get_or_insert_default(),
+        });
+        let list = if pattern.has_rest() { &mut node.takes_rest } else { &mut node.ends_here };
+        let mut others = list.iter().map(|id| &self.routes[id.index()].0);
+        if let Some(twin) = others.find(|other| other.method == pattern.method) {
+            let message = format_args!("matches the same requests as {:?}; merge them", twin.text);
+            return Err(ConfigError::new("", message));
+        }
+        let id = RouteId(self.routes.len() as u16);
+        self.is_catch_all = self.routes.is_empty() && pattern.text == "*";
+        self.routes.push((pattern, exempt));
+        list.push(id);
+        list.sort_by_key(|id| self.routes[id.index()].0.method_breadth());
+        Ok(id)
+    }
+
+    pub(crate) fn ids(&self) -> impl Iterator<Item = RouteId> + use<> {
+        (0..self.routes.len() as u16).map(RouteId)
+    }
+
+    #[inline]
+    pub(crate) fn pattern(&self, id: RouteId) -> &Pattern {
+        &self.routes[id.index()].0
+    }
+
+    #[inline]
+    pub(crate) fn is_exempt(&self, id: RouteId) -> bool {
+        self.routes[id.index()].1
+    }
+
+    /// The rules for a request. `target` gives its method and path.
+    #[inline(always)]
+    pub(crate) fn find<'t>(&self, target: impl FnOnce() -> (&'t str, &'t str)) -> Matches {
+        let mut found = Matches::default();
+        if self.is_catch_all {
+            found.0.push(Match { route: RouteId(0), empties: 0 });
+        } else {
+            let (method, path) = target();
+            self.search(method, path, &mut found);
+        }
+        found
+    }
+
+    /// The rules that apply to every request that `pattern` matches.
+    pub(crate) fn find_for(&self, pattern: &Pattern) -> Matches {
+        let mut path = pattern.text.trim_start_matches(|c| c != '/').to_owned();
+        if pattern.has_rest() {
+            // Deeper than any pattern, so that only wildcards match.
+            path.push_str(&"/{}".repeat(MAX_SEGMENTS + 1));
+        }
+        let mut found = Matches::default();
+        self.search(pattern.method.unwrap_or_default(), &path, &mut found);
+        found.0.retain(|other| self.pattern(other.route).covers(pattern));
+        found
+    }
+
+    fn search(&self, method: &str, path: &str, found: &mut Matches) {
+        // Over HTTP/2 a WebSocket is a CONNECT with a path, where HTTP/1.1 has a GET.
+        let as_get =
+            method.eq_ignore_ascii_case("HEAD") || (method == "CONNECT" && !path.is_empty());
+        Search { router: self, method, as_get, found }.visit(&self.root, path, 0, 0);
+        let mut index = 0;
+        while let Some(&Match { route, .. }) = found.0.get(index) {
+            index += 1;
+            if self.is_exempt(route) && self.pattern(route).is_spelled_by(path) {
+                found.0.retain(|other| !self.drops(route, other.route));
+                index =
+                    found.0.iter().position(|own| own.route == route).map_or(index, |at| at + 1);
+            }
+        }
+    }
+
+    /// Whether `id` is an exemption that cuts its requests off from the broader rule `other`.
+    pub(crate) fn drops(&self, id: RouteId, other: RouteId) -> bool {
+        let (own, theirs) = (self.pattern(id), self.pattern(other));
+        let is_broader = !own.covers(theirs) || theirs.method_breadth() > own.method_breadth();
+        self.is_exempt(id) && theirs.covers(own) && is_broader
+    }
+
+    /// Up to `count` of the `wanted` rules that match some path which `pattern` matches, the broadest
+    /// first. Methods are not compared.
+    pub(crate) fn overlapping(
+        &self,
+        pattern: &Pattern,
+        count: usize,
+        wanted: impl Fn(RouteId) -> bool,
+    ) -> Vec<RouteId> {
+        let (mut found, mut nodes) = (Vec::new(), vec![(&self.root, 0)]);
+        while let Some((node, depth)) = nodes.pop().filter(|_| found.len() < count) {
+            let segment = pattern.segments.get(depth);
+            let ends_here = node.ends_here.iter().filter(|_| segment.is_none());
+            found.extend(node.takes_rest.iter().chain(ends_here).copied().filter(|id| wanted(*id)));
+            let literals: Vec<_> = match segment {
+                Some(Segment::Literal { decoded, .. }) => {
+                    node.literals.get(decoded).into_iter().collect()
+                }
+                None if !pattern.has_rest() => continue,
+                _ => node.literals.values().collect(),
+            };
+            nodes.extend(
+                literals.into_iter().chain(node.param.as_deref()).map(|next| (next, depth + 1)),
+            );
+        }
+        found.sort_unstable();
+        found.truncate(count);
+        found
+    }
+
+    /// An upper bound on the different items, such as limits, that the rules of one request have.
+    pub(crate) fn max_per_request<I: Iterator<Item = u32>>(
+        &self,
+        items_of: &impl Fn(RouteId) -> I,
+    ) -> usize {
+        fn below<I: Iterator<Item = u32>>(node: &Node, items_of: &impl Fn(RouteId) -> I) -> usize {
+            let count = |list: &[RouteId]| {
+                list.iter().copied().flat_map(items_of).collect::<AHashSet<_>>().len()
+            };
+            let literal = node.literals.values().map(|next| below(next, items_of)).max();
+            let param = node.param.as_ref().map(|next| below(next, items_of));
+            count(&node.takes_rest)
+                + count(&node.ends_here).max(literal.unwrap_or(0) + param.unwrap_or(0))
+        }
+        below(&self.root, items_of)
+    }
+
+    /// The decoded value of the parameter `name`. It comes from the broadest rule that is among
+    /// `preferred`, or else that has the name, so that a narrower rule which uses the name for
+    /// something else cannot change a key. Repeated slashes can give it several readings.
+    pub(crate) fn param<'p>(
+        &self,
+        matches: &Matches,
+        name: &str,
+        preferred: &[RouteId],
+        path: &'p str,
+    ) -> impl Iterator<Item = Cow<'p, str>> {
+        let named =
+            matches.routes().filter_map(|id| Some((id, self.pattern(id).position_of(name)?)));
+        let source = named.max_by_key(|(id, _)| preferred.binary_search(id).is_ok());
+        matches.0.iter().filter_map(move |found| {
+            let (id, position) = source.filter(|(id, _)| *id == found.route)?;
+            found.value_at(self.pattern(id), position, path)
+        })
+    }
+}
+
+struct Search<'s> {
+    router: &'s Router,
+    method: &'s str,
+    /// Whether rules for GET apply too.
+    as_get: bool,
+    found: &'s mut Matches,
+}
+
+impl Search<'_> {
+    /// Literal before parameter before wildcard, so rules are found most specific first.
+    fn visit(&mut self, node: &Node, path: &str, depth: u32, empties: u32) {
+        let trimmed = path.trim_start_matches('/');
+        if trimmed.is_empty() {
+            self.collect(&node.ends_here, empties);
+        } else if !node.literals.is_empty() || node.param.is_some() {
+            let end = trimmed.bytes().position(|byte| byte == b'/').unwrap_or(trimmed.len());
+            let (segment, rest) = trimmed.split_at(end);
+            if let Some(next) = node.literals.get(decode(segment).as_bytes()) {
+                self.visit(next, rest, depth + 1, empties);
+            }
+            if let Some(next) = &node.param {
+                self.visit(next, rest, depth + 1, empties);
+            }
+        }
+        if let (Some(next), true) = (&node.param, path.starts_with("//")) {
+            self.visit(next, &path[1..], depth + 1, empties | 1 << depth);
+        }
+        self.collect(&node.takes_rest, empties);
+    }
+
+    #[inline]
+    fn collect(&mut self, list: &[RouteId], empties: u32) {
+        for &route in list {
+            let allows =
+                |own: &str| own.eq_ignore_ascii_case(self.method) || (self.as_get && own == "GET");
+            if self.router.pattern(route).method.is_none_or(allows) {
+                self.found.0.push(Match { route, empties });
+            }
+        }
+    }
+}
+
+impl Matches {
+    #[inline]
+    pub(crate) fn routes(&self) -> impl Iterator<Item = RouteId> {
+        self.0.iter().map(|found| found.route)
+    }
+
+    #[inline]
+    pub(crate) fn only(&self) -> Option<RouteId> {
+        if let [only] = self.0[..] { Some(only.route) } else { None }
+    }
+}
+
+impl Match {
+    fn value_at<'p>(
+        &self,
+        pattern: &Pattern,
+        position: usize,
+        path: &'p str,
+    ) -> Option<Cow<'p, str>> {
+        let empties = u64::from(self.empties);
+        if empties >> position & 1 == 1 {
+            return None;
+        }
+        let before = position - (empties & ((1 << position) - 1)).count_ones() as usize;
+        let mut values = path.split('/').filter(|s| !s.is_empty()).skip(before).map(decode);
+        let mut value = values.next()?;
+        if position == pattern.segments.len() {
+            values.for_each(|next| value.to_mut().extend(["/", &next]));
+        }
+        Some(value)
+    }
+}

@@ -1,0 +1,274 @@
+//! Checks settings and turns them into rules. The file and the builder both end here.
+
+use std::sync::Arc;
+
+use ahash::AHashMap;
+
+use super::context::Context;
+use super::counters::{LimitCounters, RouteCounters};
+use super::limit::LimitRule;
+use super::registry::{Draft, Registry};
+use super::route::{Cost, RouteOptions, RoutePolicy, RouteRule};
+use super::set::{BackendRule, Rules};
+use crate::config::{KeyPart, Route, Settings};
+use crate::gate::identity::Clients;
+use crate::gate::respond::{HeaderStyles, StalePolicy};
+use crate::gate::routes::{Pattern, RouteId, Router};
+use crate::values::error::{ConfigError, field, is_token, require, require_name, require_span};
+
+const MAX_NAMES: usize = 1_000;
+const MAX_ROUTES: usize = 10_000;
+const MAX_LIMITS_PER_REQUEST: usize = 64;
+
+const CREDENTIALS: [&str; 4] = ["authorization", "proxy-authorization", "cookie", "x-api-key"];
+
+/// The names of one table, which are compared without letter case.
+struct Names<'a> {
+    kind: &'static str,
+    names: Vec<&'a str>,
+    index: AHashMap<String, usize>,
+}
+
+impl<'a> Names<'a> {
+    /// Builds the entries in the order of their names.
+    fn build<C, T>(
+        kind: &'static str,
+        entries: &'a [(String, C)],
+        mut build: impl FnMut(&str, &C) -> Result<T, ConfigError>,
+    ) -> Result<(Self, Vec<T>), ConfigError> {
+        let table = format!("{kind}s");
+        require(entries.len() <= MAX_NAMES, &table, "must have at most 1,000 entries")?;
+        let mut sorted: Vec<_> = entries.iter().collect();
+        sorted.sort_by_cached_key(|(name, _)| name.to_ascii_lowercase());
+        let mut names = Self { kind, names: Vec::new(), index: AHashMap::new() };
+        let built = sorted.into_iter().map(|(name, config)| {
+            let is_new = names.index.insert(name.to_ascii_lowercase(), names.names.len()).is_none();
+            names.names.push(name);
+            require(is_new, "", "is defined twice; letter case makes no difference")
+                .and_then(|()| require_name(name))
+                .and_then(|()| build(name, config))
+                .map_err(|error| error.within(field(&table, name)))
+        });
+        let built = built.collect::<Result<_, _>>()?;
+        Ok((names, built))
+    }
+
+    fn find(&self, field: &str, name: &str) -> Result<usize, ConfigError> {
+        let unknown = || ConfigError::unknown(field, self.kind, name, self.names.iter().copied());
+        self.index.get(&name.trim().to_ascii_lowercase()).copied().ok_or_else(unknown)
+    }
+}
+
+impl Rules {
+    /// Makes rules from `settings`. Only if they are good is `registry` changed: the state that they
+    /// name follows their settings from then on, and the rest is dropped from it.
+    pub(crate) fn compile(
+        settings: &Settings,
+        context: &Arc<Context>,
+        registry: &mut Registry,
+        version: u64,
+    ) -> Result<Self, ConfigError> {
+        let mut draft = registry.draft(context);
+        let rules = Self::check(settings, context, &mut draft, version)?;
+        *registry = draft.finish();
+        rules.limits.iter().for_each(LimitRule::activate);
+        rules.backends.iter().for_each(|backend| backend.state.configure(&backend.config));
+        rules.stale.iter().for_each(|stale| stale.cache.set_max_bytes(stale.max_bytes));
+        Ok(rules)
+    }
+
+    fn check(
+        settings: &Settings,
+        context: &Arc<Context>,
+        registry: &mut Draft<'_>,
+        version: u64,
+    ) -> Result<Self, ConfigError> {
+        let redis = registry.store(settings.store.as_ref())?;
+        let client = settings.client();
+        let clients = Clients::new(&client).map_err(|error| error.within("client"))?;
+        let (limit_names, limits) = Names::build("limit", &settings.limits, |name, limit| {
+            LimitRule::new(name, limit, context, registry)
+        })?;
+        context
+            .hooks
+            .costs
+            .keys()
+            .try_for_each(|name| limit_names.find("cost_fn", name).map(drop))?;
+        let (backend_names, backends) =
+            Names::build("backend", &settings.backends, |name, config| {
+                config
+                    .validate()
+                    .map(|()| BackendRule { state: registry.backend(name), config: *config })
+            })?;
+        let mut rules = Self {
+            version,
+            context: context.clone(),
+            redis,
+            clients,
+            header_styles: HeaderStyles::new(settings.headers()),
+            limits,
+            backends,
+            router: Router::default(),
+            routes: Vec::new(),
+            limit_counters: Vec::new(),
+            stale: stale_policy(settings, &client.credential_headers, registry)?,
+        };
+        let none = r#"there are none, so nothing would be limited; add one, such as [routes."*"]"#;
+        require(!settings.routes.is_empty(), "routes", none)?;
+        require(settings.routes.len() <= MAX_ROUTES, "routes", "must have at most 10,000 entries")?;
+        for (pattern, route) in &settings.routes {
+            let added = rules.add_route(pattern, route, &limit_names, &backend_names);
+            added.map_err(|error| error.within(field("routes", pattern)))?;
+        }
+        let limits_of = |id| rules.route(id).policy.costs.iter().map(|cost| cost.limit);
+        let most = rules.limits.len().min(rules.router.max_per_request(&limits_of));
+        require(
+            most <= MAX_LIMITS_PER_REQUEST,
+            "routes",
+            "one request may be charged to at most 64 limits",
+        )?;
+        rules.link_params()?;
+        rules.check_references()?;
+        Ok(rules)
+    }
+
+    fn add_route(
+        &mut self,
+        pattern: &str,
+        route: &Route,
+        limits: &Names<'_>,
+        backends: &Names<'_>,
+    ) -> Result<(), ConfigError> {
+        let (pattern, mut policy) = (pattern.parse::<Pattern>()?, RoutePolicy::default());
+        for (name, tokens) in &route.limits {
+            let index = limits.find("limits", name)?;
+            let limit = &self.limits[index];
+            limit.check_cost(*tokens)?;
+            policy.add(Cost {
+                tokens: *tokens,
+                limit: index as u32,
+                counters: self.limit_counters.len() as u32,
+            });
+            self.limit_counters.push(LimitCounters::new(
+                &limit.store.state.labels,
+                &pattern.text,
+                limit.shadow,
+            ));
+        }
+        let backend =
+            route.backend.as_ref().map(|name| backends.find("backend", name)).transpose()?;
+        if let Some(fallback) = &route.fallback {
+            fallback.validate().map_err(|error| error.within("fallback"))?;
+        }
+        let is_own =
+            |typed: &str| typed.parse::<Pattern>().is_ok_and(|typed| typed.text == pattern.text);
+        let fallback_fn = self.context.hooks.fallbacks.iter().rfind(|(typed, _)| is_own(typed));
+        if let Some(stale) = &route.stale {
+            let only_get = "only answers to GET are kept; remove it, or make this a GET route";
+            require(matches!(pattern.method, None | Some("GET")), "stale", only_get)?;
+            require_span(stale.max_age, "stale.max_age")?;
+        }
+        let counters = RouteCounters::new(&self.context.labels, &pattern.text);
+        let is_degradable =
+            route.fallback.is_some() || fallback_fn.is_some() || route.stale.is_some();
+        policy.options = RouteOptions {
+            route: Some(self.router.add(pattern, route.exempt)?),
+            backend: backend.map(|index| index as u16),
+            priority: route.priority,
+            degraded: route.degraded,
+            expose: route.expose,
+            is_guarded: is_degradable
+                || backend.is_some()
+                || route.degraded == Some(true)
+                || route.expose == Some(true)
+                || !policy.costs.iter().all(|cost| self.limits[cost.limit as usize].is_immediate()),
+        };
+        self.routes.push(RouteRule {
+            policy,
+            fallback: route.fallback.clone(),
+            fallback_fn: fallback_fn.map(|(_, code)| code.clone()),
+            stale: route.stale,
+            counters,
+            forbids_copies: Default::default(),
+        });
+        Ok(())
+    }
+
+    /// Tells each `param:` key which routes list its limit. A parameter that such a route can never
+    /// have would silently count by address, and is an error.
+    fn link_params(&mut self) -> Result<(), ConfigError> {
+        let Self { limits, routes, router, .. } = self;
+        for (index, limit) in limits.iter_mut().enumerate() {
+            let place = field("limits", limit.name());
+            for source in &mut limit.key {
+                let KeyPart::Param(name) = &source.part else { continue };
+                let lists = |id: &RouteId| {
+                    routes[id.index()].policy.costs.iter().any(|cost| cost.limit as usize == index)
+                };
+                source.listed_by = router.ids().filter(lists).collect();
+                let has_it = |id: RouteId| router.pattern(id).position_of(name).is_some();
+                for &id in source.listed_by.iter().filter(|id| !has_it(**id)) {
+                    let pattern = router.pattern(id);
+                    let message =
+                        format_args!("the route {:?} has no `{{{name}}}`; add it", pattern.text);
+                    require(!router.overlapping(pattern, 1, has_it).is_empty(), "key", message)
+                        .map_err(|error| error.within(&place))?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds settings that no request could bring into effect.
+    fn check_references(&self) -> Result<(), ConfigError> {
+        let options = |id| &self.route(id).policy.options;
+        for id in self.router.ids().filter(|id| options(*id).priority.is_some()) {
+            let (pattern, has_backend) =
+                (self.router.pattern(id), |id| options(id).backend.is_some());
+            let fix =
+                "ranks requests for a backend's slots, but this route has no backend; add one";
+            require(!self.router.overlapping(pattern, 1, has_backend).is_empty(), "priority", fix)
+                .map_err(|error| error.within(field("routes", &pattern.text)))?;
+        }
+        self.context.hooks.fallbacks.iter().try_for_each(|(typed, _)| {
+            let text = typed.parse::<Pattern>().map_err(|error| error.within("fallback_fn"))?.text;
+            let known = || self.router.ids().map(|id| self.router.pattern(id).text.as_str());
+            match known().any(|known| known == text) {
+                true => Ok(()),
+                false => Err(ConfigError::unknown("fallback_fn", "route", &text, known())),
+            }
+        })
+    }
+}
+
+/// `None` if no route keeps stale copies. A request is someone's if it has one of the usual
+/// credentials, one of those `named` so, or a header that a limit is keyed by.
+fn stale_policy(
+    settings: &Settings,
+    named: &[String],
+    registry: &mut Draft<'_>,
+) -> Result<Option<StalePolicy>, ConfigError> {
+    let named = named.iter().map(|name| name.trim());
+    require(
+        named.clone().all(is_token),
+        "client.credential_headers",
+        "each must be a header's name",
+    )?;
+    let max_bytes = settings.stale_max_bytes();
+    let in_range = (1 << 10..=1 << 40).contains(&max_bytes);
+    require(in_range, "responses.stale_max_bytes", "must be from 1,024 to 2^40")?;
+    if settings.routes.iter().all(|(_, route)| route.stale.is_none()) {
+        return Ok(None);
+    }
+    // Every request has a host, and copies are kept apart by it already.
+    let keys =
+        settings.limits.iter().flat_map(|(_, limit)| &limit.key).filter_map(|part| match part {
+            KeyPart::Header(name) if !name.eq_ignore_ascii_case("host") => Some(name.as_str()),
+            _ => None,
+        });
+    let mut credentials: Vec<_> =
+        named.chain(keys).chain(CREDENTIALS).map(str::to_ascii_lowercase).collect();
+    credentials.sort_unstable();
+    credentials.dedup();
+    Ok(Some(StalePolicy { cache: registry.stale(max_bytes)?, max_bytes, credentials }))
+}

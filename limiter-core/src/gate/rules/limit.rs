@@ -1,0 +1,202 @@
+//! One named limit, ready for requests.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::context::{Context, CostFn};
+use super::counters::LimitCounters;
+use super::registry::{Draft, LimitEntry};
+use crate::config::{KeyPart, Limit, Plan, Size};
+use crate::gate::identity::{KeySource, LimitHints, Networks};
+use crate::gate::respond::policy;
+use crate::limit::{LimitStore, Plans};
+use crate::store::memory::{Tier, require_max_keys};
+use crate::values::error::{ConfigError, field, is_token, require};
+use crate::values::problem;
+use crate::values::rate::Rate;
+use crate::values::refusal::{Reason, Refusal};
+
+const MAX_KEY_PARTS: usize = 16;
+const MAX_PLANS: usize = 100;
+
+pub(crate) struct LimitRule {
+    pub(crate) store: LimitStore,
+    pub(crate) base: Level,
+    /// By name; `None` for an unlimited plan.
+    pub(crate) plans: Vec<(String, Option<Level>)>,
+    pub(crate) key: Vec<KeySource>,
+    pub(crate) except: Networks,
+    pub(crate) shadow: bool,
+    pub(crate) metered: bool,
+    pub(crate) charge_on: Option<Arc<[u16]>>,
+    pub(crate) cost_fn: Option<CostFn>,
+    max_keys: u64,
+    /// For checks from a handler.
+    pub(crate) handler_counters: LimitCounters,
+    /// The body of its 429, made once because a flood is when speed matters.
+    pub(super) problem: Bytes,
+    pub(crate) hints: Arc<LimitHints>,
+    pub(crate) is_keyed_by_user: bool,
+}
+
+/// The quota of one plan, and how it is told to clients.
+pub(crate) struct Level {
+    pub(crate) tier: Tier,
+    rate: Rate,
+    /// The value of `RateLimit-Policy`.
+    pub(crate) policy: Bytes,
+}
+
+impl LimitRule {
+    pub(super) fn new(
+        name: &str,
+        limit: &Limit,
+        context: &Context,
+        registry: &mut Draft<'_>,
+    ) -> Result<Self, ConfigError> {
+        let (_, quota) = limit.size.quota(limit.algorithm)?;
+        require_max_keys(limit.max_keys)?;
+        let parts = (1..=MAX_KEY_PARTS).contains(&limit.key.len());
+        require(parts, "key", r#"must have 1 to 16 parts; "global" is one bucket for everyone"#)?;
+        let key = limit.key.iter().map(|part| source(part, context)).collect::<Result<_, _>>()?;
+        let except = Networks::parse("except", &limit.except)?;
+        let LimitEntry { state, shared, hints } = registry.limit(name, limit, quota);
+        let level = |size: &Size| {
+            let (queue, max_wait) =
+                (size.queue.or(limit.size.queue), size.max_wait.or(limit.size.max_wait));
+            let (rate, quota) = Size { queue, max_wait, ..size.clone() }.quota(limit.algorithm)?;
+            Ok(Level { tier: state.buckets.tier(quota)?, rate, policy: policy(name, rate) })
+        };
+        let mut plans = Vec::<(String, _)>::new();
+        require(limit.plans.len() <= MAX_PLANS, "plans", "must have at most 100 entries")?;
+        for (plan, Plan(size)) in &limit.plans {
+            let is_new = plans.iter().all(|(known, _)| !known.eq_ignore_ascii_case(plan));
+            let level = require(is_new, "", "is defined twice; letter case makes no difference")
+                .and_then(|()| size.as_ref().map(level).transpose());
+            plans.push((plan.clone(), level.map_err(|error| error.within(field("plans", plan)))?));
+        }
+        let statuses = limit.charge_on.as_ref();
+        let valid = statuses
+            .is_none_or(|all| !all.is_empty() && all.iter().all(|s| (100..600).contains(s)));
+        require(valid, "charge_on", "must list statuses from 100 to 599, such as [401, 403]")?;
+        Ok(Self {
+            base: level(&limit.size)?,
+            key,
+            except,
+            shadow: limit.shadow,
+            metered: limit.metered,
+            charge_on: statuses.map(|all| all.iter().map(|status| *status as u16).collect()),
+            cost_fn: context.hooks.costs.get(&name.to_ascii_lowercase()).cloned(),
+            max_keys: limit.max_keys,
+            handler_counters: LimitCounters::new(&state.labels, "handler", limit.shadow),
+            problem: problem::body(&Refusal::new(Reason::RateLimited).by(&state.name), 429),
+            hints,
+            is_keyed_by_user: limit.key.contains(&KeyPart::User),
+            store: LimitStore {
+                state,
+                shared,
+                on_outage: limit.on_outage,
+                has_plans: !plans.is_empty(),
+            },
+            plans,
+        })
+    }
+
+    /// Puts its quotas in force in its state, once all rules are known to be good.
+    pub(super) fn activate(&self) {
+        let named =
+            self.plans.iter().map(|(name, level)| (name.clone(), level.as_ref().map(|l| l.tier)));
+        self.store
+            .state
+            .configure(Plans { base: self.base.tier, named: named.collect() }, self.max_keys);
+    }
+
+    #[inline]
+    pub(crate) fn name(&self) -> &Arc<str> {
+        &self.store.state.name
+    }
+
+    /// Whether it answers every request from memory, without a wait, and for good.
+    pub(super) fn is_immediate(&self) -> bool {
+        !self.shadow
+            && !self.is_settled_later()
+            && self.store.shared.is_none()
+            && !self.base.tier.quota.is_leaky()
+    }
+
+    /// Whether the handler's answer can change the charge.
+    #[inline]
+    pub(crate) fn is_settled_later(&self) -> bool {
+        self.metered || self.charge_on.is_some()
+    }
+
+    /// The quota of `plan`; `None` if it is unlimited.
+    pub(crate) fn level_of(&self, plan: &str) -> Option<&Level> {
+        let Some((_, level)) = self.plans.iter().find(|(name, _)| name.eq_ignore_ascii_case(plan))
+        else {
+            self.hints.unknown_plan(self.name(), plan);
+            return Some(&self.base);
+        };
+        level.as_ref()
+    }
+
+    pub(super) fn check_cost(&self, cost: u64) -> Result<(), ConfigError> {
+        let levels = self.plans.iter().filter_map(|(_, level)| level.as_ref()).chain([&self.base]);
+        let (name, burst) =
+            (self.name(), levels.map(|level| level.tier.quota.burst()).min().unwrap_or(0));
+        require(cost > 0, "limits", format_args!("the cost for `{name}` must be at least 1"))?;
+        let fix = "lower the cost or make the bucket larger";
+        let never =
+            format_args!("a cost of {cost} never fits the burst of `{name}`, {burst}; {fix}");
+        require(cost <= burst, "limits", never)
+    }
+}
+
+fn source(part: &KeyPart, context: &Context) -> Result<KeySource, ConfigError> {
+    let mut source = KeySource::new(part.clone());
+    match part {
+        KeyPart::Header(name) => {
+            require(is_token(name), "key", format_args!("{name:?} is not the name of a header"))?;
+        }
+        KeyPart::Custom(name) => {
+            let known = &context.hooks.keys;
+            let unknown =
+                || ConfigError::unknown("key", "key_fn", name, known.keys().map(|n| &**n));
+            source.closure = Some(known.get(&name.to_lowercase()).ok_or_else(unknown)?.clone());
+        }
+        _ => {}
+    }
+    Ok(source)
+}
+
+impl fmt::Display for LimitRule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let key: Vec<_> = self.key.iter().map(|source| source.part.to_string()).collect();
+        let store = if self.store.shared.is_some() { "Redis" } else { "memory" };
+        write!(f, "{}: {}, by {}, in {store}", self.name(), self.base, key.join(" + "))?;
+        for (plan, level) in &self.plans {
+            match level {
+                Some(level) => write!(f, "; {plan}: {level}")?,
+                None => write!(f, "; {plan}: unlimited")?,
+            }
+        }
+        if let Some(statuses) = &self.charge_on {
+            write!(f, "; charged on {statuses:?}")?;
+        }
+        let flags = [(self.metered, "; metered"), (self.shadow, "; shadow")];
+        flags.into_iter().filter(|(on, _)| *on).try_for_each(|(_, flag)| f.write_str(flag))
+    }
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let quota = &self.tier.quota;
+        if quota.is_leaky() {
+            write!(f, "{} evenly, queue {}", self.rate, quota.burst() - 1)
+        } else {
+            write!(f, "{}, burst {}", self.rate, quota.burst())
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! A configuration, checked and made ready for requests, and the state that lives beside it.
+
+mod compile;
+mod context;
+mod counters;
+mod describe;
+mod limit;
+mod registry;
+mod route;
+mod set;
+
+pub use self::context::Answer;
+pub(super) use self::context::{Context, FallbackFn, Hooks};
+pub(super) use self::counters::LimitCounters;
+pub(super) use self::limit::{Level, LimitRule};
+pub(super) use self::registry::Registry;
+pub(super) use self::route::{Cost, RouteOptions, RoutePolicy, RouteRule};
+pub(super) use self::set::Rules;

@@ -1,0 +1,111 @@
+//! A gate's state, by name. Rules point into it, and it outlasts them.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use super::context::Context;
+use crate::backend::BackendState;
+use crate::config::Limit;
+use crate::gate::identity::LimitHints;
+use crate::gate::respond::StaleCache;
+use crate::limit::{LimitState, SharedLimit};
+use crate::store::redis::{Redis, StoreConfig};
+use crate::values::error::ConfigError;
+use crate::values::quota::Quota;
+
+/// Names are in lower case.
+#[derive(Default)]
+pub(crate) struct Registry {
+    redis: Option<Redis>,
+    limits: HashMap<String, LimitEntry>,
+    /// A backend lives while a rule or a handle of the app's uses it, so that a kept handle and the
+    /// routes never have a breaker each.
+    backends: HashMap<String, Weak<BackendState>>,
+    stale: Option<Arc<StaleCache>>,
+}
+
+#[derive(Clone)]
+pub(super) struct LimitEntry {
+    pub(super) state: Arc<LimitState>,
+    /// Set while the limit is counted in Redis.
+    pub(super) shared: Option<Arc<SharedLimit>>,
+    pub(super) hints: Arc<LimitHints>,
+}
+
+/// The registry that new rules will have. It takes what they name from the one in force and creates
+/// the rest, but changes nothing, so that rules which turn out to be wrong leave no trace.
+pub(super) struct Draft<'a> {
+    current: &'a Registry,
+    next: Registry,
+    context: &'a Context,
+}
+
+impl Registry {
+    /// A registry whose store connects to nothing, for checking a configuration.
+    pub(crate) fn offline(store: Option<StoreConfig>) -> Result<Self, ConfigError> {
+        let redis = store.map(Redis::dormant).transpose().map_err(|error| error.within("store"))?;
+        Ok(Self { redis, ..Self::default() })
+    }
+
+    pub(super) fn draft<'a>(&'a self, context: &'a Context) -> Draft<'a> {
+        let in_use = self.backends.iter().filter(|(_, state)| state.strong_count() > 0);
+        let backends = in_use.map(|(name, state)| (name.clone(), state.clone())).collect();
+        Draft { current: self, next: Self { backends, ..Self::default() }, context }
+    }
+}
+
+impl Draft<'_> {
+    /// To be called before any limit is.
+    pub(super) fn store(
+        &mut self,
+        config: Option<&StoreConfig>,
+    ) -> Result<Option<Redis>, ConfigError> {
+        let connect = |config: &StoreConfig| match &self.current.redis {
+            Some(redis) if redis.config() == config => Ok(redis.clone()),
+            Some(redis) => redis.reconfigured(config.clone()),
+            None => Redis::new(config.clone()),
+        };
+        self.next.redis = config.map(connect).transpose().map_err(|error| error.within("store"))?;
+        Ok(self.next.redis.clone())
+    }
+
+    pub(super) fn limit(&mut self, name: &str, limit: &Limit, quota: Quota) -> LimitEntry {
+        let (key, Context { labels, clock, .. }) = (name.to_ascii_lowercase(), self.context);
+        let mut entry = self.current.limits.get(&key).cloned().unwrap_or_else(|| {
+            let (state, _) = LimitState::new(name, labels, quota, limit.max_keys, clock.clone());
+            LimitEntry { state, shared: None, hints: Arc::default() }
+        });
+        let share =
+            |redis| entry.shared.take().unwrap_or_else(|| SharedLimit::new(redis, &entry.state));
+        entry.shared = self.next.redis.as_ref().filter(|_| !limit.in_memory).map(share);
+        self.next.limits.insert(key, entry.clone());
+        entry
+    }
+
+    pub(super) fn backend(&mut self, name: &str) -> Arc<BackendState> {
+        let known = self.next.backends.entry(name.to_ascii_lowercase()).or_default();
+        known.upgrade().unwrap_or_else(|| {
+            let state = BackendState::new(name, &self.context.labels, self.context.clock.clone());
+            *known = Arc::downgrade(&state);
+            state
+        })
+    }
+
+    pub(super) fn stale(&mut self, max_bytes: u64) -> Result<Arc<StaleCache>, ConfigError> {
+        let new = || StaleCache::new(max_bytes, self.context.clock.clone()).map(Arc::new);
+        Ok(self.next.stale.insert(self.current.stale.clone().map_or_else(new, Ok)?).clone())
+    }
+
+    /// The registry to put in force. What it lacks is released with the old one.
+    pub(super) fn finish(self) -> Registry {
+        let config =
+            |registry: &Registry| registry.redis.as_ref().map(|redis| redis.config().clone());
+        if let Some(redis) =
+            self.next.redis.as_ref().filter(|_| config(self.current) != config(&self.next))
+        {
+            let shared = self.next.limits.values().filter_map(|entry| entry.shared.as_ref());
+            shared.for_each(|shared| shared.move_to(redis));
+        }
+        self.next
+    }
+}

@@ -1,0 +1,82 @@
+//! What a web framework supplies so that the gate can run a request through it.
+
+use std::future::Future;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+
+use super::body::BodyWatch;
+use crate::backend::Upload;
+use crate::gate::identity::RequestView;
+use crate::gate::respond::Field;
+use crate::values::reply::Reply;
+
+/// What is left of a request when the gate answers it.
+#[allow(missing_debug_implementations, reason = "a framework's types need not have it")]
+pub enum Asker<A: Adapter + ?Sized> {
+    /// The handler never got the request.
+    Request(A::Request),
+    /// The handler took the request and gave nothing back.
+    Stub(A::Stub),
+    /// The handler answered, and that answer is being replaced.
+    Output(A::Stub, A::Output),
+}
+
+/// Translates between one framework and the gate. It makes no decisions.
+pub trait Adapter {
+    /// The service behind the gate. A clone holds none of its capacity, and is not ready.
+    type Service: Clone;
+    /// The framework's request.
+    type Request;
+    /// The service's future.
+    type Future: Future;
+    /// The result of the gate's future: a response or the service's error.
+    type Output;
+    /// What is needed to answer a request after the handler has taken it.
+    type Stub;
+
+    /// The gate's view of `request`.
+    fn view(request: &Self::Request) -> impl RequestView;
+    /// Keeps what [`Asker::Stub`] needs.
+    fn stub(request: &Self::Request) -> Self::Stub;
+    /// If the request has a body, has it report to the [`Upload`] that `start` gives.
+    fn watch_upload(request: &mut Self::Request, start: impl FnOnce() -> Upload);
+    /// Replaces the request's extension of this type, if it has one, by `make` of it.
+    fn extend<T: Clone + Send + Sync + 'static>(
+        request: &mut Self::Request,
+        make: impl FnOnce(Option<T>) -> T,
+    );
+
+    /// Readies the service; `Err` is the answer to send if that fails.
+    fn poll_ready(
+        service: &mut Self::Service,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Self::Output>>;
+    /// Calls the ready service.
+    fn call(service: &mut Self::Service, request: Self::Request) -> Self::Future;
+    /// Wraps the service's result.
+    fn output(result: <Self::Future as Future>::Output) -> Self::Output;
+
+    /// A response of the gate's own.
+    fn respond(asker: Asker<Self>, reply: Reply) -> Self::Output;
+    /// Whether the response was made from a reply that [is a refusal](Reply::is_refusal).
+    fn is_refusal(output: &Self::Output) -> bool;
+    /// The response's status; `None` for an error that will not become a response.
+    fn status(output: &Self::Output) -> Option<u16>;
+    /// The name, in lower case, and the value of each of a response's header lines.
+    fn headers(output: &Self::Output) -> impl Iterator<Item = (&str, &[u8])>;
+    /// Replaces headers. `fields` are in their declared order, each once.
+    fn set_headers<const N: usize>(
+        output: &mut Self::Output,
+        fields: [Field; N],
+        values: [Bytes; N],
+    );
+    /// Has the body of the service's response report to `watch`.
+    fn watch_body(output: Self::Output, watch: BodyWatch) -> Self::Output;
+}
+
+/// The first line of a response header. Responses have few, so comparing beats hashing the name.
+#[inline]
+pub(super) fn header<'a, A: Adapter>(output: &'a A::Output, name: &str) -> Option<&'a [u8]> {
+    A::headers(output).find(|(own, _)| *own == name).map(|(_, value)| value)
+}

@@ -1,0 +1,124 @@
+//! What a request still holds while its response body is on its way.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::algorithms::breaker::Outcome;
+use crate::backend::{BackendState, Call, Slot};
+use crate::gate::admit::Settlement;
+use crate::gate::respond::{Capture, grpc};
+
+/// What is known of a response body before it is read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BodyShape {
+    /// It has no data.
+    Empty,
+    /// It has this size, and may or may not be a stream.
+    Sized(u64),
+    /// It is a stream.
+    Stream,
+}
+
+/// Follows a response body to its end. Dropping it earlier means that the client left.
+pub struct BodyWatch {
+    slot: Option<Slot>,
+    capture: Option<Box<Capture>>,
+    settlement: Option<Box<Settlement>>,
+    /// A gRPC call, which its trailers judge.
+    call: Option<Box<Call<Arc<BackendState>>>>,
+    /// The bytes still to come, if known: a server may stop reading there.
+    pub(super) remaining: Option<u64>,
+}
+
+impl BodyWatch {
+    /// Takes over what a grant still holds once the head of the answer has been judged.
+    #[inline]
+    pub(super) fn new(
+        mut call: Option<Call<Arc<BackendState>>>,
+        settlement: Option<Box<Settlement>>,
+        capture: Option<Box<Capture>>,
+    ) -> Self {
+        let slot = call.as_mut().and_then(Call::take_slot);
+        Self {
+            slot,
+            capture,
+            settlement,
+            call: call.filter(Call::is_unjudged).map(Box::new),
+            remaining: None,
+        }
+    }
+
+    /// Lets go of whatever a body of this shape does not need. `None` if that is everything.
+    #[inline]
+    pub fn follow(mut self, shape: BodyShape) -> Option<Box<Self>> {
+        /// A body that knows its size is nearly always in memory, and if this small cannot keep a
+        /// backend busy. A larger one shows what it is when first read.
+        const SMALL: u64 = 64 << 10;
+        match shape {
+            BodyShape::Empty => {
+                self.end();
+                return None;
+            }
+            BodyShape::Sized(..=SMALL) => self.slot = None,
+            BodyShape::Sized(_) | BodyShape::Stream => {}
+        }
+        if let BodyShape::Sized(size) = shape {
+            self.remaining = Some(size);
+        }
+        (!self.is_idle()).then(|| Box::new(self))
+    }
+
+    #[inline]
+    pub(super) fn is_idle(&self) -> bool {
+        self.slot.is_none()
+            && self.capture.is_none()
+            && self.settlement.is_none()
+            && self.call.is_none()
+    }
+
+    /// Takes note of a chunk of the body.
+    pub fn data(&mut self, chunk: &[u8]) {
+        self.capture.take_if(|capture| !capture.push(chunk));
+        self.remaining = self.remaining.map(|left| left.saturating_sub(chunk.len() as u64));
+        if self.remaining == Some(0) && self.call.is_none() {
+            self.end();
+        }
+    }
+
+    /// Takes note of trailers, which a stale copy could not replay.
+    pub fn trailers(&mut self, grpc_status: Option<&[u8]>) {
+        let status = grpc_status.map(grpc::http_status);
+        if let (Some(status), Some(settlement)) = (status, &mut self.settlement) {
+            settlement.answered(status);
+        }
+        if status >= Some(500) {
+            self.call.take().iter_mut().for_each(|call| call.finish(Outcome::Failure));
+        }
+        self.capture = None;
+        self.end();
+    }
+
+    /// The body has ended in an error.
+    pub fn fail(mut self) {
+        self.call.iter_mut().for_each(|call| call.finish(Outcome::Failure));
+    }
+
+    /// The body has ended well.
+    #[inline]
+    pub fn end(&mut self) {
+        self.slot = None;
+        self.call = None;
+        if let Some(mut settlement) = self.settlement.take() {
+            settlement.end();
+        }
+        if let Some(capture) = self.capture.take() {
+            capture.keep();
+        }
+    }
+}
+
+impl fmt::Debug for BodyWatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BodyWatch").finish_non_exhaustive()
+    }
+}

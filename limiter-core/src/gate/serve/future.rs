@@ -1,0 +1,100 @@
+//! Where a request enters the gate: the short path, or else a box for the guarded one.
+
+use std::fmt;
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+
+use super::adapter::Adapter;
+use super::guarded::Guarded;
+use super::response::{refuse, write_quota};
+use crate::gate::identity::RequestView;
+use crate::gate::respond::{QuotaStatus, may_write};
+use crate::gate::rules::Rules;
+
+pin_project! {
+    /// The response future of a gate. `B` is the framework's box for a [`Guarded`] request.
+    pub struct GateFuture<A: Adapter, B> {
+        #[pin]
+        state: State<A, B>,
+    }
+}
+
+pin_project! {
+    #[project = Projection]
+    enum State<A: Adapter, B> {
+        // The handler runs, and only the quota headers are left to add.
+        Admitted { #[pin] future: A::Future, quota: Option<QuotaStatus> },
+        Refused { output: Option<A::Output> },
+        Guarded { #[pin] future: B },
+    }
+}
+
+/// Runs `request` through `rules` to `service`, which must be ready.
+#[inline(always)]
+pub(crate) fn serve<A: Adapter, B>(
+    rules: &Arc<Rules>,
+    service: &mut A::Service,
+    request: A::Request,
+    boxed: impl FnOnce(Guarded<A>) -> B,
+) -> GateFuture<A, B> {
+    let (view, mut merged) = (A::view(&request), None);
+    let matches = rules.router.find(|| (view.method(), view.path()));
+    let policy = rules.policy(&matches, &mut merged);
+    if let Some(header) = rules.clients.ignored_header() {
+        rules.context.hints.search_headers(&view, header, false);
+    }
+    // A write on any route can outdate a stale copy, so its answer is watched.
+    if policy.options.is_guarded || (rules.stale.is_some() && may_write(view.method())) {
+        drop(view);
+        let service = std::mem::replace(service, service.clone());
+        let future = boxed(Guarded { rules: rules.clone(), matches, service, request });
+        return GateFuture { state: State::Guarded { future } };
+    }
+    let (admitted, route) = (rules.admit_at_once(&view, &matches, policy), policy.options.route);
+    drop(view);
+    match admitted {
+        Ok(quota) => {
+            route.inspect(|id| rules.route(*id).counters.admitted.increment(1));
+            GateFuture::admitted(A::call(service, request), quota)
+        }
+        Err(denial) => GateFuture {
+            state: State::Refused { output: Some(refuse::<A>(rules, route, request, denial)) },
+        },
+    }
+}
+
+impl<A: Adapter, B> GateFuture<A, B> {
+    #[inline(always)]
+    pub(crate) fn admitted(future: A::Future, quota: Option<QuotaStatus>) -> Self {
+        Self { state: State::Admitted { future, quota } }
+    }
+}
+
+impl<A: Adapter, B: Future<Output = A::Output>> Future for GateFuture<A, B> {
+    type Output = A::Output;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<A::Output> {
+        match self.project().state.project() {
+            Projection::Admitted { future, quota } => {
+                let mut output = A::output(ready!(future.poll(cx)));
+                if let Some(quota) = quota.take() {
+                    write_quota::<A>(&mut output, quota);
+                }
+                Poll::Ready(output)
+            }
+            Projection::Refused { output } => output.take().map_or(Poll::Pending, Poll::Ready),
+            Projection::Guarded { future } => future.poll(cx),
+        }
+    }
+}
+
+impl<A: Adapter, B> fmt::Debug for GateFuture<A, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GateFuture").finish_non_exhaustive()
+    }
+}

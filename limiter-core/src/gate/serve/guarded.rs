@@ -1,0 +1,193 @@
+//! The life of a request that may have to wait, or whose answer is watched.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+
+use super::adapter::{Adapter, Asker, header};
+use super::body::BodyWatch;
+use super::degrade::Degrader;
+use super::judge::{Judgement, judge};
+use super::response::{refuse, respond, write_quota};
+use crate::gate::admit::{Admission, Decisions, Denial, Grant, Usage};
+use crate::gate::identity::RequestHead;
+use crate::gate::respond::{Capture, grpc};
+use crate::gate::routes::Matches;
+use crate::gate::rules::Rules;
+use crate::values::refusal::{Reason, Refusal};
+
+/// A request that cannot take the short path.
+pub struct Guarded<A: Adapter> {
+    pub(super) rules: Arc<Rules>,
+    pub(super) matches: Matches,
+    /// It is ready, and may hold some of the service's capacity.
+    pub(super) service: A::Service,
+    pub(super) request: A::Request,
+}
+
+impl<A: Adapter> Guarded<A> {
+    /// Takes the request all the way to its answer. Dropping the future releases all that it holds.
+    pub async fn run(mut self) -> A::Output {
+        let (rules, matches) = (&self.rules, &self.matches);
+        let degrader = Degrader::new(rules, matches, &A::view(&self.request));
+        let route = matches.routes().next();
+
+        // Admission: the limits, any wait, and the backend's slot and permit.
+        let admitted = {
+            let mut admission = Admission::new(rules);
+            let resolved = {
+                let (view, mut merged) = (A::view(&self.request), None);
+                let policy = rules.policy(matches, &mut merged);
+                admission.resolve(&view, matches, policy, || degrader.has_answer(&view))
+            };
+            match resolved {
+                Ok(()) => unready_while_waiting(&mut self.service, pin!(admission.admit())).await,
+                Err(refusal) => Err(Denial::from(refusal)),
+            }
+        };
+        let mut grant = match admitted {
+            Ok(grant) => grant,
+            Err(denial) if denial.is_charged => {
+                let answer = degrader.answer(&denial.refusal, Some(&A::view(&self.request)));
+                let Some(reply) = answer.await else {
+                    return refuse::<A>(rules, route, self.request, denial);
+                };
+                return respond(
+                    rules,
+                    route,
+                    Asker::<A>::Request(self.request),
+                    reply,
+                    &denial,
+                    true,
+                );
+            }
+            Err(denial) => return refuse::<A>(rules, route, self.request, denial),
+        };
+
+        // The handler, under the backend's timeout.
+        route.inspect(|id| rules.route(*id).counters.admitted.increment(1));
+        let head =
+            degrader.needs_head().then(|| Box::new(RequestHead::of(&A::view(&self.request))));
+        let stub = A::stub(&self.request);
+        let mut stale = head.as_deref().and_then(|head| degrader.watch(head));
+        hand_over::<A>(&mut grant, &mut self.request);
+        let handler = pin!(async {
+            if let Err(output) = poll_fn(|cx| A::poll_ready(&mut self.service, cx)).await {
+                return output;
+            }
+            A::output(A::call(&mut self.service, self.request).await)
+        });
+        let result = match &mut grant.call {
+            Some(call) => call.guard(handler).await,
+            None => Ok(handler.await),
+        };
+
+        // The answer: the handler's own, unless it failed and there is a degraded one.
+        let (refusal, output) = match result {
+            Ok(output) => match judge::<A>(rules, &mut grant, &output, degrader.grpc) {
+                Judgement::Failed => (Refusal::new(Reason::HandlerFailed), Some(output)),
+                judgement => {
+                    let capture =
+                        stale.take().and_then(|stale| degrader.observe::<A>(stale, &output));
+                    return deliver::<A>(
+                        rules,
+                        grant,
+                        output,
+                        capture.filter(|_| judgement == Judgement::Good),
+                    );
+                }
+            },
+            Err(timeout) => {
+                grant.answered(timeout.reason().status());
+                (timeout, None)
+            }
+        };
+        // A write that timed out may have happened, and dropping its watch unanswered says so.
+        drop(
+            stale.zip(output.as_ref()).map(|(stale, output)| degrader.observe::<A>(stale, output)),
+        );
+        let answer = degrader.answer(&refusal, head.as_deref().map(|head| head as _));
+        let denial = Denial { refusal, tightest: grant.tightest, is_charged: true };
+        // The backend is done with this request, and a fallback in code can take seconds.
+        grant.call.take_if(|_| answer.is_slow());
+        match (answer.await, output) {
+            (None, Some(output)) => deliver::<A>(rules, grant, output, None),
+            (Some(reply), Some(output)) => {
+                grant.settlement.iter_mut().for_each(|settlement| settlement.end());
+                respond(rules, route, Asker::<A>::Output(stub, output), reply, &denial, true)
+            }
+            (Some(reply), None) => {
+                respond(rules, route, Asker::<A>::Stub(stub), reply, &denial, true)
+            }
+            (None, None) => {
+                let reply = match degrader.grpc {
+                    Some(flavor) => grpc::reply(flavor, &denial.refusal),
+                    None => rules.reply(denial.refusal.clone(), None),
+                };
+                respond(rules, route, Asker::<A>::Stub(stub), reply, &denial, false)
+            }
+        }
+    }
+}
+
+/// Drives `admission`. If it has to wait, `service` is replaced by a clone, which holds none of its
+/// capacity meanwhile.
+#[inline]
+fn unready_while_waiting<'a, S: Clone, F: Future + Unpin>(
+    service: &'a mut S,
+    mut admission: F,
+) -> impl Future<Output = F::Output> + use<'a, S, F> {
+    let mut ready = Some(service);
+    poll_fn(move |cx| {
+        let polled = std::pin::Pin::new(&mut admission).poll(cx);
+        if let Some(service) = ready.take_if(|_| polled.is_pending()) {
+            *service = service.clone();
+        }
+        polled
+    })
+}
+
+/// Gives the request what its handler reports to and reads from.
+#[inline]
+fn hand_over<A: Adapter>(grant: &mut Grant<'_>, request: &mut A::Request) {
+    if let Some(usage) = grant.settlement.as_mut().and_then(|settlement| settlement.begin()) {
+        A::extend(request, |outer: Option<Usage>| usage.inside(outer));
+    }
+    if let Some(decisions) = grant.decisions.take() {
+        A::extend(request, |outer: Option<Decisions>| decisions.inside(outer));
+    }
+    if let Some(call) = &mut grant.call {
+        A::watch_upload(request, || call.watch_upload());
+    }
+}
+
+/// Adds the quota headers to the handler's answer, and moves what is still held into its body.
+#[inline]
+fn deliver<A: Adapter>(
+    rules: &Rules,
+    grant: Grant<'_>,
+    mut output: A::Output,
+    capture: Option<Box<Capture>>,
+) -> A::Output {
+    let Grant { tightest, call, settlement, .. } = grant;
+    let mut watch = BodyWatch::new(call, settlement, capture);
+    // After an upgrade the connection is no longer a request.
+    if watch.is_idle() || A::status(&output).is_none_or(|status| status == 101) {
+        watch.end();
+    } else {
+        let length = header::<A>(&output, "content-length");
+        watch.remaining = length.and_then(|length| str::from_utf8(length).ok()?.parse().ok());
+        output = A::watch_body(output, watch);
+    }
+    if let Some(quota) = tightest.and_then(|tightest| tightest.status(rules)) {
+        write_quota::<A>(&mut output, quota);
+    }
+    output
+}
+
+impl<A: Adapter> fmt::Debug for Guarded<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Guarded").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,59 @@
+//! What the handler's answer says about its backend.
+
+use super::adapter::{Adapter, header};
+use crate::algorithms::breaker::Outcome;
+use crate::gate::admit::Grant;
+use crate::gate::respond::Field;
+use crate::gate::respond::grpc::{self, Flavor};
+use crate::gate::rules::{Answer, Rules};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Judgement {
+    Good,
+    /// The user's `failure_fn` calls it a failure. It is sent, but must not replace a stale copy.
+    Suspect,
+    /// It is a 5xx or an error, which a degraded answer replaces.
+    Failed,
+}
+
+/// Reports the head of the handler's answer to the breaker and to the charges that depend on it.
+#[inline]
+pub(super) fn judge<A: Adapter>(
+    rules: &Rules,
+    grant: &mut Grant<'_>,
+    output: &A::Output,
+    grpc: Option<Flavor>,
+) -> Judgement {
+    let mut status = A::status(output);
+    if grpc.is_some() && status == Some(200) {
+        if let Some(code) = header::<A>(output, "grpc-status") {
+            status = Some(grpc::http_status(code));
+        } else if header::<A>(output, "content-type").and_then(Flavor::named_by).is_some() {
+            // Only the trailers will tell.
+            grant.call.iter_mut().for_each(|call| call.defer());
+            return Judgement::Good;
+        }
+    }
+    grant.answered(status.unwrap_or(500));
+    let failed = status.is_none_or(|status| status >= 500);
+    let mut outcome = if failed { Outcome::Failure } else { Outcome::Success };
+    if let Some(call) = &mut grant.call {
+        // The 429 of a gate further in is not marked as a refusal, because marking allocates.
+        if status == Some(429) && header::<A>(output, Field::RetryAfter.name()).is_some() {
+            outcome = Outcome::Ignore;
+        }
+        if A::is_refusal(output) {
+            outcome = Outcome::Ignore;
+        } else if let Some(hook) = &rules.context.hooks.failure {
+            let header = &|name: &str| header::<A>(output, name);
+            outcome =
+                hook(&Answer { backend: &call.backend().name, status, header }).unwrap_or(outcome);
+        }
+        call.finish(outcome);
+    }
+    match outcome {
+        _ if failed => Judgement::Failed,
+        Outcome::Failure => Judgement::Suspect,
+        Outcome::Success | Outcome::Ignore => Judgement::Good,
+    }
+}

@@ -1,0 +1,17 @@
+//! A request's life: admission, the handler, and the answer. It is written once for every framework.
+
+mod adapter;
+mod body;
+mod degrade;
+mod drain;
+mod future;
+mod guarded;
+mod judge;
+mod response;
+
+pub use self::adapter::{Adapter, Asker};
+pub use self::body::{BodyShape, BodyWatch};
+pub use self::drain::{drain, may_drain};
+pub use self::future::GateFuture;
+pub(super) use self::future::serve;
+pub use self::guarded::Guarded;

@@ -1,0 +1,114 @@
+//! Writes the gate's replies and quota headers into a framework's response.
+
+use super::adapter::{Adapter, Asker, header};
+use crate::gate::admit::Denial;
+use crate::gate::respond::{Field, QuotaStatus, grpc, number};
+use crate::gate::routes::RouteId;
+use crate::gate::rules::Rules;
+use crate::values::reply::Reply;
+
+/// Answers a request that never reached its handler with the refusal itself.
+#[inline(never)]
+pub(super) fn refuse<A: Adapter>(
+    rules: &Rules,
+    route: Option<RouteId>,
+    request: A::Request,
+    denial: Denial<'_>,
+) -> A::Output {
+    let view = A::view(&request);
+    if let Some(header) = rules.clients.ignored_header() {
+        rules.context.hints.search_headers(&view, header, true);
+    }
+    let reply = match grpc::Flavor::of(&view) {
+        Some(flavor) => grpc::reply(flavor, &denial.refusal),
+        None => rules.reply(denial.refusal.clone(), denial.tightest.map(|tightest| tightest.limit)),
+    };
+    drop(view);
+    respond(rules, route, Asker::<A>::Request(request), reply, &denial, false)
+}
+
+/// Sends `reply` in answer to `denial`, and counts it.
+#[inline]
+pub(super) fn respond<A: Adapter>(
+    rules: &Rules,
+    route: Option<RouteId>,
+    asker: Asker<A>,
+    mut reply: Reply,
+    denial: &Denial<'_>,
+    is_degraded: bool,
+) -> A::Output {
+    use Field::{ContentType, Limit, Remaining, Reset, RetryAfter};
+    route.inspect(|id| {
+        rules.route(*id).counters.count_unserved(denial.refusal.reason(), is_degraded)
+    });
+    let mut quota = denial.tightest.and_then(|tightest| tightest.status(rules));
+    // Marking a response as a refusal allocates, and a 429 has to be cheap.
+    if reply.status == 429 {
+        reply.refusal = None;
+    }
+    // The usual 429 gets all its headers at once, which takes half the time.
+    let numbers =
+        quota.as_ref().filter(|_| reply.headers.is_empty()).and_then(QuotaStatus::x_ratelimit);
+    let mut output = match (numbers, reply.retry_after, reply.content_type.take()) {
+        (Some([limit, remaining, reset]), Some(wait), Some(content_type)) => {
+            let mut output = A::respond(asker, Reply { retry_after: None, ..reply });
+            let values = [content_type, number(wait), limit, remaining, reset];
+            A::set_headers(&mut output, [ContentType, RetryAfter, Limit, Remaining, Reset], values);
+            quota = quota.and_then(QuotaStatus::without_x_ratelimit);
+            output
+        }
+        (_, _, content_type) => A::respond(asker, Reply { content_type, ..reply }),
+    };
+    if let Some(quota) = quota {
+        write_quota::<A>(&mut output, quota);
+    }
+    output
+}
+
+/// Writes the quota headers, unless a gate further in has written tighter ones.
+#[inline(never)]
+pub(super) fn write_quota<A: Adapter>(output: &mut A::Output, quota: QuotaStatus) {
+    let is_tightest = |output: &A::Output, field: Field| {
+        header::<A>(output, field.name())
+            .is_none_or(|theirs| is_tighter::<A>(&quota, output, theirs))
+    };
+    if is_tightest(output, Field::Remaining)
+        && let Some(values) = quota.x_ratelimit()
+    {
+        A::set_headers(output, QuotaStatus::X_RATELIMIT, values);
+    }
+    // The draft warns that a client may take these for the quota of a redirect's target.
+    if quota.ietf.is_some()
+        && !matches!(A::status(output), Some(300..400))
+        && is_tightest(output, Field::RateLimit)
+        && let Some(values) = quota.ietf
+    {
+        A::set_headers(output, QuotaStatus::IETF, *values);
+    }
+}
+
+/// Whether `quota` is tighter than the one whose remainder is in the header value `theirs`. A limit
+/// that refused is the tightest, whatever it has left.
+#[cold]
+fn is_tighter<A: Adapter>(quota: &QuotaStatus, output: &A::Output, theirs: &[u8]) -> bool {
+    let read = |value| {
+        str::from_utf8(value)
+            .ok()?
+            .rsplit(";a=")
+            .next()?
+            .split(';')
+            .next()?
+            .trim()
+            .parse::<u64>()
+            .ok()
+    };
+    let refills_later = || {
+        header::<A>(output, Field::Reset.name())
+            .and_then(read)
+            .is_some_and(|reset| quota.reset > reset)
+    };
+    read(theirs).is_none_or(|theirs| {
+        A::status(output) != Some(429)
+            && (quota.remaining < theirs || (quota.remaining == theirs && refills_later()))
+    })
+}

@@ -1,0 +1,160 @@
+//! One request's charge to one limit, in whichever store counts that limit.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+
+use super::holds::Hold;
+use super::local::{self, LocalCharge};
+use super::shared::{RemoteCharge, SharedLimit};
+use super::state::LimitState;
+use crate::algorithms::bucket::Demand;
+use crate::store::memory::Tier;
+use crate::store::redis::OnOutage;
+use crate::values::decision::Decision;
+use crate::values::key::Key;
+use crate::values::store_error::StoreError;
+
+/// Where one limit counts.
+#[derive(Debug, Clone)]
+pub(crate) struct LimitStore {
+    pub(crate) state: Arc<LimitState>,
+    /// `None` for a limit in memory.
+    pub(crate) shared: Option<Arc<SharedLimit>>,
+    /// `None` to follow the store's setting.
+    pub(crate) on_outage: Option<OnOutage>,
+    /// Whether a key's quota can change from one request to the next, and not only with a reload.
+    pub(crate) has_plans: bool,
+}
+
+impl LimitStore {
+    /// A charge that is yet to be made. A `demand` of `None` is a cost that can never fit.
+    #[inline]
+    pub(crate) fn charge(&self, tier: Tier, key: impl Key, demand: Option<Demand>) -> Charge {
+        let (state, digest) = (self.state.clone(), self.state.digester.digest(&key));
+        let local = LocalCharge { state, tier, digest, demand, found: None, taken: false };
+        let store = match &self.shared {
+            None => Store::Memory(local),
+            Some(shared) => {
+                Store::Redis(Box::new(shared.charge(local, key, self.on_outage, self.has_plans)))
+            }
+        };
+        Charge { store, hold: None, is_final: false }
+    }
+}
+
+#[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "the large one is the one that must be fast")]
+pub(super) enum Store {
+    Memory(LocalCharge),
+    Redis(Box<RemoteCharge>),
+}
+
+/// Dropping a charge gives it back, unless it has been kept or settled.
+#[derive(Debug)]
+pub(crate) struct Charge {
+    pub(super) store: Store,
+    /// Set if the cost is provisional.
+    pub(super) hold: Option<Hold>,
+    is_final: bool,
+}
+
+impl Charge {
+    /// Marks the cost as provisional, so that other requests for the key may wait for its settlement.
+    /// A leaky bucket's places seldom come back, so nobody waits for those.
+    #[inline]
+    pub(crate) fn provisional(mut self, tokens: u64) -> Self {
+        let LocalCharge { state, digest, tier, .. } = self.local();
+        let hold = || Hold::new(state.holds.clone(), *digest, tokens);
+        self.hold = (!tier.quota.is_leaky()).then(hold);
+        self
+    }
+
+    /// The charge itself if it is in memory, or else the one to this replica's share.
+    #[inline]
+    pub(super) fn local(&self) -> &LocalCharge {
+        match &self.store {
+            Store::Memory(local) => local,
+            Store::Redis(remote) => remote.share(),
+        }
+    }
+
+    /// `None` if no store has answered.
+    #[inline]
+    pub(crate) fn decision(&self) -> Option<Decision> {
+        match &self.store {
+            Store::Memory(local) => local.decision(),
+            Store::Redis(remote) => remote.decision(),
+        }
+    }
+
+    /// The tokens that the bucket lacked for this charge; zero unless it was refused.
+    #[inline]
+    pub(super) fn shortfall(&self) -> u64 {
+        match &self.store {
+            Store::Memory(local) => local.shortfall(),
+            Store::Redis(remote) => remote.shortfall(),
+        }
+    }
+
+    /// Makes a lone charge in memory, and returns whether it passed.
+    ///
+    /// # Errors
+    ///
+    /// For a charge to Redis, a runtime on which it can be made in the background.
+    pub(crate) fn reserve_now(&mut self) -> Result<bool, Handle> {
+        match &mut self.store {
+            Store::Memory(charge) => Ok(local::reserve(&mut [charge])),
+            Store::Redis(remote) => Err(remote.runtime()),
+        }
+    }
+
+    /// Reads the bucket without charging it.
+    pub(crate) async fn peek(mut self) -> Result<Decision, StoreError> {
+        match &mut self.store {
+            Store::Memory(local) => local.peek(),
+            Store::Redis(remote) => remote.peek().await?,
+        }
+        Ok(self.decision().unwrap_or(Decision::untouched(self.local().tier.quota.burst())))
+    }
+
+    /// Refills the bucket.
+    pub(crate) async fn reset(self) -> Result<(), StoreError> {
+        self.local().reset();
+        match &self.store {
+            Store::Memory(_) => Ok(()),
+            Store::Redis(remote) => remote.reset().await,
+        }
+    }
+
+    /// Makes the charge final as it stands.
+    #[inline]
+    pub(crate) fn keep(&mut self) {
+        (self.is_final, self.hold) = (true, None);
+    }
+
+    /// Makes the charge final at `cost`. It does not wait for Redis.
+    #[inline]
+    pub(crate) fn settle(&mut self, cost: u64) {
+        let hold = self.hold.take();
+        if !std::mem::replace(&mut self.is_final, true) {
+            self.correct(cost, hold);
+        }
+    }
+
+    /// Changes what was taken to `cost`, and drops `hold` once the store has done so.
+    #[inline]
+    pub(super) fn correct(&mut self, cost: u64, hold: Option<Hold>) {
+        match &mut self.store {
+            Store::Memory(local) => local.settle(cost),
+            Store::Redis(remote) => remote.settle(cost, hold),
+        }
+    }
+}
+
+impl Drop for Charge {
+    #[inline]
+    fn drop(&mut self) {
+        self.settle(0);
+    }
+}

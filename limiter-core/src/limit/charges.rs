@@ -1,0 +1,204 @@
+//! A request's charges, which are made together or not at all.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::future::{Either, join_all, select};
+use smallvec::SmallVec;
+
+use super::charge::{Charge, Store};
+use super::local::{self, LocalCharge};
+use super::shared::{self, RemoteCharge};
+use crate::values::decision::{Decision, Verdict};
+use crate::values::store_error::StoreError;
+use crate::values::time::nanos;
+
+/// How long a request waits for tokens that others hold, and then what it is told to wait.
+const HOLD_WAIT: Duration = Duration::from_secs(1);
+
+/// Charges to different buckets.
+#[derive(Debug, Default)]
+pub(crate) struct Charges {
+    charges: SmallVec<[Charge; 1]>,
+    /// Set if the refusal is only for tokens that may yet come back.
+    kept_out_by_holds: bool,
+}
+
+impl From<Charge> for Charges {
+    fn from(charge: Charge) -> Self {
+        Self { charges: [charge].into(), kept_out_by_holds: false }
+    }
+}
+
+impl Charges {
+    #[inline]
+    pub(crate) fn push(&mut self, charge: Charge) {
+        self.charges.push(charge);
+    }
+
+    /// Takes the charges out, in the order pushed.
+    #[inline]
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Charge> + use<> {
+        std::mem::take(&mut self.charges).into_iter()
+    }
+
+    /// The decision on each charge, in the order pushed; `None` where no store answered.
+    #[inline]
+    pub(crate) fn decisions(&self) -> impl Iterator<Item = Option<Decision>> {
+        self.charges.iter().map(|charge| {
+            charge.decision().map(|decision| match decision.verdict {
+                Verdict::Later if self.kept_out_by_holds => {
+                    Decision { wait: nanos(HOLD_WAIT), ..decision }
+                }
+                _ => decision,
+            })
+        })
+    }
+
+    #[inline]
+    pub(crate) fn is_refused(&self) -> bool {
+        self.charges.iter().any(|charge| charge.shortfall() > 0)
+    }
+
+    /// Makes all charges, or none if a limit refuses.
+    ///
+    /// # Errors
+    ///
+    /// If Redis is unreachable and a limit refuses then. The other charges are then made only
+    /// `despite_outage`.
+    pub(crate) async fn reserve(&mut self, despite_outage: bool) -> Result<(), StoreError> {
+        let (mut deadline, mut may_wait) = (None, true);
+        loop {
+            self.charges.iter_mut().flat_map(|charge| &mut charge.hold).for_each(|h| h.attempt());
+            let result = match self.reserve_in_memory() {
+                Some(()) => Ok(()),
+                None => Box::pin(self.reserve_in_both(despite_outage)).await,
+            };
+            let taken = !self.is_refused() && (result.is_ok() || despite_outage);
+            for charge in &mut self.charges {
+                if !taken {
+                    charge.correct(0, None);
+                }
+                charge.hold.iter_mut().for_each(|hold| hold.decide(taken));
+            }
+            if taken || result.is_err() {
+                return result;
+            }
+            let is_held = |charge: &Charge| charge.hold.is_some() || charge.shortfall() == 0;
+            if self.charges.iter().all(is_held)
+                && Box::pin(self.wait_for_holds(&mut deadline, &mut may_wait)).await
+            {
+                continue;
+            }
+            if !self.kept_out_by_holds {
+                self.remote().iter().for_each(|remote| remote.remember());
+            }
+            return Ok(());
+        }
+    }
+
+    /// Makes the charges at once if all of them are in memory; `None` if one is not.
+    #[inline]
+    fn reserve_in_memory(&mut self) -> Option<()> {
+        let count = self.charges.len();
+        let mut local = self.local(|_| true);
+        (local.len() == count).then(|| _ = local::reserve(&mut local))
+    }
+
+    /// Memory goes first, so that what it refuses is not charged to Redis. But a place in a queue
+    /// cannot always be given back, so it is taken only once Redis has agreed.
+    async fn reserve_in_both(&mut self, despite_outage: bool) -> Result<(), StoreError> {
+        let is_queue = |charge: &LocalCharge| charge.tier.quota.is_leaky();
+        self.remote().iter_mut().for_each(|remote| remote.forget_verdict());
+        self.local(is_queue).iter_mut().for_each(|queue| queue.peek());
+        local::reserve(&mut self.local(|charge| !is_queue(charge)));
+        let result = match self.is_refused() {
+            true => Ok(()),
+            false => shared::reserve(&mut self.remote()).await,
+        };
+        if self.is_refused() {
+            // The client is told the longest wait, which may be that of a limit not yet asked.
+            let unasked = self.remote().into_iter().filter(|remote| remote.decision().is_none());
+            join_all(unasked.map(RemoteCharge::estimate)).await;
+        } else if result.is_ok() || despite_outage {
+            local::reserve(&mut self.local(is_queue));
+        }
+        result
+    }
+
+    /// After a refusal by limits whose costs are provisional: if only other requests' holds keep
+    /// this one out, waits for one to be settled. Returns whether to try again.
+    async fn wait_for_holds(
+        &mut self,
+        deadline: &mut Option<tokio::time::Instant>,
+        may_wait: &mut bool,
+    ) -> bool {
+        let (charges, kept_out) = (&mut self.charges, &mut self.kept_out_by_holds);
+        let waits = *may_wait;
+        let settled = async {
+            let mut refused = SmallVec::<[_; 1]>::new();
+            for charge in charges.iter_mut() {
+                let shortfall = charge.shortfall();
+                let Some(hold) = charge.hold.as_mut().filter(|_| shortfall > 0) else { continue };
+                *kept_out = hold.is_kept_out_by_others(shortfall).await;
+                if !*kept_out {
+                    return false;
+                }
+                refused.push(hold);
+            }
+            let Some(hold) = refused.pop().filter(|_| waits) else { return false };
+            let joined = hold.join_waiters();
+            if joined {
+                hold.another_is_settled().await;
+            }
+            joined
+        };
+        // The wait is for other requests to end, so it runs on real time even under a test's clock.
+        let expired = async {
+            let at = *deadline.get_or_insert_with(|| tokio::time::Instant::now() + HOLD_WAIT);
+            tokio::time::sleep_until(at).await;
+        };
+        let again = match select(pin!(settled), pin!(expired)).await {
+            Either::Left((again, _)) => again,
+            // The bucket has also refilled meanwhile, so one last attempt may pass.
+            Either::Right(_) => std::mem::take(may_wait),
+        };
+        *may_wait &= deadline.is_none_or(|at| tokio::time::Instant::now() < at);
+        self.kept_out_by_holds &= !again;
+        again
+    }
+
+    /// The wait until every leaky bucket lets the request go.
+    #[inline]
+    pub(crate) fn delay(&self) -> Option<Duration> {
+        self.charges.iter().filter_map(|charge| charge.decision()?.delay()).max()
+    }
+
+    /// Waits out [`Self::delay`]. Dropping the charges meanwhile gives their places back.
+    pub(crate) async fn wait(&self, delay: Duration) {
+        for charge in &self.charges {
+            let own = charge.decision().and_then(|decision| decision.delay());
+            own.inspect(|own| charge.local().state.waits.record(*own));
+        }
+        if let Some(clock) = self.charges.first().map(|charge| &charge.local().state.clock) {
+            clock.timer(clock.now() + delay).await;
+        }
+    }
+
+    #[inline]
+    fn local(&mut self, wanted: impl Fn(&LocalCharge) -> bool) -> SmallVec<[&mut LocalCharge; 4]> {
+        let local = self.charges.iter_mut().filter_map(|charge| match &mut charge.store {
+            Store::Memory(local) if wanted(local) => Some(local),
+            _ => None,
+        });
+        local.collect()
+    }
+
+    fn remote(&mut self) -> SmallVec<[&mut RemoteCharge; 4]> {
+        let remote = self.charges.iter_mut().filter_map(|charge| match &mut charge.store {
+            Store::Memory(_) => None,
+            Store::Redis(remote) => Some(&mut **remote),
+        });
+        remote.collect()
+    }
+}

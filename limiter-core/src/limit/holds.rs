@@ -1,0 +1,182 @@
+//! The tokens that this replica's requests hold until their real cost is known.
+//!
+//! A bucket cannot tell a hold from a final charge, so it would send a request away for minutes
+//! although the tokens are about to come back. The counts here let such a request wait for them.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hashbrown::HashTable;
+use smallvec::SmallVec;
+use tokio::sync::Notify;
+
+use crate::store::memory::{Digest, YieldingLock};
+
+const SHARDS: usize = 16;
+/// Every waiter of a key tries again when one of its holds is settled, so they must be few.
+const MAX_WAITERS_PER_KEY: u32 = 256;
+const MAX_WAITERS: usize = 16_384;
+
+/// The holds on one limit. A key is here only while a request for it is in progress.
+#[derive(Debug, Default)]
+pub(super) struct Holds {
+    shards: [YieldingLock<HashTable<KeyHolds>>; SHARDS],
+    waiters: AtomicUsize,
+}
+
+#[derive(Debug, Default)]
+struct KeyHolds {
+    digest: Digest,
+    requests: u32,
+    waiters: u32,
+    /// The number of the latest attempt.
+    attempts: u64,
+    /// The attempts whose verdict is not yet known here, in order. Redis may have taken their tokens.
+    undecided: SmallVec<[u64; 2]>,
+    /// All tokens that have been held, and all of those that have been settled.
+    held: u128,
+    settled: u128,
+    changed: Option<Arc<Notify>>,
+}
+
+/// One request's part in the holds on one key. Dropping it says that the request has been settled,
+/// so it must outlive the correction to the bucket.
+#[derive(Debug)]
+pub(crate) struct Hold {
+    holds: Arc<Holds>,
+    digest: Digest,
+    tokens: u64,
+    stage: Stage,
+    is_waiter: bool,
+    /// [`KeyHolds::settled`] when the latest attempt began.
+    settled_before: u128,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Stage {
+    New,
+    Attempting(u64),
+    Held,
+    /// It has the number of the latest attempt, anyone's, that may have come before this one.
+    Refused(u64),
+}
+
+impl Hold {
+    pub(super) fn new(holds: Arc<Holds>, digest: Digest, tokens: u64) -> Self {
+        Self { holds, digest, tokens, stage: Stage::New, is_waiter: false, settled_before: 0 }
+    }
+
+    /// To be called before each attempt to charge the bucket.
+    #[inline]
+    pub(super) fn attempt(&mut self) {
+        let is_new = matches!(self.stage, Stage::New);
+        (self.stage, self.settled_before) = self.with_key(|key| {
+            key.requests += u32::from(is_new);
+            key.attempts += 1;
+            key.undecided.push(key.attempts);
+            (Stage::Attempting(key.attempts), key.settled)
+        });
+    }
+
+    /// Takes note of the verdict on the attempt.
+    #[inline]
+    pub(super) fn decide(&mut self, taken: bool) {
+        self.stage = self.change(|key| {
+            key.held += u128::from(if taken { self.tokens } else { 0 });
+            if taken { Stage::Held } else { Stage::Refused(key.attempts) }
+        });
+        if taken && std::mem::take(&mut self.is_waiter) {
+            self.holds.waiters.fetch_sub(1, Relaxed);
+            self.with_key(|key| key.waiters -= 1);
+        }
+    }
+
+    /// Whether other requests held at least `shortfall` tokens when this one was refused.
+    pub(super) async fn is_kept_out_by_others(&self, shortfall: u64) -> bool {
+        let Stage::Refused(latest) = self.stage else { return false };
+        self.until(|key| {
+            let enough = key.held - self.settled_before >= shortfall.into();
+            let known = key.undecided.first().is_none_or(|attempt| *attempt > latest);
+            (enough || known).then_some(enough)
+        })
+        .await
+    }
+
+    /// Makes this request a waiter. False if there are too many.
+    pub(super) fn join_waiters(&mut self) -> bool {
+        let one_more = |all| (all < MAX_WAITERS).then_some(all + 1);
+        self.is_waiter = self.is_waiter
+            || self.with_key(|key| {
+                let joins = key.waiters < MAX_WAITERS_PER_KEY
+                    && self.holds.waiters.fetch_update(Relaxed, Relaxed, one_more).is_ok();
+                key.waiters += u32::from(joins);
+                joins
+            });
+        self.is_waiter
+    }
+
+    /// Resolves once a hold has been settled since the latest attempt began.
+    pub(super) async fn another_is_settled(&self) {
+        self.until(|key| (key.settled > self.settled_before).then_some(())).await;
+    }
+
+    async fn until<T>(&self, check: impl Fn(&mut KeyHolds) -> Option<T>) -> T {
+        loop {
+            let result = self.with_key(|key| {
+                let changed = |key: &mut KeyHolds| key.changed.get_or_insert_default().clone();
+                check(key).ok_or_else(|| changed(key).notified_owned())
+            });
+            match result {
+                Ok(result) => return result,
+                Err(changed) => changed.await,
+            }
+        }
+    }
+
+    /// Ends the attempt, if one is open, makes `change`, and wakes the key's waiters.
+    #[inline]
+    fn change<R>(&self, change: impl FnOnce(&mut KeyHolds) -> R) -> R {
+        let (result, changed) = self.with_key(|key| {
+            if let Stage::Attempting(own) = self.stage {
+                key.undecided.retain(|attempt| *attempt != own);
+            }
+            (change(key), key.changed.take())
+        });
+        changed.inspect(|changed| changed.notify_waiters());
+        result
+    }
+
+    #[inline]
+    fn with_key<R>(&self, visit: impl FnOnce(&mut KeyHolds) -> R) -> R {
+        let digest = self.digest;
+        let mut keys = self.holds.shards[(digest.0 >> 32) as usize % SHARDS].lock();
+        let entry = keys.entry(digest.0, |key| key.digest == digest, |key| key.digest.0);
+        let mut entry = entry.or_insert_with(|| KeyHolds { digest, ..KeyHolds::default() });
+        let result = visit(entry.get_mut());
+        if entry.get().requests == 0 {
+            entry.remove();
+            if keys.is_empty() && keys.capacity() > 64 {
+                *keys = HashTable::new();
+            }
+        }
+        result
+    }
+}
+
+impl Drop for Hold {
+    #[inline]
+    fn drop(&mut self) {
+        if self.is_waiter {
+            self.holds.waiters.fetch_sub(1, Relaxed);
+        }
+        if !matches!(self.stage, Stage::New) {
+            self.change(|key| {
+                key.requests -= 1;
+                key.waiters -= u32::from(self.is_waiter);
+                key.settled +=
+                    u128::from(if matches!(self.stage, Stage::Held) { self.tokens } else { 0 });
+            });
+        }
+    }
+}

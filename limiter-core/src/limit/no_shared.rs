@@ -1,0 +1,46 @@
+//! What takes the place of `shared/` without the cargo feature `redis`: the same calls, on types
+//! that have no values.
+
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+
+use super::holds::Hold;
+use super::local::LocalCharge;
+use super::state::LimitState;
+use crate::store::redis::{OnOutage, Redis};
+use crate::values::decision::Decision;
+use crate::values::key::Key;
+use crate::values::store_error::StoreError;
+
+#[derive(Debug)]
+pub(crate) enum SharedLimit {}
+
+#[rustfmt::skip]
+impl SharedLimit {
+    pub(crate) fn new(redis: &Redis, _: &Arc<LimitState>) -> Arc<Self> { match *redis {} }
+    pub(crate) fn move_to(&self, _: &Redis) { match *self {} }
+    pub(crate) fn replicas(&self) -> u64 { match *self {} }
+    pub(super) fn charge(&self, _: LocalCharge, _: impl Key, _: Option<OnOutage>, _: bool) -> RemoteCharge { match *self {} }
+}
+
+#[derive(Debug)]
+pub(crate) enum RemoteCharge {}
+
+#[rustfmt::skip]
+impl RemoteCharge {
+    pub(super) fn share(&self) -> &LocalCharge { match *self {} }
+    pub(super) fn decision(&self) -> Option<Decision> { match *self {} }
+    pub(super) fn shortfall(&self) -> u64 { match *self {} }
+    pub(super) fn runtime(&self) -> Handle { match *self {} }
+    pub(super) fn forget_verdict(&mut self) { match *self {} }
+    pub(super) fn remember(&self) { match *self {} }
+    pub(super) fn settle(&mut self, _: u64, _: Option<Hold>) { match *self {} }
+    pub(super) async fn estimate(&mut self) { match *self {} }
+    pub(super) async fn peek(&mut self) -> Result<(), StoreError> { match *self {} }
+    pub(super) async fn reset(&self) -> Result<(), StoreError> { match *self {} }
+}
+
+pub(super) async fn reserve(_: &mut [&mut RemoteCharge]) -> Result<(), StoreError> {
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! Short-lived notes about keys, of which there is a bounded number.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Duration;
+
+use dashmap::{DashMap, Entry};
+
+use crate::store::memory::Digest;
+use crate::values::time::Moment;
+
+/// Past this many, new notes are not kept.
+const MAX_KEYS: usize = 65_536;
+const SWEEP_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(super) struct ExpiringMap<V> {
+    notes: DashMap<Digest, (V, Moment), ahash::RandomState>,
+    /// Lets the usual case, in which there are none, take no lock.
+    count: AtomicUsize,
+    next_sweep: AtomicU64,
+}
+
+impl<V: Copy> ExpiringMap<V> {
+    pub(super) fn new() -> Self {
+        Self { notes: DashMap::default(), count: 0.into(), next_sweep: 0.into() }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.count.load(Relaxed) == 0
+    }
+
+    pub(super) fn get(&self, key: Digest, now: Moment) -> Option<V> {
+        self.sweep(now);
+        self.notes.get(&key).filter(|note| now < note.1).map(|note| note.0)
+    }
+
+    pub(super) fn take(&self, key: Digest) -> Option<V> {
+        let (_, (value, _)) = self.notes.remove(&key)?;
+        self.count.fetch_sub(1, Relaxed);
+        Some(value)
+    }
+
+    /// Keeps `update` of the key's note for `span`.
+    pub(super) fn put(
+        &self,
+        key: Digest,
+        now: Moment,
+        span: Duration,
+        update: impl FnOnce(Option<V>) -> V,
+    ) {
+        self.sweep(now);
+        match self.notes.entry(key) {
+            Entry::Occupied(mut note) => *note.get_mut() = (update(Some(note.get().0)), now + span),
+            Entry::Vacant(place) if self.count.load(Relaxed) < MAX_KEYS => {
+                self.count.fetch_add(1, Relaxed);
+                place.insert((update(None), now + span));
+            }
+            Entry::Vacant(_) => {}
+        }
+    }
+
+    fn sweep(&self, now: Moment) {
+        let next = (now + SWEEP_EVERY).0;
+        if self
+            .next_sweep
+            .fetch_update(Relaxed, Relaxed, |due| (now.0 >= due).then_some(next))
+            .is_ok()
+        {
+            let mut dropped = 0;
+            self.notes.retain(|_, (_, until)| {
+                dropped += usize::from(now >= *until);
+                now < *until
+            });
+            if self.count.fetch_sub(dropped, Relaxed) == dropped {
+                self.notes.shrink_to_fit();
+            }
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The body of a refusal: an RFC 9457 problem.
+
+use bytes::Bytes;
+
+use super::refusal::{Reason, Refusal};
+
+pub(crate) const CONTENT_TYPE: &str = "application/problem+json";
+
+/// How to give the gate the client's address.
+pub(crate) const NO_ADDRESS: &str = "The gate cannot see the client's address. With axum, serve \
+    app.into_make_service_with_connect_info::<SocketAddr>(); with tonic, turn on the cargo feature tonic; with another tower server, put the \
+    peer's SocketAddr in the request's extensions; in an actix test, set peer_addr. On a Unix \
+    socket, add unix to client.trusted_proxies, under tower put Peer::Unix in the extensions, and \
+    have the proxy send the forwarding header.";
+
+/// The body for `refusal`, sent with `status`.
+///
+/// Nothing in it needs escaping: names are plain ASCII, and no text of the request is repeated.
+pub(crate) fn body(refusal: &Refusal, status: u16) -> Bytes {
+    let reason = refusal.reason();
+    let detail = match reason {
+        Reason::RateLimited => "Too many requests. Try again after the time in Retry-After.",
+        Reason::CostTooHigh => "The request costs more than the limit ever allows.",
+        Reason::BreakerOpen => "The backend is failing, and is being given time to recover.",
+        Reason::Overloaded => "The backend is too busy.",
+        Reason::SwitchedOff => "This is switched off for now.",
+        Reason::StoreUnavailable => "The rate limit cannot be checked just now.",
+        Reason::Timeout => "The backend did not answer in time.",
+        Reason::HandlerFailed => "The backend failed.",
+        Reason::AmbiguousKey => {
+            "A value that a limit counts by came with several values. Send one."
+        }
+        Reason::KeyTooLong => "A value that a limit counts by is longer than 16 KiB.",
+        Reason::NoClientAddress => NO_ADDRESS,
+    };
+    let (kind, title) = match reason.status() {
+        400 => (None, "Bad Request"),
+        429 => (Some("quota-exceeded"), "Too Many Requests"),
+        503 => (Some("temporary-reduced-capacity"), "Service Unavailable"),
+        504 => (None, "Gateway Timeout"),
+        _ => (None, "Internal Server Error"),
+    };
+    let policies = refusal.name().filter(|_| kind.is_some());
+    let policies = policies.map(|name| format!(r#","violated-policies":["{name}"]"#));
+    let kind = kind.map_or("about:blank".to_owned(), |kind| {
+        format!("https://iana.org/assignments/http-problem-types#{kind}")
+    });
+    let (usual, reason, policies) =
+        (reason.status(), reason.as_str(), policies.unwrap_or_default());
+    // The title is the usual status's name, which would contradict another.
+    let title = if status == usual { format!(r#""title":"{title}","#) } else { String::new() };
+    format!(
+        r#"{{"type":"{kind}",{title}"status":{status},"detail":"{detail}","reason":"{reason}"{policies}}}"#
+    )
+    .into()
+}
