@@ -191,3 +191,22 @@ async fn charge_on_reads_the_grpc_status() {
         client.refused(Code::ResourceExhausted).await;
     }
 }
+
+/// The translated call keeps HTTP/1.1 as its version.
+#[tokio::test]
+async fn a_call_that_tonic_web_has_translated_is_refused_as_grpc_web() {
+    use tower::{ServiceBuilder, ServiceExt};
+    let gate =
+        Gate::from_toml("limits.a = { rate = '1/day', key = 'global' }\nroutes.'*'.limits = 'a'")
+            .unwrap();
+    gate.limit("a").unwrap().check(()).await.unwrap();
+    let service =
+        ServiceBuilder::new().layer(tonic_web::GrpcWebLayer::new()).layer(GateLayer::new(&gate));
+    let request = http::Request::post(UNARY).header("content-type", "application/grpc-web+proto");
+    let response =
+        service.service_fn(handle).oneshot(request.body(String::new()).unwrap()).await.unwrap();
+    assert_eq!(
+        (response.status().as_u16(), response.headers()["grpc-status"].as_bytes()),
+        (200, &b"8"[..])
+    );
+}

@@ -26,20 +26,20 @@ cases!(memory:
 );
 cases!(both_stores: a_copy_is_throttled_and_never_stands_in_for_a_429);
 
-const RULES: &str = "
+pub(super) const RULES: &str = "
     routes.'GET /public/{*rest}'.stale = { max_age = '5min', audience = 'public' }
     routes.'GET /user/{*rest}'.stale = { max_age = '5min', audience = 'user' }
 ";
 
 /// Has the handler answer `request` itself, and gives the body.
-async fn fresh(request: Request) -> String {
+pub(super) async fn fresh(request: Request) -> String {
     let response = request.await;
     assert_eq!((response.status, response.header("x-degraded")), (200, None));
     response.body
 }
 
 /// Has the handler fail, and gives the copy that stands in.
-async fn copy(request: Request) -> Option<String> {
+pub(super) async fn copy(request: Request) -> Option<String> {
     let response = request.answer(500).await;
     (response.status != 500).then(|| {
         response.assert_degraded("handler_failed", &response.body);

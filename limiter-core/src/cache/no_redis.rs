@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::entry::{Lifetimes, Version};
 use super::error::CacheError;
-use crate::algorithms::decision::Decision;
+use crate::values::decision::Decision;
 use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
 

@@ -35,6 +35,10 @@ impl LimitStore {
         let local = LocalCharge { state, tier, digest, demand, found: None, taken: false };
         let store = match &self.shared {
             None => Store::Memory(local),
+            #[allow(
+                unreachable_code,
+                reason = "without the cargo feature `redis`, no limit is shared"
+            )]
             Some(shared) => {
                 Store::Redis(Box::new(shared.charge(local, key, self.on_outage, self.has_plans)))
             }

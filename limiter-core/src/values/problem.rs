@@ -13,10 +13,10 @@ pub(crate) const NO_ADDRESS: &str = "The gate cannot see the client's address. W
     socket, add unix to client.trusted_proxies, under tower put Peer::Unix in the extensions, and \
     have the proxy send the forwarding header.";
 
-/// The body for `refusal`, sent with `status`.
+/// The body for `refusal`.
 ///
 /// Nothing in it needs escaping: names are plain ASCII, and no text of the request is repeated.
-pub(crate) fn body(refusal: &Refusal, status: u16) -> Bytes {
+pub(crate) fn body(refusal: &Refusal) -> Bytes {
     let reason = refusal.reason();
     let detail = match reason {
         Reason::RateLimited => "Too many requests. Try again after the time in Retry-After.",
@@ -33,7 +33,8 @@ pub(crate) fn body(refusal: &Refusal, status: u16) -> Bytes {
         Reason::KeyTooLong => "A value that a limit counts by is longer than 16 KiB.",
         Reason::NoClientAddress => NO_ADDRESS,
     };
-    let (kind, title) = match reason.status() {
+    let status = reason.status();
+    let (kind, title) = match status {
         400 => (None, "Bad Request"),
         429 => (Some("quota-exceeded"), "Too Many Requests"),
         503 => (Some("temporary-reduced-capacity"), "Service Unavailable"),
@@ -45,12 +46,16 @@ pub(crate) fn body(refusal: &Refusal, status: u16) -> Bytes {
     let kind = kind.map_or("about:blank".to_owned(), |kind| {
         format!("https://iana.org/assignments/http-problem-types#{kind}")
     });
-    let (usual, reason, policies) =
-        (reason.status(), reason.as_str(), policies.unwrap_or_default());
-    // The title is the usual status's name, which would contradict another.
-    let title = if status == usual { format!(r#""title":"{title}","#) } else { String::new() };
+    let (reason, policies) = (reason.as_str(), policies.unwrap_or_default());
     format!(
-        r#"{{"type":"{kind}",{title}"status":{status},"detail":"{detail}","reason":"{reason}"{policies}}}"#
+        r#"{{"type":"{kind}","title":"{title}","status":{status},"detail":"{detail}","reason":"{reason}"{policies}}}"#
     )
     .into()
+}
+
+/// A [`body`] restated for another status. It loses its title, which is the usual status's name.
+pub(crate) fn with_status(body: &[u8], status: u16) -> Option<Bytes> {
+    let (kind, rest) = str::from_utf8(body).ok()?.split_once(',')?;
+    let (_, detail) = rest.split_once(r#""detail":"#)?;
+    Some(format!(r#"{kind},"status":{status},"detail":{detail}"#).into())
 }

@@ -149,7 +149,7 @@ impl Quota {
         }
     }
 
-    #[inline]
+    #[cfg(any(test, feature = "redis"))]
     pub(crate) fn duration_of(&self, ticks: Ticks) -> Duration {
         Duration::from_nanos(self.nanos_in(ticks))
     }

@@ -25,32 +25,43 @@ pub struct Reply {
     pub(crate) retry_after: Option<u64>,
     pub(crate) headers: Vec<(String, Bytes)>,
     pub(crate) body: Bytes,
-    /// Set if the reply was made from a refusal, and so says nothing about a backend further out.
-    pub(crate) refusal: Option<Refusal>,
+    /// Whether it was made from a refusal, and so says nothing about a backend further out.
+    pub(crate) is_refusal: bool,
+    /// Whether the body is still the gate's own, which repeats the status.
+    pub(crate) has_problem_body: bool,
 }
 
 impl Reply {
     /// An empty reply. A `status` outside 200 to 599 is sent as 500.
     pub fn new(status: u16) -> Self {
         let (headers, body) = Default::default();
-        Self { status, content_type: None, retry_after: None, headers, body, refusal: None }
+        Self {
+            status,
+            content_type: None,
+            retry_after: None,
+            headers,
+            body,
+            is_refusal: false,
+            has_problem_body: false,
+        }
     }
 
     /// Sets the status, also in the usual body of a refusal.
     pub fn with_status(mut self, status: u16) -> Self {
-        let before = self.valid_status();
-        self.status = status;
-        if let Some(refusal) = &self.refusal
-            && self.body == problem::body(refusal, before)
-        {
-            self.body = problem::body(refusal, self.valid_status());
+        if std::mem::replace(&mut self.status, status) != status && self.has_problem_body {
+            self.body = problem::with_status(&self.body, self.valid_status()).unwrap_or(self.body);
         }
         self
     }
 
     /// Sets the body and its `Content-Type`.
     pub fn with_body(self, content_type: impl Into<Bytes>, body: impl Into<Bytes>) -> Self {
-        Self { content_type: Some(content_type.into()), body: body.into(), ..self }
+        Self {
+            content_type: Some(content_type.into()),
+            body: body.into(),
+            has_problem_body: false,
+            ..self
+        }
     }
 
     /// Adds a header line. One that HTTP forbids, such as a value with a line break, is not sent.
@@ -71,7 +82,7 @@ impl Reply {
 
     /// Whether it was made from a [`Refusal`]. A breaker further out ignores such a reply.
     pub fn is_refusal(&self) -> bool {
-        self.refusal.is_some()
+        self.is_refusal
     }
 
     /// The status, the header lines and the body, as they are to be sent.
@@ -111,14 +122,15 @@ impl Reply {
 
     /// The usual reply to `refusal`, whose [`problem::body`] is `body`.
     #[inline]
-    pub(crate) fn problem(refusal: Refusal, body: Bytes) -> Self {
+    pub(crate) fn problem(refusal: &Refusal, body: Bytes) -> Self {
         Self {
             status: refusal.reason().status(),
             content_type: Some(Bytes::from_static(problem::CONTENT_TYPE.as_bytes())),
             retry_after: refusal.retry_after().map(retry_seconds),
             headers: Vec::new(),
             body,
-            refusal: Some(refusal),
+            is_refusal: true,
+            has_problem_body: true,
         }
     }
 
@@ -126,7 +138,7 @@ impl Reply {
     /// caches obey a header of their own in place of `Cache-Control`, so those go too.
     pub(crate) fn degraded(mut self, refusal: &Refusal) -> Self {
         self.headers.retain(|(name, _)| !is_caching_header(&name.to_ascii_lowercase()));
-        self.refusal = Some(refusal.clone());
+        self.is_refusal = true;
         self.with_header("x-degraded", refusal.reason().as_str())
             .with_header("cache-control", "no-store")
     }

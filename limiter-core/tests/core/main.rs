@@ -23,6 +23,7 @@ mod redis_outage;
 mod redis_runtimes;
 #[cfg(feature = "redis")]
 mod redis_sharing;
+mod reloads;
 mod request;
 mod simulation;
 mod stress;

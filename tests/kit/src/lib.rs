@@ -17,6 +17,7 @@
 
 mod cluster;
 mod logs;
+mod nginx;
 mod nutcracker;
 mod port;
 mod process;
@@ -31,6 +32,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 pub use cluster::{Cluster, SlotMove};
 pub use logs::Logs;
+pub use nginx::Nginx;
 pub use nutcracker::Nutcracker;
 pub use proxy::{Fault, FaultProxy};
 pub use redis;

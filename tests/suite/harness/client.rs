@@ -12,7 +12,7 @@ use futures_util::stream;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::upgrade::Upgraded;
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::watch;
@@ -29,6 +29,11 @@ pub(crate) enum Client {
 }
 
 impl Client {
+    pub(crate) fn addr(&self) -> SocketAddr {
+        let Self::Tcp(addr) = self else { panic!("a Unix socket has no address") };
+        *addr
+    }
+
     pub(crate) fn get(&self, target: &str) -> Request {
         self.request(Method::GET, target)
     }
@@ -39,7 +44,8 @@ impl Client {
 
     pub(crate) fn request(&self, method: Method, target: &str) -> Request {
         let (to, target, headers) = (self.clone(), target.to_owned(), HeaderMap::new());
-        Request { to, method, target, headers, upload: None }.header("host", "localhost")
+        Request { to, method, target, headers, upload: None, http2: false }
+            .header("host", "localhost")
     }
 }
 
@@ -52,6 +58,7 @@ pub(crate) struct Request {
     target: String,
     headers: HeaderMap,
     upload: Option<watch::Receiver<()>>,
+    http2: bool,
 }
 
 /// The body of a request stalls for as long as this lives.
@@ -130,6 +137,16 @@ impl Request {
         self.header(steer::SIZE, bytes.to_string())
     }
 
+    /// Has the handler return a `Reply` of its own making with `status`.
+    pub(crate) fn reply(self, status: u16) -> Self {
+        self.header(steer::REPLY, status.to_string())
+    }
+
+    /// Sends it over HTTP/2, where the host is in the URI and not in a header.
+    pub(crate) fn http2(self) -> Self {
+        Self { http2: true, ..self }
+    }
+
     /// Replaces the `Host` header.
     pub(crate) fn host(mut self, host: &str) -> Self {
         self.headers.remove("host");
@@ -177,6 +194,15 @@ impl Request {
         let mut request =
             http::Request::builder().method(self.method).uri(self.target).body(body).unwrap();
         *request.headers_mut() = self.headers;
+        if self.http2 {
+            let host = request.headers_mut().remove("host").unwrap();
+            *request.uri_mut() =
+                format!("http://{}{}", host.to_str().unwrap(), request.uri()).parse().unwrap();
+            *request.version_mut() = http::Version::HTTP_2;
+            if request.method() == Method::CONNECT {
+                request.extensions_mut().insert(hyper::ext::Protocol::from_static("websocket"));
+            }
+        }
         let head = async {
             match self.to {
                 Client::Tcp(to) => exchange(TcpStream::connect(to).await.unwrap(), request).await,
@@ -204,6 +230,16 @@ async fn exchange(
     socket: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: http::Request<Body>,
 ) -> hyper::Result<Streaming> {
+    if request.version() == http::Version::HTTP_2 {
+        let (mut sender, connection) =
+            hyper::client::conn::http2::handshake(TokioExecutor::new(), TokioIo::new(socket))
+                .await?;
+        let connection = JoinSet::from_iter([connection]);
+        return Ok(Streaming {
+            response: sender.send_request(request).await?,
+            _connection: connection,
+        });
+    }
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(TokioIo::new(socket)).await?;
     let connection = JoinSet::from_iter([connection.with_upgrades()]);
@@ -243,6 +279,10 @@ pub(crate) struct Streaming {
 }
 
 impl Streaming {
+    pub(crate) fn status(&self) -> u16 {
+        self.response.status().as_u16()
+    }
+
     pub(crate) async fn chunk(&mut self) -> Bytes {
         let frame = timeout(PATIENCE, self.response.frame()).await.expect("a chunk comes");
         frame.unwrap().unwrap().into_data().unwrap()

@@ -21,6 +21,7 @@ pub(super) mod steer {
     pub(crate) const USED: &str = "x-test-used";
     pub(crate) const USED_LATER: &str = "x-test-used-later";
     pub(crate) const CHECK: &str = "x-test-check";
+    pub(crate) const REPLY: &str = "x-test-reply";
     pub(crate) const STATUS: &str = "x-test-status";
     pub(crate) const PANIC: &str = "x-test-panic";
     pub(crate) const HOLD: &str = "x-test-hold";
@@ -88,6 +89,7 @@ pub(super) struct Order {
     used: Option<u64>,
     used_later: Option<u64>,
     check: Option<String>,
+    reply: Option<u16>,
     usage: Option<Usage>,
     decisions: Option<Decisions>,
 }
@@ -109,6 +111,7 @@ impl Order {
             used: header(steer::USED).map(|cost| cost.parse().unwrap()),
             used_later: header(steer::USED_LATER).map(|cost| cost.parse().unwrap()),
             check: header(steer::CHECK).map(str::to_owned),
+            reply: header(steer::REPLY).map(|status| status.parse().unwrap()),
             usage: None,
             decisions: None,
         }
@@ -160,6 +163,7 @@ impl Handler {
     }
 
     pub(super) async fn check(&self, order: &Order) -> Result<(), Reply> {
+        order.reply.map_or(Ok(()), |status| Err(Reply::new(status)))?;
         let Some(key) = &order.check else { return Ok(()) };
         let limit = self.0.borrow().checked.as_ref().unwrap().limit("only").unwrap();
         limit.check(key.as_str()).await.map(drop)

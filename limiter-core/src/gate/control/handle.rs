@@ -98,7 +98,7 @@ impl Gate {
 
     /// The gate's usual reply to `refusal`, for the adapter's `respond`.
     pub fn reply(&self, refusal: &Refusal) -> Reply {
-        self.0.rulebook.rules.load().reply(refusal.clone(), None)
+        self.0.rulebook.rules.load().reply(refusal, None)
     }
 }
 

@@ -61,7 +61,7 @@ impl NamedLimit {
             Err(denial) => {
                 let quota = denial.tightest.and_then(|tightest| tightest.status(&rules));
                 let fields = quota.into_iter().flat_map(|quota| quota.fields());
-                let reply = rules.reply(denial.refusal, Some(claim.limit));
+                let reply = rules.reply(&denial.refusal, Some(claim.limit));
                 Err(fields
                     .fold(reply, |reply, (field, value)| reply.with_header(field.name(), value)))
             }

@@ -1,6 +1,6 @@
 //! What HTTP says about storing a response: whether it may be, under which key, and when not any more.
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -111,9 +111,7 @@ impl Resource {
                 _ => segments.push(identity::value(segment)),
             }
         }
-        let mut hasher = hasher.build_hasher();
-        (request.header("host").map(identity::host), segments, query).hash(&mut hasher);
-        Self(hasher.finish())
+        Self(hasher.hash_one((request.header("host").map(identity::host), segments, query)))
     }
 
     /// The request's path under any query, and then its path with its query, which may be the same.

@@ -91,7 +91,7 @@ impl LimitRule {
             cost_fn: context.hooks.costs.get(&name.to_ascii_lowercase()).cloned(),
             max_keys: limit.max_keys,
             handler_counters: LimitCounters::new(&state.labels, "handler", limit.shadow),
-            problem: problem::body(&Refusal::new(Reason::RateLimited).by(&state.name), 429),
+            problem: problem::body(&Refusal::new(Reason::RateLimited).by(&state.name)),
             hints,
             is_keyed_by_user: limit.key.contains(&KeyPart::User),
             store: LimitStore {

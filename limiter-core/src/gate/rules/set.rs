@@ -77,17 +77,13 @@ impl Rules {
 
     /// The gate's reply to `refusal`, after the user's `reply_fn`. `limit` is the one that refused.
     #[inline]
-    pub(crate) fn reply(&self, refusal: Refusal, limit: Option<&LimitRule>) -> Reply {
+    pub(crate) fn reply(&self, refusal: &Refusal, limit: Option<&LimitRule>) -> Reply {
         let body = match limit.filter(|_| refusal.reason() == Reason::RateLimited) {
             Some(limit) => limit.problem.clone(),
-            None => problem::body(&refusal, refusal.reason().status()),
+            None => problem::body(refusal),
         };
-        let Some(hook) = &self.context.hooks.reply else { return Reply::problem(refusal, body) };
-        let usual = Reply::problem(refusal.clone(), body);
-        Reply {
-            retry_after: usual.retry_after,
-            refusal: Some(refusal.clone()),
-            ..hook(&refusal, usual)
-        }
+        let usual = Reply::problem(refusal, body);
+        let Some(hook) = &self.context.hooks.reply else { return usual };
+        Reply { retry_after: usual.retry_after, is_refusal: true, ..hook(refusal, usual) }
     }
 }

@@ -123,7 +123,7 @@ impl<A: Adapter> Guarded<A> {
             (None, None) => {
                 let reply = match degrader.grpc {
                     Some(flavor) => grpc::reply(flavor, &denial.refusal),
-                    None => rules.reply(denial.refusal.clone(), None),
+                    None => rules.reply(&denial.refusal, None),
                 };
                 respond(rules, route, Asker::<A>::Stub(stub), reply, &denial, false)
             }

@@ -21,7 +21,7 @@ pub(super) fn refuse<A: Adapter>(
     }
     let reply = match grpc::Flavor::of(&view) {
         Some(flavor) => grpc::reply(flavor, &denial.refusal),
-        None => rules.reply(denial.refusal.clone(), denial.tightest.map(|tightest| tightest.limit)),
+        None => rules.reply(&denial.refusal, denial.tightest.map(|tightest| tightest.limit)),
     };
     drop(view);
     respond(rules, route, Asker::<A>::Request(request), reply, &denial, false)
@@ -43,9 +43,7 @@ pub(super) fn respond<A: Adapter>(
     });
     let mut quota = denial.tightest.and_then(|tightest| tightest.status(rules));
     // Marking a response as a refusal allocates, and a 429 has to be cheap.
-    if reply.status == 429 {
-        reply.refusal = None;
-    }
+    reply.is_refusal &= reply.status != 429;
     // The usual 429 gets all its headers at once, which takes half the time.
     let numbers =
         quota.as_ref().filter(|_| reply.headers.is_empty()).and_then(QuotaStatus::x_ratelimit);

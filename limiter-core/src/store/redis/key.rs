@@ -21,6 +21,7 @@ impl EncodedKey {
         encoded
     }
 
+    #[allow(dead_code, reason = "only filters need it")]
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.0
     }
