@@ -5,6 +5,7 @@ mod harness;
 
 mod breaker;
 mod client;
+mod debts;
 mod degrading;
 mod explain;
 mod hints;

@@ -36,6 +36,7 @@ catalog! {
     STORE_OUTAGES: Counter "store_outages_total" "Times that a Redis server became unavailable.";
     STORE_ERRORS: Counter "store_errors_total" "Calls to Redis that failed.";
     OUTAGE_DECISIONS: Counter "outage_decisions_total" "Requests that followed on_outage.";
+    CORRECTIONS_DROPPED: Counter "corrections_dropped_total" "Debts and refunds that never reached Redis.";
 
     CACHE_GETS: Counter "cache_gets_total" "Reads of a cache.";
     CACHE_LOADS: Counter "cache_loads_total" "Loads of a cache.";

@@ -12,6 +12,8 @@ mod redis_batching;
 #[cfg(feature = "redis")]
 mod redis_census;
 #[cfg(feature = "redis")]
+mod redis_debts;
+#[cfg(feature = "redis")]
 mod redis_faults;
 #[cfg(feature = "redis")]
 mod redis_fleet;

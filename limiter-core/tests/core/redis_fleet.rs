@@ -128,8 +128,7 @@ async fn flapping_refills_nothing() {
     let fleet = Fleet::start(token(1, HOUR, 40)).await;
     fleet.cut_off().await;
     assert_eq!(fleet.passes_in_turn("ann", 50).await, 40);
-    // A replica tells Redis what it granted with the key's next request, so each but the last may
-    // grant one before the whole debt is known.
+    // Each replica but the last may grant one before the others have told Redis of their debts.
     fleet.reconnect().await;
     let early = fleet.passes_in_turn("ann", 50).await;
     assert!(early <= 3, "{early} more passed");
@@ -166,7 +165,7 @@ async fn a_client_that_was_empty_in_redis_gets_no_fresh_burst() {
 }
 
 #[tokio::test]
-async fn what_passed_locally_is_charged_to_redis_once_with_the_next_request() {
+async fn what_passed_locally_is_charged_to_redis_once() {
     let fleet = Fleet::start(token(1, HOUR, 100)).await;
     let mut left = 100;
     for _ in 0..2 {

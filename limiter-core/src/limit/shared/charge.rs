@@ -1,92 +1,25 @@
-//! One charge to a bucket in Redis, and what this replica remembers about such buckets.
+//! One charge to a bucket in Redis, or to this replica's share of it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
-use arc_swap::ArcSwap;
 use tokio::runtime::Handle;
 
-use super::expiring::ExpiringMap;
-use crate::algorithms::bucket::{self, Correction, Demand, Reading};
+use super::ledger::Entry;
+use super::limit::{Location, SharedLimit};
+use super::outbox::Outbox;
+use super::readings::CachedReading;
+use crate::algorithms::bucket::{self, Bucket, Correction, Demand, Reading};
 use crate::limit::holds::Hold;
 use crate::limit::local::LocalCharge;
-use crate::limit::state::LimitState;
-use crate::metrics::{self, Counter};
-use crate::store::redis::{EncodedKey, Fleet, OnOutage, Op, Redis, Rule, Step, StoredKey};
+use crate::store::memory::Digest;
+use crate::store::redis::{EncodedKey, OnOutage, Op, Rule, Step, StoredKey};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
 use crate::values::quota::{Quota, Ticks};
 use crate::values::store_error::StoreError;
-use crate::values::time::{Clock, Moment};
-
-/// How long a refusal is repeated without asking, and so how late a reset or a refund on another
-/// replica can take effect.
-const REFUSAL_MEMORY: Duration = Duration::from_secs(1);
-/// How long after an outage the replicas are given to report what they granted.
-const SETTLING: Duration = Duration::from_secs(10);
-
-/// A limit's state in Redis, as one replica knows it.
-#[derive(Debug)]
-pub(crate) struct SharedLimit {
-    name: Arc<str>,
-    location: ArcSwap<Location>,
-    /// Real time, as Redis's buckets do not follow a test's clock.
-    pub(super) clock: Clock,
-    pub(super) outage_decisions: Counter,
-    refusals: ExpiringMap<CachedRefusal>,
-    /// Tokens granted during an outage, which Redis has yet to be told of.
-    owed: ExpiringMap<u64>,
-    unsettled_until: AtomicU64,
-}
-
-#[derive(Debug)]
-pub(super) struct Location {
-    pub(super) redis: Redis,
-    stem: String,
-    fleet: Arc<Fleet>,
-}
-
-impl Location {
-    fn new(redis: &Redis, name: &str) -> Arc<Self> {
-        let (stem, fleet) = (redis.stem("bucket", name), redis.join_fleet(name));
-        Arc::new(Self { redis: redis.clone(), stem, fleet })
-    }
-}
-
-/// A bucket as Redis had it, some time between `asked` and `heard`.
-#[derive(Debug, Clone, Copy)]
-struct CachedRefusal {
-    quota: Quota,
-    backlog: Ticks,
-    asked: Moment,
-    heard: Moment,
-}
+use crate::values::time::Moment;
 
 impl SharedLimit {
-    pub(crate) fn new(redis: &Redis, state: &Arc<LimitState>) -> Arc<Self> {
-        Arc::new(Self {
-            name: state.name.clone(),
-            location: ArcSwap::new(Location::new(redis, &state.name)),
-            clock: Clock::system(),
-            outage_decisions: metrics::OUTAGE_DECISIONS.with(&state.labels),
-            refusals: ExpiringMap::new(),
-            owed: ExpiringMap::new(),
-            unsettled_until: 0.into(),
-        })
-    }
-
-    /// Goes on under other store settings, with the same shares and debts.
-    pub(crate) fn move_to(&self, redis: &Redis) {
-        self.location.store(Location::new(redis, &self.name));
-    }
-
-    /// The size of the fleet that an outage divides the quota by.
-    pub(crate) fn replicas(&self) -> u64 {
-        self.location.load().fleet.size()
-    }
-
     /// The charge in Redis that `share` is the same as in memory.
     pub(in crate::limit) fn charge(
         self: &Arc<Self>,
@@ -133,7 +66,6 @@ enum Verdict {
     /// A share of a quota is the whole quota, spent `weight` times as fast.
     Share {
         weight: u64,
-        owing: bool,
     },
 }
 
@@ -161,7 +93,7 @@ impl RemoteCharge {
             (Verdict::Redis { found, .. }, Some(demand)) => {
                 demand.shortfall(self.quota(), found.backlog)
             }
-            (Verdict::Share { weight, .. }, _) => self.share.shortfall().div_ceil(weight),
+            (Verdict::Share { weight }, _) => self.share.shortfall().div_ceil(weight),
         }
     }
 
@@ -177,57 +109,90 @@ impl RemoteCharge {
     /// For a request that is finally refused: lets the next ones be answered without asking Redis.
     pub(in crate::limit) fn remember(&self) {
         if let Verdict::Redis { found, asked: Some(asked), .. } = self.verdict {
-            let (quota, heard) = (*self.quota(), self.limit.clock.now());
-            let seen = CachedRefusal { quota, backlog: found.backlog, asked, heard };
-            self.limit.refusals.put(self.share.digest, asked, REFUSAL_MEMORY, |_| seen);
+            let (quota, heard) = (*self.quota(), self.now());
+            let reading = CachedReading { quota, backlog: found.backlog, asked, heard };
+            self.limit.outbox.readings.put(self.share.digest, reading);
         }
     }
 
-    /// For a request that another limit has refused: learns this one's wait, if that is cheap.
+    /// For a request that another limit has refused: learns whether this one would too, and for how
+    /// long. It asks Redis only now and then, and otherwise goes by what this replica knows.
     pub(in crate::limit) async fn estimate(&mut self) {
-        self.refuse_locally(self.limit.clock.now());
+        let now = self.now();
+        if self.refuse_locally(now) {
+            return;
+        }
+        let (redis, readings) = (&self.location.redis, &self.limit.outbox.readings);
+        let is_up = redis.is_up(self.step(Op::Peek).key.as_bytes());
+        if is_up
+            && readings.may_peek(self.share.digest, now)
+            && let Ok(found) = self.ask(Op::Peek).await
+        {
+            self.heard(found, false, now);
+        } else if self.on_outage == OnOutage::Local && is_up {
+            let found = self.share.bucket().read(self.share.state.clock.now());
+            self.verdict = Verdict::Redis { found, taken: false, asked: None };
+        } else if self.on_outage == OnOutage::Local {
+            self.fall_back().peek();
+        }
+        if self.shortfall() == 0 {
+            self.forget_verdict();
+        }
     }
 
     /// Reads the bucket without charging it.
     pub(in crate::limit) async fn peek(&mut self) -> Result<(), StoreError> {
-        let readings = self.location.redis.run([self.step(Op::Peek)].into()).await?;
-        let found = readings.first().copied().unwrap_or_default();
+        let found = self.ask(Op::Peek).await?;
         self.verdict = Verdict::Redis { found, taken: false, asked: None };
         Ok(())
     }
 
     pub(in crate::limit) async fn reset(&self) -> Result<(), StoreError> {
-        self.location.redis.run([self.step(Op::Reset)].into()).await?;
-        self.limit.refusals.take(self.share.digest);
-        self.limit.owed.take(self.share.digest);
+        self.ask(Op::Reset).await?;
+        self.limit.outbox.forget(self.share.digest);
         Ok(())
     }
 
-    /// Changes a charge that was taken to one of `cost`, and drops `hold` once the bucket shows it.
+    /// Changes a charge that was taken to one of `cost`, and drops `hold` once a new attempt would
+    /// see that.
     pub(in crate::limit) fn settle(&mut self, cost: u64, hold: Option<Hold>) {
         let (Some(demand), quota) = (self.demand, *self.quota()) else { return };
-        match &mut self.verdict {
-            Verdict::Redis { found, taken: taken @ true, .. } => {
+        let amount = quota.ticks_of(cost).min(quota.max_backlog());
+        let (correction, backlog) = match &mut self.verdict {
+            &mut Verdict::Redis { found, taken: ref mut taken @ true, asked: Some(asked) } => {
                 *taken = false;
-                if let Some(correction) =
-                    bucket::settle(&quota, &demand, *found, quota.ticks_of(cost))
-                {
-                    self.correct(correction, hold);
-                }
+                let Some(correction) = bucket::settle(&quota, &demand, found, amount) else {
+                    return;
+                };
+                let now = found.now + quota.ticks_in(self.now().since(asked));
+                self.mirror(|backlog| {
+                    let mut bucket = Bucket { full_at: now + backlog };
+                    bucket.correct(correction, now);
+                    bucket.backlog(now)
+                });
+                (correction, found.backlog + demand.amount)
             }
-            &mut Verdict::Share { weight, owing } if self.share.taken => {
+            &mut Verdict::Share { weight } if self.share.taken => {
                 self.share.settle(cost.saturating_mul(weight));
-                let held = quota.tokens_in(demand.amount);
-                if owing {
-                    self.change_debt(|owed| owed.saturating_add(cost).saturating_sub(held));
-                }
+                let correction = match amount.abs_diff(demand.amount) {
+                    0 => return,
+                    more if amount > demand.amount => Correction::Debit { amount: more },
+                    less => Correction::Refund { amount: less },
+                };
+                (correction, 0)
             }
-            _ => {}
-        }
+            _ => return,
+        };
+        // Others may have emptied the bucket since it was read.
+        self.account().add(Op::Correct(correction), backlog.max(quota.room), hold);
     }
 
-    fn quota(&self) -> &Quota {
+    pub(super) fn quota(&self) -> &Quota {
         &self.share.tier.quota
+    }
+
+    pub(super) fn now(&self) -> Moment {
+        self.limit.outbox.clock.now()
     }
 
     pub(super) fn step(&self, op: Op) -> Step {
@@ -235,26 +200,30 @@ impl RemoteCharge {
         Step { key: StoredKey::new(&self.location.stem, &self.key), rule }
     }
 
-    fn correct(&self, correction: Correction, hold: Option<Hold>) {
-        self.limit.refusals.take(self.share.digest);
-        let call = self.location.redis.run([self.step(Op::Correct(correction))].into());
-        self.runtime().spawn(async move {
-            drop(call.await);
-            drop(hold);
-        });
+    async fn ask(&self, op: Op) -> Result<Reading, StoreError> {
+        self.send_corrections(self.now());
+        let readings = self.location.redis.run([self.step(op)].into()).await?;
+        Ok(readings.first().copied().unwrap_or_default())
+    }
+
+    /// Queues what Redis has yet to be told about this key, ahead of the next call.
+    pub(super) fn send_corrections(&self, now: Moment) {
+        let (outbox, digest) = (&self.limit.outbox, self.share.digest);
+        if self.limit.is_first_since_move(digest, self.quota(), now) {
+            let spent = self.share.bucket().read(self.share.state.clock.now()).backlog;
+            if spent > 0 {
+                self.account().add(Op::Raise(spent), spent, None);
+            }
+        } else if outbox.is_settling(now) {
+            outbox.send_now(&self.location.redis, digest, now);
+        }
     }
 
     /// Refuses without asking, if the cost can never fit or the bucket is known to be too low.
-    /// Other replicas only make it lower, short of a reset or a refund.
     pub(super) fn refuse_locally(&mut self, now: Moment) -> bool {
-        let (quota, refusals) = (self.quota(), &self.limit.refusals);
-        let known = |demand: Demand| {
-            let seen = (!refusals.is_empty()).then(|| refusals.get(self.share.digest, now))??;
-            let backlog = |from| seen.backlog.saturating_sub(quota.ticks_in(now.since(from)));
-            // The least that it can be decides; the most that it can be gives the wait.
-            (seen.quota == *quota && !demand.fits(backlog(seen.asked))).then(|| backlog(seen.heard))
-        };
-        let Some(backlog) = self.demand.map_or(Some(0), known) else { return false };
+        let readings = &self.limit.outbox.readings;
+        let known = |demand| readings.refusal(self.share.digest, self.quota(), demand, now);
+        let Some(backlog) = self.demand.as_ref().map_or(Some(0), known) else { return false };
         self.verdict =
             Verdict::Redis { found: Reading { backlog, now: 0 }, taken: false, asked: None };
         true
@@ -263,13 +232,17 @@ impl RemoteCharge {
     /// Takes in Redis's answer to a call made at `asked`.
     pub(super) fn heard(&mut self, found: Reading, taken: bool, asked: Moment) {
         self.verdict = Verdict::Redis { found, taken, asked: Some(asked) };
-        if let (Some(demand), OnOutage::Local) = (self.demand, self.on_outage) {
-            // An outage then starts from what is left, not from a fresh burst. Just after one, Redis
-            // may not have heard from the other replicas yet, and must not refill the share.
-            let backlog = found.backlog + if taken { demand.amount } else { 0 };
-            let unsettled = asked.0 < self.limit.unsettled_until.load(Relaxed);
-            let mirror = |own: Ticks| if unsettled { backlog.max(own) } else { backlog };
-            self.share.bucket().set_backlog(self.share.state.clock.now(), mirror);
+        let backlog = found.backlog + self.demand.filter(|_| taken).map_or(0, |own| own.amount);
+        // Just after an outage, Redis may not have heard from the other replicas yet, and must not
+        // refill the share.
+        let is_settling = self.limit.outbox.is_settling(asked);
+        self.mirror(|own| if is_settling { backlog.max(own) } else { backlog });
+    }
+
+    /// Lets the share follow the bucket in Redis, so that an outage starts from what is left.
+    fn mirror(&self, change: impl FnOnce(Ticks) -> Ticks) {
+        if self.on_outage == OnOutage::Local {
+            self.share.bucket().set_backlog(self.share.state.clock.now(), change);
         }
     }
 
@@ -281,41 +254,37 @@ impl RemoteCharge {
             let share = Demand::of_amount(&quota, amount);
             Demand { tolerance: share.free + (demand.tolerance - demand.free), ..share }
         });
-        self.verdict = Verdict::Share { weight, owing: false };
+        self.verdict = Verdict::Share { weight };
         &mut self.share
     }
 
-    /// Takes note of a charge to this replica's share that Redis has certainly not seen.
-    pub(super) fn owe(&mut self) {
-        if let (Verdict::Share { owing, .. }, true, Some(demand)) =
-            (&mut self.verdict, self.share.taken, self.demand)
-        {
-            *owing = true;
-            let tokens = self.quota().tokens_in(demand.amount);
-            self.change_debt(|owed| owed.saturating_add(tokens));
+    pub(super) fn account(&self) -> Account {
+        Account {
+            outbox: self.limit.outbox.clone(),
+            digest: self.share.digest,
+            key: StoredKey::new("", &self.key),
+            quota: *self.quota(),
+            backdate: self.backdate,
+            weight: self.location.fleet.size(),
         }
     }
+}
 
-    fn change_debt(&self, change: impl FnOnce(u64) -> u64) {
-        let (quota, now) = (self.quota(), self.limit.clock.now());
-        let span = quota.duration_of(quota.room) * 2;
-        self.limit.owed.put(self.share.digest, now, span, |owed| change(owed.unwrap_or(0)));
-        self.limit.unsettled_until.store((now + SETTLING).0, Relaxed);
-    }
+/// What is needed to correct one bucket, even after its request and its limit are gone.
+pub(super) struct Account {
+    outbox: Arc<Outbox>,
+    digest: Digest,
+    key: StoredKey,
+    pub(super) quota: Quota,
+    backdate: bool,
+    weight: u64,
+}
 
-    /// Redis's bucket refilled during the outage while the shares were being spent, so what they
-    /// have not regained is added to it. Otherwise each flap would grant a burst.
-    pub(super) fn repay(&self, key: &StoredKey, now: Moment) {
-        let (owed, digest) = (&self.limit.owed, self.share.digest);
-        if !owed.is_empty()
-            && owed.get(digest, now).is_some()
-            && self.location.redis.is_up(key.as_bytes())
-            && let Some(owed) = owed.take(digest)
-        {
-            let spent = self.share.bucket().read(self.share.state.clock.now()).backlog;
-            let amount =
-                self.quota().ticks_of(owed).min(spent / Ticks::from(self.location.fleet.size()));
-            self.correct(Correction::Debit { amount }, None);
-        }
+impl Account {
+    /// Enters `op`, for a bucket whose `backlog` is at most this much.
+    pub(super) fn add(self, op: Op, backlog: Ticks, hold: Option<Hold>) {
+        let Self { outbox, digest, key, quota, backdate, weight } = self;
+        let (rule, now) = (Rule { quota, op, backdate }, outbox.clock.now());
+        outbox.add(digest, Entry::new(key, rule, backlog, weight, now).holding(hold), now);
     }
 }

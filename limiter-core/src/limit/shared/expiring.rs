@@ -21,43 +21,38 @@ pub(super) struct ExpiringMap<V> {
     next_sweep: AtomicU64,
 }
 
-impl<V: Copy> ExpiringMap<V> {
+impl<V: Copy + Default> ExpiringMap<V> {
     pub(super) fn new() -> Self {
         Self { notes: DashMap::default(), count: 0.into(), next_sweep: 0.into() }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.count.load(Relaxed) == 0
-    }
-
     pub(super) fn get(&self, key: Digest, now: Moment) -> Option<V> {
+        if self.count.load(Relaxed) == 0 {
+            return None;
+        }
         self.sweep(now);
         self.notes.get(&key).filter(|note| now < note.1).map(|note| note.0)
     }
 
-    pub(super) fn take(&self, key: Digest) -> Option<V> {
-        let (_, (value, _)) = self.notes.remove(&key)?;
-        self.count.fetch_sub(1, Relaxed);
-        Some(value)
-    }
-
-    /// Keeps `update` of the key's note for `span`.
-    pub(super) fn put(
+    /// Changes the key's note, or a default one, and keeps it for `span`. `None` if there is no room.
+    pub(super) fn update<R>(
         &self,
         key: Digest,
         now: Moment,
         span: Duration,
-        update: impl FnOnce(Option<V>) -> V,
-    ) {
+        change: impl FnOnce(&mut V) -> R,
+    ) -> Option<R> {
         self.sweep(now);
-        match self.notes.entry(key) {
-            Entry::Occupied(mut note) => *note.get_mut() = (update(Some(note.get().0)), now + span),
+        let mut note = match self.notes.entry(key) {
+            Entry::Occupied(note) => note.into_ref(),
             Entry::Vacant(place) if self.count.load(Relaxed) < MAX_KEYS => {
                 self.count.fetch_add(1, Relaxed);
-                place.insert((update(None), now + span));
+                place.insert(Default::default())
             }
-            Entry::Vacant(_) => {}
-        }
+            Entry::Vacant(_) => return None,
+        };
+        note.1 = now + span;
+        Some(change(&mut note.0))
     }
 
     fn sweep(&self, now: Moment) {

@@ -1,8 +1,17 @@
-//! A limit that is counted in Redis: outage shares, debts and remembered refusals.
+//! A limit that is counted in Redis.
+//!
+//! While Redis is unreachable, each replica grants from its *share* of the quota, in memory. What a
+//! share grants, and every change to a charge that was made, is a *correction*: it enters the limit's
+//! ledger and stays there until Redis has confirmed it.
 
 mod charge;
 mod expiring;
+mod ledger;
+mod limit;
+mod outbox;
+mod readings;
 mod reserve;
 
-pub(crate) use self::charge::{RemoteCharge, SharedLimit};
+pub(crate) use self::charge::RemoteCharge;
+pub(crate) use self::limit::SharedLimit;
 pub(super) use self::reserve::reserve;

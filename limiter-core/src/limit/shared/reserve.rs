@@ -1,4 +1,4 @@
-//! A request's charges to Redis, all or none, and what becomes of them while it is away.
+//! A request's charges to Redis, all or none, and what becomes of those that it does not answer.
 
 use std::time::Instant;
 
@@ -6,16 +6,20 @@ use futures_util::future::join_all;
 use smallvec::SmallVec;
 
 use super::charge::RemoteCharge;
+use crate::algorithms::bucket::{self, Correction, Demand, Reading};
 use crate::limit::local;
-use crate::store::redis::{OnOutage, Op, Redis, Step};
+use crate::store::redis::{Failure, OnOutage, Op, Redis, Step};
 use crate::values::store_error::{StoreError, StoreErrorKind};
 use crate::values::time::Moment;
 
-/// A charge on its way to Redis.
-struct Errand<'a> {
+/// One try at making one charge in Redis.
+struct Attempt<'a> {
     charge: &'a mut RemoteCharge,
+    demand: Demand,
     step: Step,
-    failure: Option<StoreError>,
+    error: Option<StoreError>,
+    /// On the first attempt of a call that failed: the failure, and how many attempts it was for.
+    failed_call: Option<(Failure, usize)>,
 }
 
 /// Makes those of `charges` that go to Redis. If one is refused, the caller withdraws the others,
@@ -23,49 +27,59 @@ struct Errand<'a> {
 ///
 /// # Errors
 ///
-/// If Redis is away and a limit refuses then.
+/// If Redis is unreachable and a limit refuses then.
 pub(in crate::limit) async fn reserve(charges: &mut [&mut RemoteCharge]) -> Result<(), StoreError> {
-    let Some(asked) = charges.first().map(|charge| charge.limit.clock.now()) else { return Ok(()) };
+    let Some(asked) = charges.first().map(|charge| charge.now()) else { return Ok(()) };
     if charges.iter_mut().fold(false, |any, charge| any | charge.refuse_locally(asked)) {
         return Ok(());
     }
     let redis = &charges[0].location.redis.clone();
-    let mut errands = SmallVec::<[Errand<'_>; 1]>::new();
+    let mut attempts = SmallVec::<[Attempt<'_>; 1]>::new();
     for charge in charges {
-        if let Some(step) = charge.demand.map(|demand| charge.step(Op::Take(demand))) {
-            charge.repay(&step.key, asked);
-            errands.push(Errand { charge, step, failure: None });
+        if let Some(demand) = charge.demand {
+            charge.send_corrections(asked);
+            let step = charge.step(Op::Take(demand));
+            attempts.push(Attempt { charge, demand, step, error: None, failed_call: None });
         }
     }
-    if errands.len() == 1 {
-        send(redis, &mut errands, asked, None).await;
+    if attempts.len() == 1 {
+        send(redis, &mut attempts, asked, None).await;
     } else {
-        Box::pin(send_by_slot(redis, &mut errands, asked)).await;
+        Box::pin(send_by_slot(redis, &mut attempts, asked)).await;
     }
-    fall_back(&mut errands)
+    if attempts.iter().all(|attempt| attempt.error.is_none()) {
+        return Ok(());
+    }
+    let result = fall_back(&mut attempts);
+    for first in 0..attempts.len() {
+        if let Some((failure, count)) = attempts[first].failed_call.take() {
+            reconcile(redis, &attempts[first..first + count], failure);
+        }
+    }
+    result
 }
 
 /// One round trip, unless a cluster has the keys in several slots and one is a queue's: a place in
 /// a queue cannot always be given back, so it is taken only when the rest have agreed.
-async fn send_by_slot(redis: &Redis, errands: &mut [Errand<'_>], asked: Moment) {
+async fn send_by_slot(redis: &Redis, attempts: &mut [Attempt<'_>], asked: Moment) {
     let began = Instant::now();
-    let slot = |errand: &Errand<'_>| redis.slot(errand.step.key.as_bytes());
-    errands.sort_by_key(slot);
-    let has_queue = |group: &&mut [Errand<'_>]| group.iter().any(|e| e.step.rule.quota.is_leaky());
+    let slot = |attempt: &Attempt<'_>| redis.slot(attempt.step.key.as_bytes());
+    attempts.sort_by_key(slot);
+    let has_queue = |group: &&mut [Attempt<'_>]| group.iter().any(|a| a.charge.quota().is_leaky());
     let (queues, rest): (Vec<_>, Vec<_>) =
-        errands.chunk_by_mut(|a, b| slot(a) == slot(b)).partition(has_queue);
+        attempts.chunk_by_mut(|a, b| slot(a) == slot(b)).partition(has_queue);
 
     let mut since = None;
     for mut wave in [rest, queues].into_iter().filter(|wave| !wave.is_empty()) {
         join_all(wave.iter_mut().map(|group| async move {
             send(redis, group, asked, since).await;
             let moving = |error: &StoreError| error.kind() == StoreErrorKind::Redirected;
-            if group.len() > 1 && group[0].failure.as_ref().is_some_and(moving) {
+            if group.len() > 1 && group[0].error.as_ref().is_some_and(moving) {
                 join_all(group.chunks_mut(1).map(|one| send(redis, one, asked, Some(began)))).await;
             }
         }))
         .await;
-        if wave.iter().flat_map(|group| group.iter()).any(|errand| errand.charge.shortfall() > 0) {
+        if wave.iter().any(|group| is_refused(group)) {
             return;
         }
         since = Some(began);
@@ -73,41 +87,96 @@ async fn send_by_slot(redis: &Redis, errands: &mut [Errand<'_>], asked: Moment) 
 }
 
 /// `since` is when the request began, if this is not its first call.
-async fn send(redis: &Redis, group: &mut [Errand<'_>], asked: Moment, since: Option<Instant>) {
-    let call = redis.run(group.iter().map(|errand| errand.step.clone()).collect());
-    let answer = match since {
+async fn send(redis: &Redis, group: &mut [Attempt<'_>], asked: Moment, since: Option<Instant>) {
+    let call = redis.run(group.iter().map(|attempt| attempt.step.clone()).collect());
+    let reply = match since {
         None => call.await,
         Some(began) => Box::pin(redis.by_deadline(began, call)).await,
     };
-    group.iter_mut().for_each(|errand| errand.failure = answer.as_ref().err().cloned());
-    let Ok(readings) = answer else { return };
-    let taken = group.iter().zip(&readings).all(|(errand, found)| {
-        errand.charge.demand.is_some_and(|demand| demand.fits(found.backlog))
-    });
-    for (errand, found) in group.iter_mut().zip(readings) {
-        errand.charge.heard(found, taken, asked);
+    let error = reply.as_ref().err().map(|failure| &failure.error);
+    group.iter_mut().for_each(|own| (own.error, own.failed_call) = (error.cloned(), None));
+    match reply {
+        Ok(readings) => {
+            let taken = all_fit(group.iter().map(|attempt| &attempt.demand), &readings);
+            for (attempt, found) in group.iter_mut().zip(readings) {
+                attempt.charge.heard(found, taken, asked);
+            }
+        }
+        Err(failure) => group[0].failed_call = Some((failure, group.len())),
     }
 }
 
+fn all_fit<'a>(demands: impl Iterator<Item = &'a Demand>, readings: &[Reading]) -> bool {
+    demands.zip(readings).all(|(demand, found)| demand.fits(found.backlog))
+}
+
+fn is_refused(attempts: &[Attempt<'_>]) -> bool {
+    attempts.iter().any(|attempt| attempt.charge.shortfall() > 0)
+}
+
 /// Applies `on_outage` to the charges that Redis did not answer.
-fn fall_back(errands: &mut [Errand<'_>]) -> Result<(), StoreError> {
-    if errands.iter().all(|e| e.failure.is_none())
-        || errands.iter().any(|e| e.charge.shortfall() > 0)
-    {
+fn fall_back(attempts: &mut [Attempt<'_>]) -> Result<(), StoreError> {
+    if is_refused(attempts) {
         return Ok(());
     }
-    let follows =
-        |errand: &Errand<'_>, policy| errand.failure.is_some() && errand.charge.on_outage == policy;
-    let local = errands.iter_mut().filter(|errand| follows(errand, OnOutage::Local));
-    local::reserve(&mut local.map(|errand| errand.charge.fall_back()).collect::<Vec<_>>());
-    for Errand { charge, failure, .. } in &mut *errands {
-        if failure.is_some() {
-            charge.limit.outage_decisions.increment(1);
-        }
-        if failure.as_ref().is_some_and(|error| !error.may_have_run()) {
-            charge.owe();
+    let (mut shares, mut result) = (Vec::new(), Ok(()));
+    for Attempt { charge, error, .. } in attempts {
+        let Some(error) = error else { continue };
+        charge.limit.outage_decisions.increment(1);
+        match charge.on_outage {
+            OnOutage::Local => shares.push(charge.fall_back()),
+            OnOutage::Refuse => result = result.and(Err(error.clone())),
+            OnOutage::Allow => {}
         }
     }
-    let refusing = errands.iter().find(|errand| follows(errand, OnOutage::Refuse));
-    refusing.and_then(|errand| errand.failure.clone()).map_or(Ok(()), Err)
+    local::reserve(&mut shares);
+    result
+}
+
+/// Whether a call that ended in `error` may have charged. An error from Redis itself says that the
+/// script wrote nothing.
+fn may_have_charged(error: &StoreError) -> bool {
+    use StoreErrorKind::{Disconnected, Protocol, Timeout};
+    error.may_have_run() && matches!(error.kind(), Timeout | Disconnected | Protocol)
+}
+
+/// Brings Redis into line with what became of the charges of a call that failed: it is told of what
+/// a share granted and it did not take, and gives back what it took and the request did not get.
+///
+/// If no reply ever comes, the call counts as having done what the share did, because nothing may
+/// be charged twice.
+fn reconcile(redis: &Redis, group: &[Attempt<'_>], failure: Failure) {
+    let debit = |demand: &Demand| Op::Correct(Correction::Debit { amount: demand.amount });
+    if !may_have_charged(&failure.error) {
+        for Attempt { charge, demand, .. } in group.iter().filter(|own| own.charge.share.taken) {
+            let backlog = charge.share.found.unwrap_or_default().backlog;
+            charge.account().add(debit(demand), backlog, None);
+        }
+        return;
+    }
+    let demands = Vec::from_iter(group.iter().map(|attempt| attempt.demand));
+    let charges = Vec::from_iter(group.iter().map(|Attempt { charge, .. }| {
+        (charge.on_outage != OnOutage::Allow).then(|| (charge.account(), charge.share.taken))
+    }));
+    redis.runtime().spawn(async move {
+        let taken = match failure.late_reply().await {
+            Ok(readings) => all_fit(demands.iter(), &readings).then_some(readings),
+            Err(error) if may_have_charged(&error) => return,
+            Err(_) => None,
+        };
+        for (index, (charge, demand)) in charges.into_iter().zip(&demands).enumerate() {
+            let Some((account, granted)) = charge else { continue };
+            let (quota, found) = (account.quota, taken.as_ref().and_then(|all| all.get(index)));
+            let op = match found {
+                None if granted => Some(debit(demand)),
+                Some(found) if !granted => {
+                    bucket::settle(&quota, demand, *found, 0).map(Op::Correct)
+                }
+                _ => None,
+            };
+            if let Some(op) = op {
+                account.add(op, quota.room, None);
+            }
+        }
+    });
 }

@@ -23,6 +23,11 @@ pub(crate) enum Op {
     Take(Demand),
     Correct(Correction),
     Reset,
+    /// Makes the backlog at least this.
+    Raise(Ticks),
+    /// Lets the steps beside it run only if this serial number is higher than any that its key has
+    /// seen, so that they can be sent again safely.
+    Receipt(u64),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,6 +58,7 @@ fn per_micro(quota: &Quota) -> Ticks {
 
 impl Rule {
     fn write(&self, out: &mut Vec<u8>) {
+        let ticks = per_micro(&self.quota);
         let (op, amount, bound) = match self.op {
             Op::Peek => (0, 0, 0),
             Op::Take(demand) => (1, demand.amount, demand.tolerance),
@@ -61,8 +67,9 @@ impl Rule {
             Op::Reset => (4, 0, 0),
             Op::Correct(Correction::Refund { amount }) => (6, amount, 0),
             Op::Correct(Correction::Debit { amount }) => (5, amount, 0),
+            Op::Raise(backlog) => (7, backlog, 0),
+            Op::Receipt(serial) => (8, Ticks::from(serial) * ticks, 0),
         };
-        let ticks = per_micro(&self.quota);
         let micros = |span: Ticks| span as f64 / ticks as f64;
         let quota = [ticks as f64, micros(self.quota.ticks_of(1)), micros(self.quota.room)];
         let pairs = [amount / ticks, amount % ticks, bound / ticks, bound % ticks];
@@ -214,9 +221,12 @@ impl Batch {
         let mut next = || numbers.next().filter(|n| EXACT.contains(n)).map(|n| n as u64);
         let now = Ticks::from(next()?);
         let reading = |step: &StepRef| {
-            let ticks = per_micro(&self.rules[usize::from(step.rule)].quota);
-            let backlog = Ticks::from(next()?) * ticks + Ticks::from(next()?);
-            Some(Reading { backlog, now: now * ticks })
+            let Rule { quota, op, .. } = &self.rules[usize::from(step.rule)];
+            let (ticks, whole) = (per_micro(quota), next()?);
+            let backlog = Ticks::from(whole) * ticks + Ticks::from(next()?);
+            // The reply to another call must never confirm a correction.
+            let is_foreign = matches!(op, Op::Receipt(serial) if *serial != whole);
+            (!is_foreign).then_some(Reading { backlog, now: now * ticks })
         };
         self.steps.iter().map(reading).collect()
     }

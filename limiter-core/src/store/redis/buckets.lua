@@ -4,7 +4,7 @@
 -- Lua counts in doubles, so a time is a pair of exact integers: whole microseconds, and a part of
 -- the next one in ticks.
 --
--- KEYS     the buckets
+-- KEYS     the buckets and receipts
 -- ARGV[1]  the rules, each a RULE struct: an operation and the quota that it works under
 -- ARGV[2]  the jobs, as bytes: how often to run it, its number of steps, then for each step the
 --          index of a key and of a rule. A job's charges are made together or not at all.
@@ -13,7 +13,9 @@ local RULE = '<BBddddddd'
 -- A value: when it was written, the backlog then (microseconds and a fraction of one), and its
 -- quota (microseconds per token and per whole bucket). A faster pace for the excess may follow.
 local VALUE, VALUE_SIZE = '<I7I7ddd', 38
-local TAKE, UNDO, LEAVE, RESET, DEBIT, REFUND = 1, 2, 3, 4, 5, 6
+local TAKE, UNDO, LEAVE, RESET, DEBIT, REFUND, RAISE, RECEIPT = 1, 2, 3, 4, 5, 6, 7, 8
+-- A receipt holds the serial number of the last job that ran with it, for this many seconds.
+local RECEIPT_LIFETIME = '3600'
 local MOST_BACKLOG = 4611686018427387
 -- Globals are slow to reach.
 local call, try, pack, unpack_struct = redis.call, redis.pcall, struct.pack, struct.unpack
@@ -52,8 +54,9 @@ local function carry_over(backlog, interval, room, pace, rule)
   return floor(spent), math.min(math.ceil(spent % 1 * rule.ticks), rule.ticks - 1), pace
 end
 
--- Returns the backlog of key `k` now, under the quota of `rule`.
+-- Returns the backlog of key `k` now, under the quota of `rule`. A receipt echoes its serial number.
 local function open(k, rule)
+  if rule.op == RECEIPT then return rule.whole, 0 end
   local owner, value = owners[k], stored[k]
   local elapsed, whole, fraction, interval, room, pace = 0
   if owner then
@@ -121,10 +124,17 @@ local function correct(k, rule)
     add(k, -whole, -part, rule.ticks)
   elseif op == RESET then
     wholes[k], parts[k], dirty[k] = 0, 0, true
+  elseif op == RAISE then
+    if whole > wholes[k] then wholes[k], parts[k], dirty[k] = whole, part, true end
+  elseif op == RECEIPT then
+    -- It is written before any bucket, so a server that refuses writes applies nothing.
+    stored[k] = string.format('%.0f', whole)
+    call('SETEX', KEYS[k], RECEIPT_LIFETIME, stored[k])
   end
 end
 
 local function tolerates(k, rule)
+  if rule.op == RECEIPT then return rule.whole > (tonumber(stored[k]) or 0) end
   local over = wholes[k] - rule.bound
   return rule.op ~= TAKE or over < 0 or (over == 0 and parts[k] <= rule.bound_part)
 end

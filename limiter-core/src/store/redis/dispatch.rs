@@ -2,24 +2,70 @@
 //! that the call did not run, so sending it again charges nothing twice.
 
 use std::future::Future;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use redis::{FromRedisValue, from_redis_value};
+use tokio::sync::oneshot;
 
-use super::Redis;
 use super::batch::{Readings, Steps};
 use super::error::{StoreError, StoreErrorKind};
 use super::job::{Answer, Output, Redirect, Route, Work};
 use super::key::Slot;
 use super::node::Node;
 use super::script::ScriptCall;
+use super::{Inner, Redis};
 
 /// How long to wait for a slot that is moving.
 const PAUSE: Duration = Duration::from_millis(2);
 
+/// A call that got no reply in time, or an error.
+pub(crate) struct Failure {
+    pub(crate) error: StoreError,
+    late: Option<oneshot::Receiver<Answer>>,
+}
+
+impl Failure {
+    /// What became of the call in the end. The wait is bounded by the life of its connection.
+    pub(crate) async fn late_reply(self) -> Result<Readings, StoreError> {
+        let Some(late) = self.late else { return Err(self.error) };
+        match late.await {
+            Ok(Answer::Done(Ok(Output::Readings(readings)))) => Ok(readings),
+            Ok(Answer::Done(Err(error))) => Err(error),
+            Ok(Answer::Elsewhere(_)) => Err(moving()),
+            _ => Err(self.error),
+        }
+    }
+}
+
+impl From<StoreError> for Failure {
+    fn from(error: StoreError) -> Self {
+        Self { error, late: None }
+    }
+}
+
+impl From<Failure> for StoreError {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
+}
+
+/// A handle that does not keep its store's connections open.
+#[derive(Debug)]
+pub(crate) struct WeakRedis(Weak<Inner>);
+
+impl WeakRedis {
+    pub(crate) fn upgrade(&self) -> Option<Redis> {
+        self.0.upgrade().map(Redis)
+    }
+}
+
 impl Redis {
+    pub(crate) fn downgrade(&self) -> WeakRedis {
+        WeakRedis(Arc::downgrade(&self.0))
+    }
+
     /// Keys with equal slots can go in one call.
     pub(crate) fn slot(&self, key: &[u8]) -> Slot {
         if self.0.topology.is_cluster() { Slot::of(key) } else { Slot::default() }
@@ -38,10 +84,10 @@ impl Redis {
     pub(crate) fn run(
         &self,
         steps: Steps,
-    ) -> impl Future<Output = Result<Readings, StoreError>> + use<> {
+    ) -> impl Future<Output = Result<Readings, Failure>> + use<> {
         self.dispatch(Work::Steps(steps)).map(|output| match output? {
             Output::Readings(readings) => Ok(readings),
-            Output::Value(_) => Err(misshapen()),
+            Output::Value(_) => Err(misshapen().into()),
         })
     }
 
@@ -56,7 +102,7 @@ impl Redis {
         })
     }
 
-    fn dispatch(&self, work: Work) -> impl Future<Output = Result<Output, StoreError>> + use<> {
+    fn dispatch(&self, work: Work) -> impl Future<Output = Result<Output, Failure>> + use<> {
         let slot = work.keys().next().map(|key| self.slot(key)).unwrap_or_default();
         let route = Route { slot, ..Route::default() };
         let first = match self.0.topology.owner(slot) {
@@ -70,13 +116,16 @@ impl Redis {
                 Ok(sent) => {
                     let (answer, node) = sent?;
                     match answer.await {
-                        Answer::Done(result) => return result,
+                        Answer::Done(result) => return Ok(result?),
+                        Answer::Overdue(error, late) => {
+                            return Err(Failure { error, late: Some(late) });
+                        }
                         Answer::Elsewhere(detour) => (detour.0, Some((detour.1, node))),
                     }
                 }
                 Err(work) => (work, None),
             };
-            let Some((redis, began)) = retry else { return Err(moving()) };
+            let Some((redis, began)) = retry else { return Err(moving().into()) };
             Box::pin(redis.by_deadline(began, redis.follow(work, slot, detour))).await
         }
     }
@@ -85,8 +134,8 @@ impl Redis {
     pub(crate) async fn by_deadline<T>(
         &self,
         began: Instant,
-        call: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
+        call: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
         let left = self.0.config.timeout.saturating_sub(began.elapsed());
         let late =
             |_| StoreError::new(StoreErrorKind::Timeout, "over several calls").after_sending();
@@ -98,7 +147,7 @@ impl Redis {
         mut work: Work,
         slot: Slot,
         mut detour: Option<(Redirect, Arc<Node>)>,
-    ) -> Result<Output, StoreError> {
+    ) -> Result<Output, Failure> {
         let topology = &self.0.topology;
         topology.first_inquiry().await;
         loop {
@@ -114,7 +163,7 @@ impl Redis {
                 }
                 Some((Redirect::TryAgain, _)) if matches!(&work, Work::Steps(steps) if steps.len() > 1) =>
                 {
-                    return Err(moving());
+                    return Err(moving().into());
                 }
                 again => {
                     if again.is_some() {
@@ -124,7 +173,8 @@ impl Redis {
                 }
             };
             match node.submit(&self.runtime(), work, route).await {
-                Answer::Done(result) => return result,
+                Answer::Done(result) => return Ok(result?),
+                Answer::Overdue(error, late) => return Err(Failure { error, late: Some(late) }),
                 Answer::Elsewhere(next) => (work, detour) = (next.0, Some((next.1, node))),
             }
         }

@@ -49,6 +49,8 @@ pub(super) struct Route {
 
 pub(super) enum Answer {
     Done(Result<Output, StoreError>),
+    /// The job was sent and not answered in time. Its reply may still come.
+    Overdue(StoreError, oneshot::Receiver<Answer>),
     /// The job did not run.
     Elsewhere(Box<(Work, Redirect)>),
 }

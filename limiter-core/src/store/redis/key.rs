@@ -1,6 +1,7 @@
 //! The names of buckets in Redis. This is a stored format: see `docs/redis.md` before changing it.
 
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
 use sha2::{Digest as _, Sha256};
 use smallvec::SmallVec;
@@ -69,13 +70,23 @@ impl StoredKey {
         Self(name)
     }
 
+    /// A key in `slot` that starts with `stem`.
+    pub(crate) fn in_slot(stem: &str, slot: Slot) -> Self {
+        Self([stem.as_bytes(), b"{", slot.tag(), b"}"].concat().into())
+    }
+
+    /// This key with `stem` put before it.
+    pub(crate) fn under(&self, stem: &str) -> Self {
+        Self(stem.bytes().chain(self.0.iter().copied()).collect())
+    }
+
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.0
     }
 }
 
 /// One of a cluster's 16,384 hash slots.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Slot(pub(super) u16);
 
 impl Slot {
@@ -85,6 +96,19 @@ impl Slot {
     pub(super) fn of(key: &[u8]) -> Self {
         let tag = key.split(|byte| b"{}".contains(byte)).nth(1).unwrap_or(key);
         Self(crc16::State::<crc16::XMODEM>::calculate(tag) % 16_384)
+    }
+
+    /// A hash tag that falls in this slot. Six octal digits are the fewest that reach every slot.
+    fn tag(self) -> &'static [u8] {
+        static TAGS: LazyLock<Vec<[u8; 6]>> = LazyLock::new(|| {
+            let mut tags = vec![[0; 6]; 16_384];
+            for number in 0..92_160_u32 {
+                let tag = [15, 12, 9, 6, 3, 0].map(|shift| b'0' + (number >> shift & 7) as u8);
+                tags[usize::from(Slot::of(&tag).0)] = tag;
+            }
+            tags
+        });
+        TAGS.get(usize::from(self.0)).map_or(b"0", |tag| tag)
     }
 }
 
@@ -97,5 +121,12 @@ mod tests {
         let key = EncodedKey::of(("ann", 7, IpAddr::from([192, 0, 2, 1])));
         let name = StoredKey::new("shop:v1:bucket:api:", &key);
         assert_eq!(name.as_bytes(), b"shop:v1:bucket:api:{5843605d05e1ab76a06b98366a963210}");
+    }
+
+    #[test]
+    fn a_key_can_be_put_in_every_slot() {
+        for slot in (0..16_384).map(Slot) {
+            assert_eq!(Slot::of(StoredKey::in_slot("shop:", slot).as_bytes()), slot);
+        }
     }
 }

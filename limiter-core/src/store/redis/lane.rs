@@ -9,9 +9,10 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, join_all, select};
 use redis::{RedisResult, Value};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinHandle;
 
 use super::batch::{Batch, SOURCE};
 use super::connection::{Connection, MOST_CALLS};
@@ -29,13 +30,20 @@ const LEAST_SPLIT: usize = 12;
 /// Once a request has queued for a twentieth of its time, more go out, so that a distant server
 /// costs it one round trip, not two.
 const URGENT_DEPTH: usize = 32;
+/// A server that has stalled gets no more calls once it has this many requests. Those that time out
+/// in the queue have certainly not run.
+const MAX_STALLED: usize = 512;
 /// Timeouts in a row after which the connection is taken for dead, even if the server is not.
-const TIMEOUTS_BEFORE_REDIAL: u32 = 2;
+const TIMEOUTS_BEFORE_REDIAL: usize = 2;
+/// How long a connection that was given up is still read for late replies, and how many are.
+const DRAIN_FOR: Duration = Duration::from_secs(60);
+const MAX_DRAINING: usize = 4;
 
 struct Waiter {
     job: Job,
     /// On the lane's [`Stopwatch`].
     deadline: Duration,
+    is_overdue: bool,
 }
 
 impl Waiter {
@@ -46,6 +54,16 @@ impl Waiter {
 
     fn answer(&mut self, result: Result<Output, StoreError>) {
         self.send(Answer::Done(result));
+    }
+
+    /// Lets the request go on without the reply to a call that was sent. That reply becomes its
+    /// second answer.
+    fn give_up(&mut self, error: &StoreError) {
+        if !std::mem::replace(&mut self.is_overdue, true) {
+            let (reply, late) = oneshot::channel();
+            self.send(Answer::Overdue(error.clone().after_sending(), late));
+            self.job.reply = Some(reply);
+        }
     }
 }
 
@@ -58,10 +76,35 @@ struct Flight {
     deadline: Duration,
 }
 
+impl Flight {
+    /// Hands out a reply that came too late to say anything about the server's health.
+    async fn answer_late(mut self) {
+        let Some(batch) = self.batch else { return };
+        let error = match self.reply.await {
+            Ok(value) => {
+                let readings = batch.readings(&value).into_iter().flatten();
+                let answers = self.waiters.iter_mut().zip(readings);
+                return answers.for_each(|(waiter, own)| waiter.answer(Ok(Output::Readings(own))));
+            }
+            Err(error) if error.code() == Some("NOSCRIPT") => StoreError::from_redis(&error),
+            Err(error) => StoreError::from_redis(&error).after_sending(),
+        };
+        self.waiters.iter_mut().for_each(|waiter| waiter.answer(Err(error.clone())));
+    }
+}
+
 enum Link {
     None,
-    Dialing { dial: BoxFuture<'static, Result<Connection, StoreError>>, since: Instant },
-    Open { connection: Connection, epoch: u32, timeouts: u32 },
+    Dialing {
+        dial: BoxFuture<'static, Result<Connection, StoreError>>,
+        since: Instant,
+    },
+    /// `overdue` has a task for each call that has timed out since the last timely reply.
+    Open {
+        connection: Connection,
+        epoch: u32,
+        overdue: Vec<JoinHandle<()>>,
+    },
 }
 
 pub(super) struct Lane {
@@ -73,11 +116,15 @@ pub(super) struct Lane {
     /// Oldest first, which is the order of their replies.
     flights: VecDeque<Flight>,
     link: Link,
+    /// The tasks that read connections which were given up, oldest first.
+    draining: VecDeque<JoinHandle<()>>,
     /// The server has said that it lacks the script.
     send_source: bool,
     /// Calls are many and small: scripts go one by one, and a cluster takes one slot per call.
     small_calls: bool,
     watch: Stopwatch,
+    /// How long the latest timely reply took.
+    round_trip: Duration,
 }
 
 impl Lane {
@@ -97,8 +144,10 @@ impl Lane {
             queue: VecDeque::new(),
             flights: VecDeque::new(),
             link: Link::None,
+            draining: VecDeque::new(),
             send_source: false,
             watch: Stopwatch::new(timeout),
+            round_trip: timeout,
         };
         // One poll's work is bounded by the queue, and must not be cut short by Tokio's budget:
         // a reply left unread would look like a timeout.
@@ -134,7 +183,7 @@ impl Lane {
         let deadline = self.watch.elapsed + self.timeout;
         let polled = self.inbox.poll_recv_many(cx, &mut self.arrivals, MOST_WAITING);
         for job in self.arrivals.drain(..) {
-            let mut waiter = Waiter { job, deadline };
+            let mut waiter = Waiter { job, deadline, is_overdue: false };
             if self.queue.len() < MOST_WAITING {
                 self.queue.push_back(waiter);
             } else {
@@ -164,7 +213,8 @@ impl Lane {
             self.link = Link::None;
             match dialed {
                 Ok(connection) => {
-                    self.link = Link::Open { connection, epoch: self.health.epoch(), timeouts: 0 };
+                    let epoch = self.health.epoch();
+                    self.link = Link::Open { connection, epoch, overdue: Vec::new() };
                 }
                 Err(error) => {
                     self.health.failed(&error, since);
@@ -250,11 +300,12 @@ impl Lane {
     }
 
     fn answered(&mut self, sent: Instant) {
-        if let Link::Open { timeouts, .. } = &mut self.link {
-            *timeouts = 0;
+        if let Link::Open { overdue, .. } = &mut self.link {
+            overdue.clear();
         }
         self.health.answered();
-        self.health.latency.record(self.watch.last_poll.saturating_duration_since(sent));
+        self.round_trip = self.watch.last_poll.saturating_duration_since(sent);
+        self.health.latency.record(self.round_trip);
         self.watch.saw_reply();
     }
 
@@ -269,7 +320,7 @@ impl Lane {
         self.health.missed(&error);
         let sent = self.flights.iter_mut().flat_map(|flight| &mut flight.waiters);
         for waiter in sent.filter(|waiter| waiter.deadline <= now) {
-            waiter.answer(Err(error.clone().after_sending()));
+            waiter.give_up(&error);
         }
         while let Some(mut waiter) = self.queue.pop_front_if(|waiter| waiter.deadline <= now) {
             waiter.answer(Err(error.clone()));
@@ -281,11 +332,12 @@ impl Lane {
         }
         while let Some(flight) = self.flights.pop_front_if(|flight| flight.deadline <= now) {
             self.health.failed(&error, flight.sent);
-            if let Link::Open { timeouts, .. } = &mut self.link {
-                *timeouts += 1;
+            if let Link::Open { overdue, .. } = &mut self.link {
+                overdue.push(tokio::spawn(flight.answer_late()));
             }
         }
-        if matches!(self.link, Link::Open { timeouts: TIMEOUTS_BEFORE_REDIAL.., .. }) {
+        if matches!(&self.link, Link::Open { overdue, .. } if overdue.len() >= TIMEOUTS_BEFORE_REDIAL)
+        {
             self.hang_up();
         }
     }
@@ -304,12 +356,16 @@ impl Lane {
         let Link::Open { connection, .. } = &mut self.link else { return };
         let urgent =
             |oldest: &Waiter| oldest.deadline <= self.watch.elapsed + self.timeout * 19 / 20;
+        let before = self.flights.len();
+        let is_stalled = self.flights.front().is_some_and(|f| now - f.sent > 2 * self.round_trip);
+        let in_flight = || self.flights.iter().map(|flight| flight.waiters.len()).sum::<usize>();
         let depth = match self.queue.front() {
             _ if self.small_calls => MOST_CALLS,
-            Some(oldest) if urgent(oldest) => URGENT_DEPTH,
+            Some(oldest) if !urgent(oldest) => DEPTH,
+            _ if !is_stalled => URGENT_DEPTH,
+            _ if in_flight() < MAX_STALLED => URGENT_DEPTH.min(before + DEPTH),
             _ => DEPTH,
         };
-        let before = self.flights.len();
         // An idle lane sends a crowd as two calls, which then take turns.
         let size = if before == 0 {
             self.queue.len().div_ceil(DEPTH).max(LEAST_SPLIT)
@@ -343,12 +399,24 @@ impl Lane {
         }
     }
 
-    /// Calls in flight may have run, so they fail rather than being sent again.
+    /// Calls in flight may have run, so they fail rather than being sent again. Only their replies
+    /// can tell, so the connection is read a while longer.
     fn hang_up(&mut self) {
-        self.link = Link::None;
-        for mut waiter in self.flights.drain(..).flat_map(|flight| flight.waiters) {
-            waiter.answer(Err(self.health.endpoint.disconnected().after_sending()));
+        let link = std::mem::replace(&mut self.link, Link::None);
+        let Link::Open { mut connection, mut overdue, .. } = link else { return };
+        let error = self.health.endpoint.disconnected();
+        for mut flight in self.flights.drain(..) {
+            flight.waiters.iter_mut().for_each(|waiter| waiter.give_up(&error));
+            overdue.push(tokio::spawn(flight.answer_late()));
         }
+        self.draining.retain(|task| !task.is_finished());
+        if self.draining.len() == MAX_DRAINING {
+            self.draining.pop_front().inspect(JoinHandle::abort);
+        }
+        self.draining.push_back(tokio::spawn(async move {
+            let closed = std::future::poll_fn(|cx| connection.poll_closed(cx));
+            drop(tokio::time::timeout(DRAIN_FOR, select(join_all(overdue), closed)).await);
+        }));
     }
 
     fn fail_queue(&mut self, error: &StoreError) {

@@ -227,6 +227,7 @@ impl Model {
             let bucket = &mut self.buckets[key];
             match op {
                 Op::Peek => {}
+                Op::Raise(_) | Op::Receipt(_) => unreachable!("they have tests of their own"),
                 Op::Reset => *bucket = Bucket::default(),
                 Op::Correct(correction) => {
                     bucket.correct(correction, now);
@@ -331,6 +332,34 @@ fn a_move_to_another_quota_keeps_the_tokens_spent() {
         let found = store.apply(rule(to, Op::Peek));
         prop_assert!(found.abs_diff(to.ticks_of(spent)) <= ticks(&to, 1), "{found} for {spent}");
     });
+}
+
+#[test]
+fn a_correction_runs_only_with_a_serial_number_that_its_receipt_has_not_passed() {
+    let (server, quota) = (RedisServer::start(), per_second(10));
+    let mut store = Store::emptied(&server);
+    let debit = rule(quota, Op::Correct(Correction::Debit { amount: quota.ticks_of(1) }));
+    let large = 1 << 50;
+    for (serials, applied) in [([1, 1], 1), ([1, 2], 2), ([large, 3], 3), ([large, large + 1], 4)] {
+        let mut batch = Batch::default();
+        for serial in serials {
+            let receipt = Step { key: key(1), rule: rule(quota, Op::Receipt(serial)) };
+            batch.push(&[receipt, Step { key: key(0), rule: debit }]);
+        }
+        store.run(&batch);
+        assert_eq!(store.apply(rule(quota, Op::Peek)), quota.ticks_of(applied));
+        assert_eq!(store.expiry(1), Some(START + 3_600 * MICROS));
+    }
+}
+
+#[test]
+fn raising_a_backlog_never_lowers_it() {
+    let (server, quota) = (RedisServer::start(), per_second(10));
+    let mut store = Store::emptied(&server);
+    for (tokens, expected) in [(3, 3), (2, 3), (12, 12)] {
+        store.apply(rule(quota, Op::Raise(quota.ticks_of(tokens))));
+        assert_eq!(store.apply(rule(quota, Op::Peek)), quota.ticks_of(expected));
+    }
 }
 
 #[test]

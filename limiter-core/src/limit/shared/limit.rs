@@ -1,0 +1,80 @@
+//! A limit's state in Redis, as one replica knows it.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+
+use super::expiring::ExpiringMap;
+use super::outbox::Outbox;
+use crate::limit::state::LimitState;
+use crate::metrics::{self, Counter};
+use crate::store::memory::Digest;
+use crate::store::redis::{Fleet, Redis};
+use crate::values::quota::Quota;
+use crate::values::time::Moment;
+
+/// Dropping it blocks for a round trip if Redis has yet to confirm a correction.
+#[derive(Debug)]
+pub(crate) struct SharedLimit {
+    name: Arc<str>,
+    pub(super) location: ArcSwap<Location>,
+    pub(super) outbox: Arc<Outbox>,
+    pub(super) outage_decisions: Counter,
+    /// If the limit has counted in memory before: until when, and the keys that have come since.
+    moved: Option<(Moment, ExpiringMap<bool>)>,
+}
+
+#[derive(Debug)]
+pub(super) struct Location {
+    pub(super) redis: Redis,
+    pub(super) stem: String,
+    pub(super) fleet: Arc<Fleet>,
+}
+
+impl Location {
+    fn new(redis: &Redis, name: &str) -> Arc<Self> {
+        let (stem, fleet) = (redis.stem("bucket", name), redis.join_fleet(name));
+        Arc::new(Self { redis: redis.clone(), stem, fleet })
+    }
+}
+
+impl SharedLimit {
+    pub(crate) fn new(redis: &Redis, state: &Arc<LimitState>) -> Arc<Self> {
+        let outbox = Outbox::new(redis, state);
+        Arc::new(Self {
+            name: state.name.clone(),
+            location: ArcSwap::new(Location::new(redis, &state.name)),
+            outage_decisions: metrics::OUTAGE_DECISIONS.with(&state.labels),
+            moved: (state.buckets.keys() > 0).then(|| (outbox.clock.now(), ExpiringMap::new())),
+            outbox,
+        })
+    }
+
+    /// Goes on under other store settings, with the same shares and debts.
+    pub(crate) fn move_to(&self, redis: &Redis) {
+        self.outbox.move_to(redis);
+        self.location.store(Location::new(redis, &self.name));
+    }
+
+    /// The size of the fleet that an outage divides the quota by.
+    pub(crate) fn replicas(&self) -> u64 {
+        self.location.load().fleet.size()
+    }
+
+    /// True at most once per key: when it first comes after the limit's move from memory, and may
+    /// have spent what Redis does not know. Memory keeps only digests, so it cannot be told sooner.
+    pub(super) fn is_first_since_move(&self, key: Digest, quota: &Quota, now: Moment) -> bool {
+        let Some((moved, seen)) = &self.moved else { return false };
+        let refilled = *moved + quota.duration_of(quota.room);
+        seen.get(key, now).is_none()
+            && now < refilled
+            && seen.update(key, now, refilled.since(now), |seen| std::mem::replace(seen, true))
+                == Some(false)
+    }
+}
+
+impl Drop for SharedLimit {
+    fn drop(&mut self) {
+        self.outbox.flush_at_exit(&self.location.load().redis);
+    }
+}

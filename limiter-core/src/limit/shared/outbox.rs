@@ -1,0 +1,221 @@
+//! Takes a limit's corrections to Redis, again and again until it confirms them.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+
+use super::ledger::{Delivery, Entry, Ledger, MAX_ENTRIES, Receipt, Sender};
+use super::readings::Readings;
+use crate::limit::state::LimitState;
+use crate::metrics::{self, Counter};
+use crate::store::memory::Digest;
+use crate::store::redis::{Op, Redis, Rule, Step, StoredKey, WeakRedis, random};
+use crate::values::time::{Clock, Moment};
+
+/// How often a ledger that is not empty is looked at.
+const FLUSH_EVERY: Duration = Duration::from_millis(50);
+/// How long after an outage the replicas are given to report what they granted.
+const SETTLING: Duration = Duration::from_secs(10);
+/// How long dropping a limit may block for its last corrections.
+const EXIT_WAIT: Duration = Duration::from_secs(1);
+const WARN_EVERY: Duration = Duration::from_secs(60);
+
+/// It outlasts its limit for as long as it has corrections and the store is in use.
+#[derive(Debug)]
+pub(super) struct Outbox {
+    name: Arc<str>,
+    /// Keeps its receipts apart from those of other replicas.
+    id: u64,
+    destination: ArcSwap<Destination>,
+    ledger: Mutex<Ledger>,
+    /// Whether the background task runs. It changes only under the ledger's lock.
+    is_flushing: AtomicBool,
+    /// A confirmed correction outdates these.
+    pub(super) readings: Readings,
+    /// Real time, as Redis's buckets do not follow a test's clock.
+    pub(super) clock: Clock,
+    settling_until: AtomicU64,
+    dropped: Counter,
+    next_warning: AtomicU64,
+}
+
+#[derive(Debug)]
+struct Destination {
+    redis: WeakRedis,
+    buckets: String,
+    receipts: String,
+}
+
+impl Destination {
+    fn new(redis: &Redis, name: &str, id: u64) -> Arc<Self> {
+        let receipts = format!("{}{id:016x}:", redis.stem("receipt", name));
+        Arc::new(Self { redis: redis.downgrade(), buckets: redis.stem("bucket", name), receipts })
+    }
+}
+
+impl Outbox {
+    pub(super) fn new(redis: &Redis, state: &LimitState) -> Arc<Self> {
+        let id = random() as u64;
+        Arc::new(Self {
+            name: state.name.clone(),
+            id,
+            destination: ArcSwap::new(Destination::new(redis, &state.name, id)),
+            ledger: Mutex::default(),
+            is_flushing: false.into(),
+            readings: Readings::new(),
+            clock: Clock::system(),
+            settling_until: 0.into(),
+            dropped: metrics::CORRECTIONS_DROPPED.with(&state.labels),
+            next_warning: 0.into(),
+        })
+    }
+
+    pub(super) fn move_to(&self, redis: &Redis) {
+        self.destination.store(Destination::new(redis, &self.name, self.id));
+    }
+
+    /// Whether corrections have lately had to wait. Redis may then lack some, of any replica.
+    pub(super) fn is_settling(&self, now: Moment) -> bool {
+        now.0 < self.settling_until.load(Relaxed)
+    }
+
+    /// Enters a correction, and queues it at once if its server is reachable.
+    pub(super) fn add(self: &Arc<Self>, digest: Digest, entry: Entry, now: Moment) {
+        let Some(redis) = self.redis() else { return self.count_dropped(1, now) };
+        self.readings.outdate(digest, now);
+        let mut ledger = self.ledger.lock();
+        let dropped = ledger.add(digest, entry, now);
+        let was_flushing = self.is_flushing.swap(true, Relaxed);
+        drop(ledger);
+        if !was_flushing {
+            redis.background().spawn(self.clone().flush_until_empty());
+        }
+        self.count_dropped(dropped, now);
+        self.send_now(&redis, digest, now);
+    }
+
+    /// Queues the key's corrections on the caller's connection, so that its next call sees them.
+    pub(super) fn send_now(self: &Arc<Self>, redis: &Redis, digest: Digest, now: Moment) {
+        for call in self.send(redis, Some(digest), Sender::Request, now) {
+            redis.runtime().spawn(call);
+        }
+    }
+
+    /// Forgets the corrections and readings of a bucket that was reset.
+    pub(super) fn forget(&self, digest: Digest) {
+        self.readings.outdate(digest, self.clock.now());
+        self.ledger.lock().remove_key(digest);
+    }
+
+    /// Blocks until what can be delivered now has been, as the process may be about to end.
+    pub(super) fn flush_at_exit(self: &Arc<Self>, redis: &Redis) {
+        let in_background =
+            Handle::try_current().is_ok_and(|own| own.id() == redis.background().id());
+        if !in_background && self.ledger.lock().len() > 0 {
+            let (outbox, own, (done, ended)) = (self.clone(), redis.clone(), mpsc::channel::<()>());
+            redis.background().spawn(async move {
+                outbox.flush(&own, Sender::Exit).await;
+                drop((own, done));
+            });
+            _ = ended.recv_timeout(EXIT_WAIT);
+        }
+    }
+
+    fn redis(&self) -> Option<Redis> {
+        self.destination.load().redis.upgrade()
+    }
+
+    async fn flush_until_empty(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(FLUSH_EVERY).await;
+            if let Some(redis) = self.redis() {
+                self.flush(&redis, Sender::Background).await;
+            } else {
+                let now = self.clock.now();
+                let dropped = self.ledger.lock().clear(now);
+                self.count_dropped(dropped, now);
+            }
+            let ledger = self.ledger.lock();
+            if ledger.len() == 0 {
+                return self.is_flushing.store(false, Relaxed);
+            }
+        }
+    }
+
+    /// Sends one round of corrections after another, for as long as Redis confirms some.
+    async fn flush(self: &Arc<Self>, redis: &Redis, sender: Sender) {
+        // A round that began in the middle of the ledger may have been empty only for that reason.
+        let mut goes_on = self.ledger.lock().is_mid_search();
+        loop {
+            let confirmed = join_all(self.send(redis, None, sender, self.clock.now())).await;
+            if !std::mem::take(&mut goes_on) && !confirmed.contains(&true) {
+                return;
+            }
+        }
+    }
+
+    /// Queues what is due. Each future takes in one reply, and says whether it was a confirmation.
+    fn send(
+        self: &Arc<Self>,
+        redis: &Redis,
+        only: Option<Digest>,
+        sender: Sender,
+        now: Moment,
+    ) -> Vec<impl Future<Output = bool> + use<>> {
+        let slot_of =
+            |key: &StoredKey| redis.is_up(key.as_bytes()).then(|| redis.slot(key.as_bytes()));
+        let due = self.ledger.lock().due(only, sender, now, slot_of);
+        if due.is_delayed {
+            self.note_delay(now);
+        }
+        let destination = self.destination.load();
+        let send = |Delivery { id, key, rule, receipt: Receipt { slot, number, serial } }| {
+            let receipt = Step {
+                key: StoredKey::in_slot(&format!("{}{number}:", destination.receipts), slot),
+                rule: Rule { op: Op::Receipt(serial), ..rule },
+            };
+            let (correction, outbox) =
+                (Step { key: key.under(&destination.buckets), rule }, self.clone());
+            redis.run([receipt, correction].into_iter().collect()).map(move |reply| {
+                let now = outbox.clock.now();
+                if reply.is_ok() {
+                    // This comes first, because removing the entry wakes those who wait for its hold.
+                    outbox.readings.outdate(Digest(id.0), now);
+                    outbox.ledger.lock().remove(id);
+                } else {
+                    outbox.note_delay(now);
+                    outbox.ledger.lock().failed(id);
+                }
+                reply.is_ok()
+            })
+        };
+        due.deliveries.into_iter().map(send).collect()
+    }
+
+    fn note_delay(&self, now: Moment) {
+        self.settling_until.store((now + SETTLING).0, Relaxed);
+    }
+
+    fn count_dropped(&self, count: usize, now: Moment) {
+        if count == 0 {
+            return;
+        }
+        self.dropped.increment(count as u64);
+        let if_due = |due| (now.0 >= due).then_some((now + WARN_EVERY).0);
+        if self.next_warning.fetch_update(Relaxed, Relaxed, if_due).is_ok() {
+            tracing::warn!(
+                limit = %self.name,
+                count,
+                "debts and refunds were dropped: Redis was unreachable until its store was closed, \
+                 or until over {MAX_ENTRIES} were waiting"
+            );
+        }
+    }
+}

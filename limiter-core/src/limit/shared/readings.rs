@@ -1,0 +1,93 @@
+//! What Redis has said about buckets in the last second, so that refused requests need not ask it.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::expiring::ExpiringMap;
+use crate::algorithms::bucket::Demand;
+use crate::store::memory::Digest;
+use crate::values::quota::{Quota, Ticks};
+use crate::values::time::{Moment, nanos};
+
+/// How long a refusal is repeated without asking, and so how late a reset or a refund on another
+/// replica can take effect.
+const LIFETIME: Duration = Duration::from_secs(1);
+/// The most peeks a second that one limit makes for requests which another has refused.
+const PEEKS_PER_SECOND: u32 = 32;
+
+#[derive(Debug)]
+pub(super) struct Readings {
+    keys: ExpiringMap<Known>,
+    /// When the allowance of peeks is whole again.
+    peeks_regained: AtomicU64,
+}
+
+#[derive(Debug, Default, Clone, Copy)]
+struct Known {
+    reading: Option<CachedReading>,
+    /// When this replica last corrected the bucket. A reading asked for before that is outdated.
+    corrected: Moment,
+    next_peek: Moment,
+}
+
+/// A bucket as Redis had it, some time between `asked` and `heard`.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct CachedReading {
+    pub(super) quota: Quota,
+    pub(super) backlog: Ticks,
+    pub(super) asked: Moment,
+    pub(super) heard: Moment,
+}
+
+impl Readings {
+    pub(super) fn new() -> Self {
+        Self { keys: ExpiringMap::new(), peeks_regained: 0.into() }
+    }
+
+    /// The bucket's backlog, if it is known to be too large for `demand`. Other replicas only make
+    /// it larger, short of a reset or a refund.
+    pub(super) fn refusal(
+        &self,
+        key: Digest,
+        quota: &Quota,
+        demand: &Demand,
+        now: Moment,
+    ) -> Option<Ticks> {
+        let seen = self.keys.get(key, now)?.reading?;
+        let backlog = |from| seen.backlog.saturating_sub(quota.ticks_in(now.since(from)));
+        let applies = seen.quota == *quota && now < seen.asked + LIFETIME;
+        // The least that it can be decides; the most that it can be gives the wait.
+        (applies && !demand.fits(backlog(seen.asked))).then(|| backlog(seen.heard))
+    }
+
+    pub(super) fn put(&self, key: Digest, reading: CachedReading) {
+        self.keys.update(key, reading.heard, LIFETIME, |known| {
+            if reading.asked > known.corrected {
+                known.reading = Some(reading);
+            }
+        });
+    }
+
+    /// Forgets the key's reading, and any that is on its way.
+    pub(super) fn outdate(&self, key: Digest, now: Moment) {
+        self.keys
+            .update(key, now, LIFETIME, |known| (known.reading, known.corrected) = (None, now));
+    }
+
+    /// Whether the key may be peeked at now. If so, the peek is counted.
+    pub(super) fn may_peek(&self, key: Digest, now: Moment) -> bool {
+        let spend = |regained: u64| {
+            let regained = regained.max(now.0) + nanos(LIFETIME / PEEKS_PER_SECOND);
+            (regained <= (now + LIFETIME).0).then_some(regained)
+        };
+        let claim = |known: &mut Known| {
+            let is_due = now >= known.next_peek;
+            known.next_peek = if is_due { now + LIFETIME } else { known.next_peek };
+            is_due
+        };
+        self.keys.get(key, now).is_none_or(|known| now >= known.next_peek)
+            && self.peeks_regained.fetch_update(Relaxed, Relaxed, spend).is_ok()
+            && self.keys.update(key, now, LIFETIME, claim) == Some(true)
+    }
+}
