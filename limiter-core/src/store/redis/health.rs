@@ -47,6 +47,7 @@ pub(super) struct Health {
 struct State {
     outage: Option<StoreError>,
     suspicion: Option<Suspicion>,
+    outage_began: Option<Instant>,
     last_strike: Option<Instant>,
     last_warning: Option<Instant>,
     /// The last timely write in the background. `None` unless a probe has passed since any failure.
@@ -178,6 +179,7 @@ impl Health {
         (state.suspicion, state.last_write) = (None, None);
         self.unhealthy.store(true, Relaxed);
         if before.is_none() {
+            state.outage_began = Some(Instant::now());
             self.epoch.fetch_add(1, Relaxed);
             self.set_up(false);
             metrics::STORE_OUTAGES.with(Labels::NONE).increment(1);
@@ -225,9 +227,13 @@ impl Health {
         }
     }
 
-    /// Takes note of a probe that has written to the server in time.
-    pub(super) fn passed_probe(&self) {
+    /// Takes note of a probe that has written to the server in time. One that was `sent` before an
+    /// outage began cannot end it.
+    pub(super) fn passed_probe(&self, sent: Instant) {
         let mut state = self.state.lock();
+        if state.outage_began.is_some_and(|began| sent < began) {
+            return;
+        }
         let outage = state.outage.take();
         (state.suspicion, state.last_write) = (None, Some(Instant::now()));
         self.strikes.store(0, Relaxed);

@@ -162,6 +162,7 @@ impl Node {
             }
             reply => reply,
         };
+        let sent = Instant::now() - reply.as_ref().map_or(Duration::ZERO, |reply| reply.took);
         let verdict = reply.and_then(|reply| match batch.readings(&reply.value) {
             Ok(_) if reply.took > self.timeout => Err(self.too_slow(reply.took)),
             readings => readings.map(drop),
@@ -172,7 +173,7 @@ impl Node {
         };
         let verdict = verdict.or_else(|error| if moved(&error) { Ok(()) } else { Err(error) });
         match &verdict {
-            Ok(()) => self.health.passed_probe(),
+            Ok(()) => self.health.passed_probe(sent),
             Err(error) => self.health.failed(error, began),
         }
         verdict
