@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use tokio::runtime::Handle;
 
-use super::ledger::Entry;
-use super::limit::{Location, SharedLimit};
+use super::ledger::LedgerEntry;
+use super::limit::{Binding, SharedLimit};
 use super::outbox::Outbox;
 use super::readings::CachedReading;
 use crate::algorithms::bucket::{self, Bucket, Correction, Demand, Reading};
 use crate::limit::holds::Hold;
 use crate::limit::local::LocalCharge;
 use crate::store::memory::Digest;
-use crate::store::redis::{EncodedKey, OnOutage, Op, Rule, Step, StoredKey};
+use crate::store::redis::{Action, EncodedKey, OnOutage, Op, Step, Steps, StoredKey};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
 use crate::values::quota::{Quota, Ticks};
@@ -20,7 +20,7 @@ use crate::values::store_error::StoreError;
 use crate::values::time::Moment;
 
 impl SharedLimit {
-    /// The charge in Redis that `share` is the same as in memory.
+    /// A charge that is yet to be made, and that `share` stands in for during an outage.
     pub(in crate::limit) fn charge(
         self: &Arc<Self>,
         share: LocalCharge,
@@ -28,34 +28,37 @@ impl SharedLimit {
         on_outage: Option<OnOutage>,
         has_plans: bool,
     ) -> RemoteCharge {
-        let location = self.location.load_full();
+        let binding = self.binding.load_full();
         RemoteCharge {
             limit: self.clone(),
-            on_outage: on_outage.unwrap_or(location.redis.config().on_outage),
-            location,
+            on_outage: on_outage.unwrap_or(binding.redis.config().on_outage),
+            binding,
             demand: share.demand,
             share,
             key: EncodedKey::of(key),
             backdate: !has_plans,
-            verdict: Verdict::None,
+            source: Source::None,
         }
     }
 }
 
+/// One request's charge to a limit in Redis.
 #[derive(Debug)]
 pub(crate) struct RemoteCharge {
     pub(super) limit: Arc<SharedLimit>,
-    pub(super) location: Arc<Location>,
+    pub(super) binding: Arc<Binding>,
+    /// `None` if the cost can never fit.
     pub(super) demand: Option<Demand>,
     pub(super) share: LocalCharge,
     key: EncodedKey,
     pub(super) on_outage: OnOutage,
     backdate: bool,
-    verdict: Verdict,
+    source: Source,
 }
 
+/// Who decided the latest attempt.
 #[derive(Debug, Clone, Copy)]
-enum Verdict {
+enum Source {
     None,
     /// `asked` is `None` if the reading was remembered.
     Redis {
@@ -76,39 +79,39 @@ impl RemoteCharge {
 
     /// `None` if no store has answered.
     pub(in crate::limit) fn decision(&self) -> Option<Decision> {
-        match self.verdict {
-            Verdict::None => None,
-            Verdict::Redis { found, taken, .. } => {
+        match self.source {
+            Source::None => None,
+            Source::Redis { found, taken, .. } => {
                 Some(bucket::decide(self.quota(), self.demand.as_ref(), found.backlog, taken))
             }
-            Verdict::Share { .. } => self.share.decision(),
+            Source::Share { .. } => self.share.decision(),
         }
     }
 
     /// The tokens that the bucket lacked for this charge; zero unless it was refused.
     pub(in crate::limit) fn shortfall(&self) -> u64 {
-        match (self.verdict, self.demand) {
-            (Verdict::None, _) => 0,
+        match (self.source, self.demand) {
+            (Source::None, _) => 0,
             (_, None) => u64::MAX,
-            (Verdict::Redis { found, .. }, Some(demand)) => {
+            (Source::Redis { found, .. }, Some(demand)) => {
                 demand.shortfall(self.quota(), found.backlog)
             }
-            (Verdict::Share { weight }, _) => self.share.shortfall().div_ceil(weight),
+            (Source::Share { weight }, _) => self.share.shortfall().div_ceil(weight),
         }
     }
 
     pub(in crate::limit) fn runtime(&self) -> Handle {
-        self.location.redis.runtime()
+        self.binding.redis.runtime()
     }
 
-    /// Makes it ready for an attempt. Nothing is taken at this point.
+    /// Makes the charge ready for an attempt. Nothing is taken at this point.
     pub(in crate::limit) fn forget_verdict(&mut self) {
-        self.verdict = Verdict::None;
+        self.source = Source::None;
     }
 
     /// For a request that is finally refused: lets the next ones be answered without asking Redis.
     pub(in crate::limit) fn remember(&self) {
-        if let Verdict::Redis { found, asked: Some(asked), .. } = self.verdict {
+        if let Source::Redis { found, asked: Some(asked), .. } = self.source {
             let (quota, heard) = (*self.quota(), self.now());
             let reading = CachedReading { quota, backlog: found.backlog, asked, heard };
             self.limit.outbox.readings.put(self.share.digest, reading);
@@ -122,7 +125,7 @@ impl RemoteCharge {
         if self.refuse_locally(now) {
             return;
         }
-        let (redis, readings) = (&self.location.redis, &self.limit.outbox.readings);
+        let (redis, readings) = (&self.binding.redis, &self.limit.outbox.readings);
         let is_up = redis.is_up(self.step(Op::Peek).key.as_bytes());
         if is_up
             && readings.may_peek(self.share.digest, now)
@@ -131,7 +134,7 @@ impl RemoteCharge {
             self.heard(found, false, now);
         } else if self.on_outage == OnOutage::Local && is_up {
             let found = self.share.bucket().read(self.share.state.clock.now());
-            self.verdict = Verdict::Redis { found, taken: false, asked: None };
+            self.source = Source::Redis { found, taken: false, asked: None };
         } else if self.on_outage == OnOutage::Local {
             self.fall_back().peek();
         }
@@ -143,7 +146,7 @@ impl RemoteCharge {
     /// Reads the bucket without charging it.
     pub(in crate::limit) async fn peek(&mut self) -> Result<(), StoreError> {
         let found = self.ask(Op::Peek).await?;
-        self.verdict = Verdict::Redis { found, taken: false, asked: None };
+        self.source = Source::Redis { found, taken: false, asked: None };
         Ok(())
     }
 
@@ -158,9 +161,9 @@ impl RemoteCharge {
     pub(in crate::limit) fn settle(&mut self, cost: u64, hold: Option<Hold>) {
         let (Some(demand), quota) = (self.demand, *self.quota()) else { return };
         let amount = quota.ticks_of(cost).min(quota.max_backlog());
-        let (correction, backlog) = match &mut self.verdict {
-            &mut Verdict::Redis { found, taken: ref mut taken @ true, asked: Some(asked) } => {
-                *taken = false;
+        let (correction, backlog) = match self.source {
+            Source::Redis { found, taken: true, asked: Some(asked) } => {
+                self.source = Source::Redis { found, taken: false, asked: Some(asked) };
                 let Some(correction) = bucket::settle(&quota, &demand, found, amount) else {
                     return;
                 };
@@ -172,7 +175,7 @@ impl RemoteCharge {
                 });
                 (correction, found.backlog + demand.amount)
             }
-            &mut Verdict::Share { weight } if self.share.taken => {
+            Source::Share { weight } if self.share.taken => {
                 self.share.settle(cost.saturating_mul(weight));
                 let correction = match amount.abs_diff(demand.amount) {
                     0 => return,
@@ -196,13 +199,13 @@ impl RemoteCharge {
     }
 
     pub(super) fn step(&self, op: Op) -> Step {
-        let rule = Rule { quota: *self.quota(), op, backdate: self.backdate };
-        Step { key: StoredKey::new(&self.location.stem, &self.key), rule }
+        let action = Action { quota: *self.quota(), op, backdate: self.backdate };
+        Step { key: StoredKey::new(&self.binding.stem, &self.key), action }
     }
 
     async fn ask(&self, op: Op) -> Result<Reading, StoreError> {
         self.send_corrections(self.now());
-        let readings = self.location.redis.run([self.step(op)].into()).await?;
+        let readings = self.binding.redis.send(Steps::from([self.step(op)])).await?;
         Ok(readings.first().copied().unwrap_or_default())
     }
 
@@ -215,7 +218,7 @@ impl RemoteCharge {
                 self.account().add(Op::Raise(spent), spent, None);
             }
         } else if outbox.is_settling(now) {
-            outbox.send_now(&self.location.redis, digest, now);
+            outbox.send_now(&self.binding.redis, digest, now);
         }
     }
 
@@ -224,14 +227,14 @@ impl RemoteCharge {
         let readings = &self.limit.outbox.readings;
         let known = |demand| readings.refusal(self.share.digest, self.quota(), demand, now);
         let Some(backlog) = self.demand.as_ref().map_or(Some(0), known) else { return false };
-        self.verdict =
-            Verdict::Redis { found: Reading { backlog, now: 0 }, taken: false, asked: None };
+        self.source =
+            Source::Redis { found: Reading { backlog, now: 0 }, taken: false, asked: None };
         true
     }
 
     /// Takes in Redis's answer to a call made at `asked`.
     pub(super) fn heard(&mut self, found: Reading, taken: bool, asked: Moment) {
-        self.verdict = Verdict::Redis { found, taken, asked: Some(asked) };
+        self.source = Source::Redis { found, taken, asked: Some(asked) };
         let backlog = found.backlog + self.demand.filter(|_| taken).map_or(0, |own| own.amount);
         // Just after an outage, Redis may not have heard from the other replicas yet, and must not
         // refill the share.
@@ -248,13 +251,13 @@ impl RemoteCharge {
 
     /// Turns this into a charge to this replica's share, which is yet to be made.
     pub(super) fn fall_back(&mut self) -> &mut LocalCharge {
-        let (weight, quota) = (self.location.fleet.size(), *self.quota());
+        let (weight, quota) = (self.binding.fleet.size(), *self.quota());
         self.share.demand = self.demand.map(|demand| {
             let amount = (demand.amount * Ticks::from(weight)).min(quota.max_backlog() / 2);
             let share = Demand::of_amount(&quota, amount);
             Demand { tolerance: share.free + (demand.tolerance - demand.free), ..share }
         });
-        self.verdict = Verdict::Share { weight };
+        self.source = Source::Share { weight };
         &mut self.share
     }
 
@@ -265,7 +268,7 @@ impl RemoteCharge {
             key: StoredKey::new("", &self.key),
             quota: *self.quota(),
             backdate: self.backdate,
-            weight: self.location.fleet.size(),
+            weight: self.binding.fleet.size(),
         }
     }
 }
@@ -284,7 +287,7 @@ impl Account {
     /// Enters `op`, for a bucket whose `backlog` is at most this much.
     pub(super) fn add(self, op: Op, backlog: Ticks, hold: Option<Hold>) {
         let Self { outbox, digest, key, quota, backdate, weight } = self;
-        let (rule, now) = (Rule { quota, op, backdate }, outbox.clock.now());
-        outbox.add(digest, Entry::new(key, rule, backlog, weight, now).holding(hold), now);
+        let (action, now) = (Action { quota, op, backdate }, outbox.clock.now());
+        outbox.add(digest, LedgerEntry::new(key, action, backlog, weight, now).holding(hold), now);
     }
 }

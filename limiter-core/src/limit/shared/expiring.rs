@@ -1,4 +1,4 @@
-//! Short-lived notes about keys, of which there is a bounded number.
+//! A bounded map whose values expire.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -9,21 +9,21 @@ use dashmap::{DashMap, Entry};
 use crate::store::memory::Digest;
 use crate::values::time::Moment;
 
-/// Past this many, new notes are not kept.
+/// Past this many keys, new ones are not kept.
 const MAX_KEYS: usize = 65_536;
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct ExpiringMap<V> {
-    notes: DashMap<Digest, (V, Moment), ahash::RandomState>,
-    /// Lets the usual case, in which there are none, take no lock.
+    values: DashMap<Digest, (V, Moment), ahash::RandomState>,
+    /// The count lets the usual case, an empty map, take no lock.
     count: AtomicUsize,
     next_sweep: AtomicU64,
 }
 
 impl<V: Copy + Default> ExpiringMap<V> {
     pub(super) fn new() -> Self {
-        Self { notes: DashMap::default(), count: 0.into(), next_sweep: 0.into() }
+        Self { values: DashMap::default(), count: 0.into(), next_sweep: 0.into() }
     }
 
     pub(super) fn get(&self, key: Digest, now: Moment) -> Option<V> {
@@ -31,10 +31,10 @@ impl<V: Copy + Default> ExpiringMap<V> {
             return None;
         }
         self.sweep(now);
-        self.notes.get(&key).filter(|note| now < note.1).map(|note| note.0)
+        self.values.get(&key).filter(|own| now < own.1).map(|own| own.0)
     }
 
-    /// Changes the key's note, or a default one, and keeps it for `span`. `None` if there is no room.
+    /// Changes the key's value, or a default one, and keeps it for `span`. `None` if there is no room.
     pub(super) fn update<R>(
         &self,
         key: Digest,
@@ -43,16 +43,16 @@ impl<V: Copy + Default> ExpiringMap<V> {
         change: impl FnOnce(&mut V) -> R,
     ) -> Option<R> {
         self.sweep(now);
-        let mut note = match self.notes.entry(key) {
-            Entry::Occupied(note) => note.into_ref(),
+        let mut own = match self.values.entry(key) {
+            Entry::Occupied(own) => own.into_ref(),
             Entry::Vacant(place) if self.count.load(Relaxed) < MAX_KEYS => {
                 self.count.fetch_add(1, Relaxed);
                 place.insert(Default::default())
             }
             Entry::Vacant(_) => return None,
         };
-        note.1 = now + span;
-        Some(change(&mut note.0))
+        own.1 = now + span;
+        Some(change(&mut own.0))
     }
 
     fn sweep(&self, now: Moment) {
@@ -63,12 +63,12 @@ impl<V: Copy + Default> ExpiringMap<V> {
             .is_ok()
         {
             let mut dropped = 0;
-            self.notes.retain(|_, (_, until)| {
+            self.values.retain(|_, (_, until)| {
                 dropped += usize::from(now >= *until);
                 now < *until
             });
             if self.count.fetch_sub(dropped, Relaxed) == dropped {
-                self.notes.shrink_to_fit();
+                self.values.shrink_to_fit();
             }
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::algorithms::bucket::Correction::{Debit, Leave, Refund, Undo};
 use crate::limit::holds::Hold;
 use crate::store::memory::Digest;
-use crate::store::redis::{Op, Rule, Slot, StoredKey};
+use crate::store::redis::{Action, Op, Slot, StoredKey};
 use crate::values::quota::Ticks;
 use crate::values::time::Moment;
 
@@ -22,10 +22,10 @@ pub(super) type Id = (u64, u64);
 
 /// One correction to one bucket.
 #[derive(Debug)]
-pub(super) struct Entry {
+pub(super) struct LedgerEntry {
     /// The bucket's key without its stem, which a reload can change.
     key: StoredKey,
-    rule: Rule,
+    action: Action,
     /// The size of the fleet. This replica may count on only its share of the refill.
     weight: Ticks,
     /// When that refill will have made up for the correction, in the quota's ticks.
@@ -59,7 +59,7 @@ pub(super) enum Sender {
 pub(super) struct Delivery {
     pub(super) id: Id,
     pub(super) key: StoredKey,
-    pub(super) rule: Rule,
+    pub(super) action: Action,
     pub(super) receipt: Receipt,
 }
 
@@ -70,19 +70,19 @@ pub(super) struct Due {
     pub(super) is_delayed: bool,
 }
 
-impl Entry {
+impl LedgerEntry {
     /// A correction, made `now`, to a bucket whose `backlog` was at most this much before it.
     pub(super) fn new(
         key: StoredKey,
-        rule: Rule,
+        action: Action,
         backlog: Ticks,
         weight: u64,
         now: Moment,
     ) -> Self {
         let weight = Ticks::from(weight.max(1));
-        let added = if let Op::Correct(Debit { amount }) = rule.op { amount * weight } else { 0 };
-        let expires = rule.quota.ticks_at(now) + backlog + added;
-        Self { key, rule, weight, expires, hold: None, receipt: None, in_flight: None }
+        let added = if let Op::Correct(Debit { amount }) = action.op { amount * weight } else { 0 };
+        let expires = action.quota.ticks_at(now) + backlog + added;
+        Self { key, action, weight, expires, hold: None, receipt: None, in_flight: None }
     }
 
     /// Keeps `hold` until Redis has confirmed the correction or is unreachable.
@@ -93,8 +93,8 @@ impl Entry {
     /// What is left of the correction; `None` once it has expired. A bucket in Redis stops refilling
     /// when it is full, so a late debt would be too large by the refill that it missed.
     fn op(&self, now: Moment) -> Option<Op> {
-        let left = self.expires.saturating_sub(self.rule.quota.ticks_at(now));
-        (left > 0).then(|| match self.rule.op {
+        let left = self.expires.saturating_sub(self.action.quota.ticks_at(now));
+        (left > 0).then(|| match self.action.op {
             Op::Correct(Debit { amount }) => {
                 Op::Correct(Debit { amount: amount.min(left / self.weight) })
             }
@@ -114,20 +114,20 @@ impl Entry {
                     | Leave { amount, .. },
                 )
                 | Op::Raise(amount),
-            ) => self.rule.quota.tokens_in(amount + self.rule.quota.ticks_of(1) - 1),
+            ) => self.action.quota.tokens_in(amount + self.action.quota.ticks_of(1) - 1),
             _ => 0,
         }
     }
 
     /// Takes as much of `new` as it can into this debt. Returns whether that was all of it.
     fn absorb(&mut self, new: &mut Self, now: Moment) -> bool {
-        let Op::Correct(Debit { amount: debt }) = &mut self.rule.op else { return false };
-        if self.receipt.is_some() || self.rule.quota != new.rule.quota {
+        let Op::Correct(Debit { amount: debt }) = &mut self.action.op else { return false };
+        if self.receipt.is_some() || self.action.quota != new.action.quota {
             return false;
         }
-        match &mut new.rule.op {
+        match &mut new.action.op {
             Op::Correct(Debit { amount }) => {
-                let from = self.expires.max(self.rule.quota.ticks_at(now));
+                let from = self.expires.max(self.action.quota.ticks_at(now));
                 self.expires = new.expires.max(from + *amount * new.weight);
                 (*debt, self.weight) = (*debt + *amount, new.weight);
                 true
@@ -155,7 +155,7 @@ impl Entry {
 
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
-    entries: BTreeMap<Id, Entry>,
+    entries: BTreeMap<Id, LedgerEntry>,
     receipts: Receipts,
     serial: u64,
     /// Where the last search of all keys stopped.
@@ -168,14 +168,14 @@ impl Ledger {
     }
 
     /// Adds `entry`, and returns how many entries were dropped to stay within the bound.
-    pub(super) fn add(&mut self, digest: Digest, mut entry: Entry, now: Moment) -> usize {
+    pub(super) fn add(&mut self, digest: Digest, mut entry: LedgerEntry, now: Moment) -> usize {
         // An outage adds to one debt per key, which is among the key's latest entries.
         let mut latest = self.entries.range_mut(ids_of(digest)).rev().take(8);
         if entry.hold.is_none() && latest.any(|(_, debt)| debt.absorb(&mut entry, now)) {
             return 0;
         }
         // A place in a queue that Redis knows of may no longer be the last, so it stays taken.
-        if entry.rule.quota.is_leaky() && matches!(entry.rule.op, Op::Correct(Refund { .. })) {
+        if entry.action.quota.is_leaky() && matches!(entry.action.op, Op::Correct(Refund { .. })) {
             return 0;
         }
         self.serial += 1;
@@ -229,8 +229,8 @@ impl Ledger {
                 continue;
             };
             entry.in_flight = Some((sender, now));
-            let (key, rule) = (entry.key.clone(), Rule { op, ..entry.rule });
-            due.deliveries.push(Delivery { id, key, rule, receipt });
+            let (key, action) = (entry.key.clone(), Action { op, ..entry.action });
+            due.deliveries.push(Delivery { id, key, action, receipt });
         }
         expired.into_iter().for_each(|id| drop(self.remove(id)));
         due
@@ -246,7 +246,7 @@ impl Ledger {
         self.entries.entry(id).and_modify(|entry| entry.in_flight = None);
     }
 
-    pub(super) fn remove(&mut self, id: Id) -> Option<Entry> {
+    pub(super) fn remove(&mut self, id: Id) -> Option<LedgerEntry> {
         self.entries.remove(&id).inspect(|entry| self.receipts.release(entry.receipt))
     }
 
@@ -321,9 +321,13 @@ mod tests {
 
     /// Adds a correction to a share of a fleet of four, of which 8 tokens were spent.
     fn add(ledger: &mut Ledger, key: u64, correction: Correction) -> usize {
-        let rule = Rule { quota: quota(), op: Op::Correct(correction), backdate: true };
+        let action = Action { quota: quota(), op: Op::Correct(correction), backdate: true };
         let stored = StoredKey::new("", &EncodedKey::default());
-        ledger.add(Digest(key), Entry::new(stored, rule, quota().ticks_of(8), 4, START), START)
+        ledger.add(
+            Digest(key),
+            LedgerEntry::new(stored, action, quota().ticks_of(8), 4, START),
+            START,
+        )
     }
 
     fn send(ledger: &mut Ledger, key: u64, sender: Sender, seconds: u64) -> Vec<Delivery> {
@@ -332,7 +336,7 @@ mod tests {
     }
 
     fn ops(ledger: &mut Ledger, key: u64, seconds: u64) -> Vec<Op> {
-        send(ledger, key, Sender::Exit, seconds).iter().map(|own| own.rule.op).collect()
+        send(ledger, key, Sender::Exit, seconds).iter().map(|own| own.action.op).collect()
     }
 
     #[test]

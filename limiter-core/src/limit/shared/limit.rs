@@ -13,25 +13,26 @@ use crate::store::redis::{Fleet, Redis};
 use crate::values::quota::Quota;
 use crate::values::time::Moment;
 
-/// Dropping it blocks for a round trip if Redis has yet to confirm a correction.
+/// One limit in Redis. Dropping it blocks for a round trip if Redis has yet to confirm a correction.
 #[derive(Debug)]
 pub(crate) struct SharedLimit {
     name: Arc<str>,
-    pub(super) location: ArcSwap<Location>,
+    pub(super) binding: ArcSwap<Binding>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) outage_decisions: Counter,
     /// If the limit has counted in memory before: until when, and the keys that have come since.
     moved: Option<(Moment, ExpiringMap<bool>)>,
 }
 
+/// What ties a limit to the store settings in force.
 #[derive(Debug)]
-pub(super) struct Location {
+pub(super) struct Binding {
     pub(super) redis: Redis,
     pub(super) stem: String,
     pub(super) fleet: Arc<Fleet>,
 }
 
-impl Location {
+impl Binding {
     fn new(redis: &Redis, name: &str) -> Arc<Self> {
         let (stem, fleet) = (redis.stem("bucket", name), redis.join_fleet(name));
         Arc::new(Self { redis: redis.clone(), stem, fleet })
@@ -43,7 +44,7 @@ impl SharedLimit {
         let outbox = Outbox::new(redis, state);
         Arc::new(Self {
             name: state.name.clone(),
-            location: ArcSwap::new(Location::new(redis, &state.name)),
+            binding: ArcSwap::new(Binding::new(redis, &state.name)),
             outage_decisions: metrics::OUTAGE_DECISIONS.with(&state.labels),
             moved: (state.buckets.keys() > 0).then(|| (outbox.clock.now(), ExpiringMap::new())),
             outbox,
@@ -53,12 +54,12 @@ impl SharedLimit {
     /// Goes on under other store settings, with the same shares and debts.
     pub(crate) fn move_to(&self, redis: &Redis) {
         self.outbox.move_to(redis);
-        self.location.store(Location::new(redis, &self.name));
+        self.binding.store(Binding::new(redis, &self.name));
     }
 
     /// The size of the fleet that an outage divides the quota by.
     pub(crate) fn replicas(&self) -> u64 {
-        self.location.load().fleet.size()
+        self.binding.load().fleet.size()
     }
 
     /// True at most once per key: when it first comes after the limit's move from memory, and may
@@ -75,6 +76,6 @@ impl SharedLimit {
 
 impl Drop for SharedLimit {
     fn drop(&mut self) {
-        self.outbox.flush_at_exit(&self.location.load().redis);
+        self.outbox.flush_at_exit(&self.binding.load().redis);
     }
 }

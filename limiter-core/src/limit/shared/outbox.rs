@@ -11,12 +11,12 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
-use super::ledger::{Delivery, Entry, Ledger, MAX_ENTRIES, Receipt, Sender};
-use super::readings::Readings;
+use super::ledger::{Delivery, Ledger, LedgerEntry, MAX_ENTRIES, Receipt, Sender};
+use super::readings::ReadingCache;
 use crate::limit::state::LimitState;
 use crate::metrics::{self, Counter};
 use crate::store::memory::Digest;
-use crate::store::redis::{Op, Redis, Rule, Step, StoredKey, WeakRedis, random};
+use crate::store::redis::{Action, Op, Redis, Step, Steps, StoredKey, WeakRedis, random};
 use crate::values::time::{Clock, Moment};
 
 /// How often a ledger that is not empty is looked at.
@@ -27,7 +27,7 @@ const SETTLING: Duration = Duration::from_secs(10);
 const EXIT_WAIT: Duration = Duration::from_secs(1);
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
-/// It outlasts its limit for as long as it has corrections and the store is in use.
+/// A ledger and its delivery. It outlasts its limit for as long as it has corrections and the store is in use.
 #[derive(Debug)]
 pub(super) struct Outbox {
     name: Arc<str>,
@@ -37,8 +37,8 @@ pub(super) struct Outbox {
     ledger: Mutex<Ledger>,
     /// Whether the background task runs. It changes only under the ledger's lock.
     is_flushing: AtomicBool,
-    /// A confirmed correction outdates these.
-    pub(super) readings: Readings,
+    /// The cache is here because each confirmed correction outdates a reading.
+    pub(super) readings: ReadingCache,
     /// Real time, as Redis's buckets do not follow a test's clock.
     pub(super) clock: Clock,
     settling_until: AtomicU64,
@@ -69,7 +69,7 @@ impl Outbox {
             destination: ArcSwap::new(Destination::new(redis, &state.name, id)),
             ledger: Mutex::default(),
             is_flushing: false.into(),
-            readings: Readings::new(),
+            readings: ReadingCache::new(),
             clock: Clock::system(),
             settling_until: 0.into(),
             dropped: metrics::CORRECTIONS_DROPPED.with(&state.labels),
@@ -87,7 +87,7 @@ impl Outbox {
     }
 
     /// Enters a correction, and queues it at once if its server is reachable.
-    pub(super) fn add(self: &Arc<Self>, digest: Digest, entry: Entry, now: Moment) {
+    pub(super) fn add(self: &Arc<Self>, digest: Digest, entry: LedgerEntry, now: Moment) {
         let Some(redis) = self.redis() else { return self.count_dropped(1, now) };
         self.readings.outdate(digest, now);
         let mut ledger = self.ledger.lock();
@@ -176,14 +176,14 @@ impl Outbox {
             self.note_delay(now);
         }
         let destination = self.destination.load();
-        let send = |Delivery { id, key, rule, receipt: Receipt { slot, number, serial } }| {
+        let send = |Delivery { id, key, action, receipt: Receipt { slot, number, serial } }| {
             let receipt = Step {
                 key: StoredKey::in_slot(&format!("{}{number}:", destination.receipts), slot),
-                rule: Rule { op: Op::Receipt(serial), ..rule },
+                action: Action { op: Op::Receipt(serial), ..action },
             };
             let (correction, outbox) =
-                (Step { key: key.under(&destination.buckets), rule }, self.clone());
-            redis.run([receipt, correction].into_iter().collect()).map(move |reply| {
+                (Step { key: key.under(&destination.buckets), action }, self.clone());
+            redis.send(Steps::from_iter([receipt, correction])).map(move |reply| {
                 let now = outbox.clock.now();
                 if reply.is_ok() {
                     // This comes first, because removing the entry wakes those who wait for its hold.

@@ -17,7 +17,7 @@ const LIFETIME: Duration = Duration::from_secs(1);
 const PEEKS_PER_SECOND: u32 = 32;
 
 #[derive(Debug)]
-pub(super) struct Readings {
+pub(super) struct ReadingCache {
     keys: ExpiringMap<Known>,
     /// When the allowance of peeks is whole again.
     peeks_regained: AtomicU64,
@@ -40,7 +40,7 @@ pub(super) struct CachedReading {
     pub(super) heard: Moment,
 }
 
-impl Readings {
+impl ReadingCache {
     pub(super) fn new() -> Self {
         Self { keys: ExpiringMap::new(), peeks_regained: 0.into() }
     }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::charge::RemoteCharge;
 use crate::algorithms::bucket::{self, Correction, Demand, Reading};
 use crate::limit::local;
-use crate::store::redis::{Failure, OnOutage, Op, Redis, Step};
+use crate::store::redis::{Failure, OnOutage, Op, Redis, Step, Steps};
 use crate::values::store_error::{StoreError, StoreErrorKind};
 use crate::values::time::Moment;
 
@@ -19,7 +19,7 @@ struct Attempt<'a> {
     step: Step,
     error: Option<StoreError>,
     /// On the first attempt of a call that failed: the failure, and how many attempts it was for.
-    failed_call: Option<(Failure, usize)>,
+    failed_call: Option<(Failure<Steps>, usize)>,
 }
 
 /// Makes those of `charges` that go to Redis. If one is refused, the caller withdraws the others,
@@ -33,7 +33,7 @@ pub(in crate::limit) async fn reserve(charges: &mut [&mut RemoteCharge]) -> Resu
     if charges.iter_mut().fold(false, |any, charge| any | charge.refuse_locally(asked)) {
         return Ok(());
     }
-    let redis = &charges[0].location.redis.clone();
+    let redis = &charges[0].binding.redis.clone();
     let mut attempts = SmallVec::<[Attempt<'_>; 1]>::new();
     for charge in charges {
         if let Some(demand) = charge.demand {
@@ -88,7 +88,7 @@ async fn send_by_slot(redis: &Redis, attempts: &mut [Attempt<'_>], asked: Moment
 
 /// `since` is when the request began, if this is not its first call.
 async fn send(redis: &Redis, group: &mut [Attempt<'_>], asked: Moment, since: Option<Instant>) {
-    let call = redis.run(group.iter().map(|attempt| attempt.step.clone()).collect());
+    let call = redis.send(Steps::from_iter(group.iter().map(|attempt| attempt.step.clone())));
     let reply = match since {
         None => call.await,
         Some(began) => Box::pin(redis.by_deadline(began, call)).await,
@@ -145,7 +145,7 @@ fn may_have_charged(error: &StoreError) -> bool {
 ///
 /// If no reply ever comes, the call counts as having done what the share did, because nothing may
 /// be charged twice.
-fn reconcile(redis: &Redis, group: &[Attempt<'_>], failure: Failure) {
+fn reconcile(redis: &Redis, group: &[Attempt<'_>], failure: Failure<Steps>) {
     let debit = |demand: &Demand| Op::Correct(Correction::Debit { amount: demand.amount });
     if !may_have_charged(&failure.error) {
         for Attempt { charge, demand, .. } in group.iter().filter(|own| own.charge.share.taken) {

@@ -32,7 +32,7 @@ pub struct StoreConfig {
     pub(crate) tls: Option<TlsConfig>,
 }
 
-/// The certificates for `rediss://` URLs, as PEM files. Needs the cargo feature `redis-tls`.
+/// The certificates for `rediss://` URLs, as PEM files. They need the cargo feature `redis-tls`.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 #[must_use]
 pub struct TlsConfig {

@@ -1,14 +1,14 @@
 //! The names of buckets in Redis. This is a stored format: see `docs/redis.md` before changing it.
 
 use std::net::IpAddr;
-use std::sync::LazyLock;
 
 use sha2::{Digest as _, Sha256};
 use smallvec::SmallVec;
 
+use super::client::Slot;
 use crate::values::key::{Key, KeyWriter};
 
-/// In every key, so that a later layout can live beside this one.
+/// The format's version is in every key, so that a later layout can live beside this one.
 pub(crate) const FORMAT: &str = "v1";
 
 /// A key's parts, each with a tag and a length.
@@ -22,7 +22,7 @@ impl EncodedKey {
         encoded
     }
 
-    #[allow(dead_code, reason = "only filters need it")]
+    #[allow(dead_code, reason = "not every cargo feature uses it")]
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.0
     }
@@ -82,33 +82,6 @@ impl StoredKey {
 
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.0
-    }
-}
-
-/// One of a cluster's 16,384 hash slots.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Slot(pub(super) u16);
-
-impl Slot {
-    pub(super) const ALL: std::ops::RangeInclusive<Self> = Self(0)..=Self(16_383);
-
-    /// Every key of ours has exactly one hash tag.
-    pub(super) fn of(key: &[u8]) -> Self {
-        let tag = key.split(|byte| b"{}".contains(byte)).nth(1).unwrap_or(key);
-        Self(crc16::State::<crc16::XMODEM>::calculate(tag) % 16_384)
-    }
-
-    /// A hash tag that falls in this slot. Six octal digits are the fewest that reach every slot.
-    fn tag(self) -> &'static [u8] {
-        static TAGS: LazyLock<Vec<[u8; 6]>> = LazyLock::new(|| {
-            let mut tags = vec![[0; 6]; 16_384];
-            for number in 0..92_160_u32 {
-                let tag = [15, 12, 9, 6, 3, 0].map(|shift| b'0' + (number >> shift & 7) as u8);
-                tags[usize::from(Slot::of(&tag).0)] = tag;
-            }
-            tags
-        });
-        TAGS.get(usize::from(self.0)).map_or(b"0", |tag| tag)
     }
 }
 

@@ -7,16 +7,15 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::runtime::{self, Handle};
 
-use super::batch::{Batch, Op, Rule, Step};
-use super::census::Census;
-use super::connection::patience;
-use super::deployment::Settings;
-use super::error::{StoreError, StoreErrorKind};
-use super::key::{self, EncodedKey, Slot, StoredKey};
-use super::topology::{Shard, Topology};
+use super::buckets::{Action, Op, Step, Steps};
+use super::client::{Slot, SlotRange, Topology, patience};
+use super::fleet::Census;
+use super::key::{self, EncodedKey, StoredKey};
+use super::settings::Settings;
 use crate::algorithms::bucket::Demand;
 use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
+use crate::values::store_error::{StoreError, StoreErrorKind};
 
 /// How long dropping a replica's last handle blocks at most.
 const SIGN_OUT_WAIT: Duration = Duration::from_millis(200);
@@ -50,7 +49,7 @@ impl Store {
     pub(super) async fn examine(&self) -> Result<(), StoreError> {
         let steps = async {
             self.topology.refresh().await?;
-            let probe = async |shard: Shard| shard.node.probe(&self.probe_for(&shard)).await;
+            let probe = async |range: SlotRange| range.node.probe(&self.probe_for(&range)).await;
             let verdicts = join_all(self.topology.masters().into_iter().map(probe)).await;
             verdicts.into_iter().collect::<Result<(), _>>()?;
             self.census.heartbeat(&self.topology).await
@@ -59,20 +58,17 @@ impl Store {
         tokio::time::timeout(3 * patience(self.settings.timeout), steps).await.map_err(late)?
     }
 
-    /// Writes to a key of `shard`. Outside a cluster it also names a key of another slot, so that a
+    /// A request that writes to a key of `range`. Outside a cluster it also names a key of another slot, so that a
     /// cluster that was configured as one server fails always, not only for some keys.
-    pub(super) fn probe_for(&self, shard: &Shard) -> Batch {
+    pub(super) fn probe_for(&self, range: &SlotRange) -> Steps {
         let (stem, quota) = (self.stem("probe", "write"), self.probe_quota);
         let op = Op::Take(Demand::of_amount(&quota, quota.ticks_of(1)));
         let keys = (0..1_000_000).map(|n| StoredKey::new(&stem, &EncodedKey::of(n)));
-        let mut keys = keys.filter(|key| shard.slots.contains(&Slot::of(key.as_bytes())));
-        let mut batch = Batch::default();
-        for op in [op, Op::Reset].into_iter().take(if self.topology.is_cluster() { 1 } else { 2 }) {
-            if let Some(key) = keys.next() {
-                batch.push(&[Step { key, rule: Rule { quota, op, backdate: true } }]);
-            }
-        }
-        batch
+        let keys = keys.filter(|key| range.slots.contains(&Slot::of(key.as_bytes())));
+        let ops = [op, Op::Reset].into_iter().take(if self.topology.is_cluster() { 1 } else { 2 });
+        ops.zip(keys)
+            .map(|(op, key)| Step { key, action: Action { quota, op, backdate: true } })
+            .collect()
     }
 
     /// Tells Redis of the replicas that have departed. The process may be about to exit, so this

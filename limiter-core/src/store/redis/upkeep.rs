@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::error::{StoreError, StoreErrorKind};
-use super::heartbeat;
+use super::fleet::HEARTBEAT_INTERVAL;
 use super::store::Store;
+use crate::values::store_error::{StoreError, StoreErrorKind};
 
 /// Short enough that shared limiting is back within 2 s of Redis, a hung probe included.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
@@ -28,9 +28,9 @@ pub(super) fn start(store: &Arc<Store>) {
 /// Each master is probed by a task of its own, so that a hung one delays no other.
 async fn probe_masters(store: Weak<Store>, early: Arc<Notify>) {
     while let Some(store) = store.upgrade() {
-        for shard in store.topology.masters() {
-            shard.node.health.publish();
-            shard.node.probe_if_due(|| store.probe_for(&shard));
+        for range in store.topology.masters() {
+            range.node.health.publish();
+            range.node.probe_if_due(|| store.probe_for(&range));
         }
         drop(store);
         drop(timeout_at(Instant::now() + RETRY_INTERVAL, early.notified()).await);
@@ -57,7 +57,7 @@ async fn send_heartbeats(store: Weak<Store>, early: Arc<Notify>) {
     while let Some(store) = store.upgrade() {
         let began = Instant::now();
         let error = store.census.heartbeat(&store.topology).await.err();
-        let interval = if error.is_some() { RETRY_INTERVAL } else { heartbeat::INTERVAL };
+        let interval = if error.is_some() { RETRY_INTERVAL } else { HEARTBEAT_INTERVAL };
         // Only a failure that is the heartbeat's own is logged here. By the second one in a row, a
         // probe has shown whether the whole server is down, and has logged that.
         let rejection = error.filter(|error| {
@@ -75,7 +75,7 @@ async fn send_heartbeats(store: Weak<Store>, early: Arc<Notify>) {
 }
 
 fn has_outage(store: &Store) -> bool {
-    store.topology.masters().iter().any(|shard| shard.node.health.check().is_err())
+    store.topology.masters().iter().any(|range| range.node.health.check().is_err())
 }
 
 async fn pause(until: Instant, early: &Notify) {

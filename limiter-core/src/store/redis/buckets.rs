@@ -1,21 +1,19 @@
 //! Many requests as one call of `buckets.lua`, and its reply as their readings.
 
-use std::sync::LazyLock;
-
 use hashbrown::HashTable;
-use redis::{Cmd, Script, Value};
+use redis::{Cmd, Value};
 use smallvec::SmallVec;
 
-use super::error::StoreError;
+use super::client::{Batchable, Script};
 use super::key::StoredKey;
 use crate::algorithms::bucket::{Correction, Demand, Reading};
 use crate::values::quota::{Quota, Ticks};
 
 pub(super) const SOURCE: &str = include_str!("buckets.lua");
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(SOURCE));
+static SCRIPT: Script = Script::new(SOURCE);
 
-/// The most steps in one call. It keeps a call near 0.2 ms, and its indexes within a byte.
-pub(super) const MOST_STEPS: usize = 128;
+/// One call has at most this many steps, which keeps it near 0.2 ms and its indexes within a byte.
+const MAX_STEPS: usize = 128;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Op {
@@ -30,20 +28,21 @@ pub(crate) enum Op {
     Receipt(u64),
 }
 
+/// An operation, and the quota that it works under.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Rule {
+pub(crate) struct Action {
     pub(crate) quota: Quota,
     pub(crate) op: Op,
-    /// A bucket found under another quota has been refilling at this one's rate since its last
-    /// write. Right for a redeployed limit; wrong for a plan, which changes with this request.
+    /// Whether a bucket found under another quota has refilled at this one's rate since its last
+    /// write. That is right for a redeployed limit, but not for a plan, which changes just now.
     pub(crate) backdate: bool,
 }
 
-/// One operation on one bucket.
+/// One action on one key.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Step {
     pub(crate) key: StoredKey,
-    pub(crate) rule: Rule,
+    pub(crate) action: Action,
 }
 
 /// Steps on different keys, which take effect together or not at all.
@@ -51,12 +50,43 @@ pub(crate) type Steps = SmallVec<[Step; 1]>;
 /// For each step, the bucket before it.
 pub(crate) type Readings = SmallVec<[Reading; 1]>;
 
-/// Ticks in a microsecond, the script's unit.
+impl Batchable for Steps {
+    type Batch = Batch;
+    type Reply = Readings;
+
+    const SHARES_CALLS: bool = true;
+    const ERRORS_ARE_OUTAGES: bool = true;
+
+    fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.iter().map(|step| step.key.as_bytes())
+    }
+
+    /// The keys may be on two nodes until the move ends, but each step can be sent alone.
+    fn fails_while_moving(&self) -> bool {
+        self.len() > 1
+    }
+
+    fn join(&self, batch: &mut Batch) -> bool {
+        let has_room = batch.steps.len() + self.len() <= MAX_STEPS
+            && batch.requests.len() < Batch::MAX_REQUESTS;
+        (has_room || batch.requests.is_empty()).then(|| batch.push(self)).is_some()
+    }
+
+    fn command(&self, batch: &Batch, with_source: bool) -> Cmd {
+        batch.command(SCRIPT.eval(with_source))
+    }
+
+    fn replies(batch: &Batch, value: Value) -> Option<impl Iterator<Item = Readings>> {
+        batch.readings(&value)
+    }
+}
+
+/// The ticks in a microsecond, which is the script's unit.
 fn per_micro(quota: &Quota) -> Ticks {
     Ticks::from(quota.per_nano) * 1_000
 }
 
-impl Rule {
+impl Action {
     fn write(&self, out: &mut Vec<u8>) {
         let ticks = per_micro(&self.quota);
         let (op, amount, bound) = match self.op {
@@ -86,21 +116,21 @@ struct Run {
     steps: std::ops::Range<usize>,
 }
 
-/// Indexes into [`Batch::keys`] and [`Batch::rules`].
+/// Indexes into [`Batch::keys`] and [`Batch::actions`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 struct StepRef {
     key: u8,
-    rule: u8,
+    action: u8,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Batch {
+pub(crate) struct Batch {
     keys: Vec<StoredKey>,
     key_index: HashTable<u8>,
     hasher: ahash::RandomState,
     /// By key: the last run that touches it.
     last_run: Vec<usize>,
-    rules: Vec<Rule>,
+    actions: Vec<Action>,
     steps: Vec<StepRef>,
     runs: Vec<Run>,
     /// By request: its run.
@@ -108,25 +138,21 @@ pub(super) struct Batch {
 }
 
 impl Batch {
-    /// Bounds the script's loop over merged requests.
-    const MOST_REQUESTS: usize = 1_024;
+    /// This bounds the script's loop over merged requests.
+    const MAX_REQUESTS: usize = 1_024;
 
-    pub(super) fn has_room_for(&self, steps: &[Step]) -> bool {
-        self.steps.len() + steps.len() <= MOST_STEPS && self.requests.len() < Self::MOST_REQUESTS
-    }
-
-    /// Needs [`Self::has_room_for`]. A request joins an equal one only if nothing between them
-    /// touched its keys, so merging changes no verdict.
+    /// A request is merged with an equal one only if nothing between them touched its keys, so
+    /// merging changes no verdict.
     pub(super) fn push(&mut self, steps: &[Step]) {
         let start = self.steps.len();
         for step in steps {
-            let step = StepRef { key: self.key(&step.key), rule: self.rule(&step.rule) };
+            let step = StepRef { key: self.key(&step.key), action: self.action(&step.action) };
             self.steps.push(step);
         }
         let own = &self.steps[start..];
         let last_run = |step: &StepRef| self.last_run[usize::from(step.key)];
         let twin = own.first().map(last_run).filter(|&index| {
-            steps.iter().all(|step| matches!(step.rule.op, Op::Take(_)))
+            steps.iter().all(|step| matches!(step.action.op, Op::Take(_)))
                 && own.iter().all(|step| last_run(step) == index)
                 && self
                     .runs
@@ -156,32 +182,30 @@ impl Batch {
         index
     }
 
-    fn rule(&mut self, rule: &Rule) -> u8 {
-        self.rules.iter().position(|known| known == rule).unwrap_or_else(|| {
-            self.rules.push(*rule);
-            self.rules.len() - 1
+    fn action(&mut self, action: &Action) -> u8 {
+        self.actions.iter().position(|known| known == action).unwrap_or_else(|| {
+            self.actions.push(*action);
+            self.actions.len() - 1
         }) as u8
     }
 
-    /// With `source`, the call carries the script itself, for a server that does not have it.
-    pub(super) fn command(&self, source: Option<&str>) -> Cmd {
-        let mut rules = Vec::new();
-        self.rules.iter().for_each(|rule| rule.write(&mut rules));
-        let mut jobs = Vec::with_capacity(4 * self.steps.len());
+    /// `eval` is the first two words of the call.
+    pub(super) fn command(&self, eval: (&str, &str)) -> Cmd {
+        let mut actions = Vec::new();
+        self.actions.iter().for_each(|action| action.write(&mut actions));
+        let mut requests = Vec::with_capacity(4 * self.steps.len());
         for run in &self.runs {
-            jobs.extend([run.times, run.steps.len() as u8]);
-            jobs.extend(self.steps[run.steps.clone()].iter().flat_map(|s| [s.key + 1, s.rule + 1]));
+            requests.extend([run.times, run.steps.len() as u8]);
+            requests.extend(
+                self.steps[run.steps.clone()].iter().flat_map(|s| [s.key + 1, s.action + 1]),
+            );
         }
         let mut command = Cmd::with_capacity(self.keys.len() + 5, 80 * self.keys.len() + 256);
-        match source {
-            Some(source) => command.arg("EVAL").arg(source),
-            None => command.arg("EVALSHA").arg(SCRIPT.get_hash()),
-        };
-        command.arg(self.keys.len());
+        command.arg(eval).arg(self.keys.len());
         for key in &self.keys {
             command.arg(key.as_bytes());
         }
-        command.arg(rules).arg(jobs);
+        command.arg(actions).arg(requests);
         command
     }
 
@@ -190,13 +214,13 @@ impl Batch {
     pub(super) fn readings(
         &self,
         reply: &Value,
-    ) -> Result<impl Iterator<Item = Readings>, StoreError> {
-        let mut found = self.decode(reply).ok_or_else(StoreError::misshapen)?;
-        Ok(self.requests.iter().map(move |&run| {
+    ) -> Option<impl Iterator<Item = Readings> + use<'_>> {
+        let mut found = self.decode(reply)?;
+        Some(self.requests.iter().map(move |&run| {
             let range = self.runs[run].steps.clone();
             let readings = Readings::from_slice(&found[range.clone()]);
             let demands = self.steps[range.clone()].iter().map(|step| {
-                match self.rules[usize::from(step.rule)].op {
+                match self.actions[usize::from(step.action)].op {
                     Op::Take(demand) => Some(demand),
                     _ => None,
                 }
@@ -221,7 +245,7 @@ impl Batch {
         let mut next = || numbers.next().filter(|n| EXACT.contains(n)).map(|n| n as u64);
         let now = Ticks::from(next()?);
         let reading = |step: &StepRef| {
-            let Rule { quota, op, .. } = &self.rules[usize::from(step.rule)];
+            let Action { quota, op, .. } = &self.actions[usize::from(step.action)];
             let (ticks, whole) = (per_micro(quota), next()?);
             let backlog = Ticks::from(whole) * ticks + Ticks::from(next()?);
             // The reply to another call must never confirm a correction.

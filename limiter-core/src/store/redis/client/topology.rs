@@ -14,60 +14,75 @@ use redis::{ConnectionAddr, Value, cmd, from_redis_value_ref};
 use tokio::sync::{Notify, watch};
 
 use super::connection::Endpoint;
-use super::deployment::Deployment;
 use super::error::{StoreError, StoreErrorKind};
-use super::key::Slot;
 use super::node::Node;
+use super::slot::Slot;
+
+/// The servers that a configuration names.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Deployment {
+    Single(Endpoint),
+    /// `login` is how to log in to the master; its address is a placeholder.
+    Sentinel {
+        master: String,
+        sentinels: Vec<Endpoint>,
+        login: Endpoint,
+    },
+    Cluster {
+        seeds: Vec<Endpoint>,
+        login: Endpoint,
+    },
+}
 
 /// One master and the slots that it serves.
 #[derive(Clone)]
-pub(super) struct Shard {
-    pub(super) slots: RangeInclusive<Slot>,
-    pub(super) node: Arc<Node>,
+pub(crate) struct SlotRange {
+    pub(crate) slots: RangeInclusive<Slot>,
+    pub(crate) node: Arc<Node>,
 }
 
-/// `None` until the first attempt to find out has ended. Shards are sorted by slot.
-type Map = Option<Result<Vec<Shard>, StoreError>>;
+/// `None` until the first attempt to find out has ended. Ranges are sorted by slot.
+type Map = Option<Result<Vec<SlotRange>, StoreError>>;
 
-pub(super) struct Topology {
+pub(crate) struct Topology {
     /// Set if there is only one server, which then needs no look-up.
     single: Option<Arc<Node>>,
     /// Set under Sentinel.
     master_name: Option<String>,
     login: Endpoint,
-    timeout: Duration,
+    pub(super) timeout: Duration,
     /// The configured sentinels or cluster nodes.
-    informants: Vec<Arc<Node>>,
-    /// Where the next inquiry starts: with whoever answered last, so that servers which disagree
+    seeds: Vec<Arc<Node>>,
+    /// Where the next discovery starts: with whoever answered last, so that servers which disagree
     /// for a moment do not make the map flap.
-    first_informant: AtomicUsize,
+    first_seed: AtomicUsize,
     /// By address.
     nodes: Mutex<HashMap<String, Arc<Node>>>,
     map: watch::Sender<Map>,
     /// Asks for the map to be refreshed early.
-    pub(super) outdated: Arc<Notify>,
+    pub(crate) outdated: Arc<Notify>,
     /// Asks for the masters that need a probe to get it early.
-    pub(super) probe_wanted: Arc<Notify>,
+    pub(crate) probe_wanted: Arc<Notify>,
 }
 
 impl Topology {
-    pub(super) fn new(deployment: Deployment, timeout: Duration) -> Self {
-        let (login, informants, master_name) = match deployment {
+    pub(crate) fn new(deployment: Deployment, timeout: Duration) -> Self {
+        let (login, seeds, master_name) = match deployment {
             Deployment::Single(endpoint) => (endpoint, Vec::new(), None),
             Deployment::Sentinel { master, sentinels, login } => (login, sentinels, Some(master)),
             Deployment::Cluster { seeds, login } => (login, seeds, None),
         };
         let probe_wanted = Arc::<Notify>::default();
         let node = |endpoint| Node::new(endpoint, timeout, probe_wanted.clone());
-        let single = informants.is_empty().then(|| node(login.clone()));
-        let map = single.clone().map(|node| Ok(vec![Shard { slots: Slot::ALL, node }]));
+        let single = seeds.is_empty().then(|| node(login.clone()));
+        let map = single.clone().map(|node| Ok(vec![SlotRange { slots: Slot::ALL, node }]));
         Self {
             single,
             master_name,
             login,
             timeout,
-            informants: informants.into_iter().map(node).collect(),
-            first_informant: 0.into(),
+            seeds: seeds.into_iter().map(node).collect(),
+            first_seed: 0.into(),
             nodes: Mutex::default(),
             map: watch::Sender::new(map),
             outdated: Arc::default(),
@@ -76,21 +91,21 @@ impl Topology {
     }
 
     /// Starts from what `old` knows of the same servers: who the masters are, and which are down.
-    pub(super) fn inherit(&self, old: &Self) {
+    pub(crate) fn inherit(&self, old: &Self) {
         let addresses = |topology: &Self| {
-            let informants = topology.informants.iter();
-            informants.map(|node| node.health.endpoint.address.clone()).collect::<Vec<_>>()
+            let seeds = topology.seeds.iter();
+            seeds.map(|node| node.health.endpoint.address.clone()).collect::<Vec<_>>()
         };
         if self.may_move()
             && self.master_name == old.master_name
             && addresses(self) == addresses(old)
         {
-            let own = |Shard { slots, node }| Shard {
+            let own = |SlotRange { slots, node }| SlotRange {
                 slots,
                 node: self.node_at(node.health.endpoint.address.clone()),
             };
             let map = old.map.borrow().clone().and_then(Result::ok);
-            self.map.send_replace(map.map(|shards| Ok(shards.into_iter().map(own).collect())));
+            self.map.send_replace(map.map(|ranges| Ok(ranges.into_iter().map(own).collect())));
         }
         let old = old.masters();
         for new in self.masters() {
@@ -98,44 +113,44 @@ impl Topology {
         }
     }
 
-    pub(super) fn is_cluster(&self) -> bool {
+    pub(crate) fn is_cluster(&self) -> bool {
         self.login.in_cluster
     }
 
-    pub(super) fn may_move(&self) -> bool {
+    pub(crate) fn may_move(&self) -> bool {
         self.single.is_none()
     }
 
-    /// `None` while the first inquiry is still running.
-    pub(super) fn owner(&self, slot: Slot) -> Option<Result<Arc<Node>, StoreError>> {
+    /// `None` while the first discovery is still running.
+    pub(crate) fn owner(&self, slot: Slot) -> Option<Result<Arc<Node>, StoreError>> {
         if let Some(node) = &self.single {
             return Some(Ok(node.clone()));
         }
-        let find = |shards: &Vec<Shard>| {
-            let shard = shards.get(shards.partition_point(|shard| *shard.slots.end() < slot));
+        let find = |ranges: &Vec<SlotRange>| {
+            let range = ranges.get(ranges.partition_point(|range| *range.slots.end() < slot));
             let unserved =
                 || StoreError::new(StoreErrorKind::Busy, "no node serves the key's slot");
-            shard.filter(|s| s.slots.contains(&slot)).map(|s| s.node.clone()).ok_or_else(unserved)
+            range.filter(|s| s.slots.contains(&slot)).map(|s| s.node.clone()).ok_or_else(unserved)
         };
         Some(self.map.borrow().as_ref()?.as_ref().map_err(Clone::clone).and_then(find))
     }
 
-    pub(super) async fn first_inquiry(&self) {
-        // Cannot fail: `self` keeps the sender alive.
+    pub(crate) async fn first_discovery(&self) {
+        // This cannot fail, as `self` keeps the sender alive.
         drop(self.map.subscribe().wait_for(Option::is_some).await);
     }
 
-    /// The first shard of each master.
-    pub(super) fn masters(&self) -> Vec<Shard> {
-        let mut shards = self.map.borrow().clone().and_then(Result::ok).unwrap_or_default();
-        shards.sort_by_key(|shard| Arc::as_ptr(&shard.node));
-        shards.dedup_by_key(|shard| Arc::as_ptr(&shard.node));
-        shards
+    /// The first range of each master.
+    pub(crate) fn masters(&self) -> Vec<SlotRange> {
+        let mut ranges = self.map.borrow().clone().and_then(Result::ok).unwrap_or_default();
+        ranges.sort_by_key(|range| Arc::as_ptr(&range.node));
+        ranges.dedup_by_key(|range| Arc::as_ptr(&range.node));
+        ranges
     }
 
-    /// The node at `host` and `port`, as told by `teller`, which leaves out a host that is its own.
-    pub(super) fn node(&self, host: &str, port: u16, teller: &Node) -> Arc<Node> {
-        let host = match (host, &teller.health.endpoint.address) {
+    /// The node at `host` and `port`, as told by `source`, which leaves out a host that is its own.
+    pub(super) fn node(&self, host: &str, port: u16, source: &Node) -> Arc<Node> {
+        let host = match (host, &source.health.endpoint.address) {
             ("" | "?", ConnectionAddr::Tcp(own, _)) => own,
             _ => host,
         };
@@ -150,15 +165,15 @@ impl Topology {
             .clone()
     }
 
-    /// Asks who serves what. If nobody answers, the last map stays in force.
-    pub(super) async fn refresh(&self) -> Result<(), StoreError> {
+    /// Asks which master serves which slots. If nobody answers, the last map stays in force.
+    pub(crate) async fn refresh(&self) -> Result<(), StoreError> {
         if self.single.is_some() {
             return Ok(());
         }
-        let answer = self.inquire().await;
+        let answer = self.discover().await;
         let verdict = answer.as_ref().map(drop).map_err(Clone::clone);
-        if let Ok(shards) = &answer {
-            let in_use = |node: &Arc<Node>| shards.iter().any(|s| Arc::ptr_eq(&s.node, node));
+        if let Ok(ranges) = &answer {
+            let in_use = |node: &Arc<Node>| ranges.iter().any(|s| Arc::ptr_eq(&s.node, node));
             self.nodes.lock().retain(|_, node| in_use(node));
         }
         self.map.send_modify(|map| {
@@ -169,26 +184,26 @@ impl Topology {
         verdict
     }
 
-    /// Asks one informant after another, without waiting more than `timeout` for a silent one.
-    async fn inquire(&self) -> Result<Vec<Shard>, StoreError> {
-        let masters = self.masters().into_iter().map(|shard| shard.node);
-        let mut informants = self.informants.clone();
-        // An informant that is cut off goes on naming a master that is gone.
+    /// Asks one seed after another, without waiting more than `timeout` for a silent one.
+    async fn discover(&self) -> Result<Vec<SlotRange>, StoreError> {
+        let masters = self.masters().into_iter().map(|range| range.node);
+        let mut seeds = self.seeds.clone();
+        // A seed that is cut off goes on naming a master that is gone.
         let doubt = masters.clone().any(|node| node.health.check().is_err());
-        informants.extend(masters.filter(|node| self.is_cluster() && node.health.check().is_ok()));
-        let first = self.first_informant.load(Relaxed) + usize::from(doubt);
-        let mut order = (first..first + informants.len()).map(|index| index % informants.len());
+        seeds.extend(masters.filter(|node| self.is_cluster() && node.health.check().is_ok()));
+        let first = self.first_seed.load(Relaxed) + usize::from(doubt);
+        let mut order = (first..first + seeds.len()).map(|index| index % seeds.len());
 
         let (mut asked, mut failure) = (FuturesUnordered::new(), None::<StoreError>);
         loop {
             if let Some(index) = order.next() {
-                let informant = &informants[index];
-                asked.push(async move { (index, self.ask(informant).await) });
+                let seed = &seeds[index];
+                asked.push(async move { (index, self.ask(seed).await) });
             }
             match tokio::time::timeout(self.timeout, asked.next()).await {
-                Ok(Some((index, Ok(shards)))) => {
-                    self.first_informant.store(index, Relaxed);
-                    return Ok(shards);
+                Ok(Some((index, Ok(ranges)))) => {
+                    self.first_seed.store(index, Relaxed);
+                    return Ok(ranges);
                 }
                 // A server that answered has more to say than one that did not.
                 Ok(Some((_, Err(error)))) => {
@@ -202,33 +217,33 @@ impl Topology {
         }
     }
 
-    async fn ask(&self, informant: &Node) -> Result<Vec<Shard>, StoreError> {
+    async fn ask(&self, seed: &Node) -> Result<Vec<SlotRange>, StoreError> {
         let Some(name) = &self.master_name else {
-            let reply = informant.control(cmd("CLUSTER").arg("SLOTS").take()).await?.value;
-            let shards = reply.as_sequence().unwrap_or_default().iter();
-            let shards: Option<Vec<_>> = shards.map(|shard| self.shard(shard, informant)).collect();
-            let mut shards = shards.filter(|shards| !shards.is_empty()).ok_or_else(|| {
+            let reply = seed.control(cmd("CLUSTER").arg("SLOTS").take()).await?.value;
+            let ranges = reply.as_sequence().unwrap_or_default().iter();
+            let ranges: Option<Vec<_>> = ranges.map(|range| self.range(range, seed)).collect();
+            let mut ranges = ranges.filter(|ranges| !ranges.is_empty()).ok_or_else(|| {
                 StoreError::new(StoreErrorKind::Busy, "the cluster has named no slots")
             })?;
-            shards.sort_by_key(|shard| *shard.slots.start());
-            return Ok(shards);
+            ranges.sort_by_key(|range| *range.slots.start());
+            return Ok(ranges);
         };
         let question = cmd("SENTINEL").arg("get-master-addr-by-name").arg(name).take();
-        let reply = informant.control(question).await?.value;
+        let reply = seed.control(question).await?.value;
         let (host, port): (String, u16) = from_redis_value_ref(&reply).map_err(|_| {
             let problem = format_args!("Sentinel knows no master named {name:?}");
             StoreError::new(StoreErrorKind::Unreachable, problem)
         })?;
-        Ok(vec![Shard { slots: Slot::ALL, node: self.node(&host, port, informant) }])
+        Ok(vec![SlotRange { slots: Slot::ALL, node: self.node(&host, port, seed) }])
     }
 
     /// One entry of `CLUSTER SLOTS`.
-    fn shard(&self, entry: &Value, teller: &Node) -> Option<Shard> {
+    fn range(&self, entry: &Value, source: &Node) -> Option<SlotRange> {
         let [first, last, master, ..] = entry.as_sequence()? else { return None };
         let [host, port, ..] = master.as_sequence()? else { return None };
         let number = |value| from_redis_value_ref::<u16>(value).ok();
         let host = from_redis_value_ref::<Option<String>>(host).ok()?.unwrap_or_default();
         let slots = Slot(number(first)?)..=Slot(number(last)?);
-        Some(Shard { slots, node: self.node(&host, number(port)?, teller) })
+        Some(SlotRange { slots, node: self.node(&host, number(port)?, source) })
     }
 }

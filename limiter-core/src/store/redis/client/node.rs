@@ -1,6 +1,6 @@
-//! One server: its lanes, and the probe that tells when it is healthy again.
+//! One server: its pipelines, and the probe that tells when it is healthy again.
 
-use std::future::Future;
+use std::any::{Any, TypeId};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,21 +12,32 @@ use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Mutex, Notify, mpsc, oneshot};
 
-use super::batch::{Batch, SOURCE};
+use super::batchable::Batchable;
 use super::connection::{Connection, Endpoint, patience};
 use super::error::{StoreError, StoreErrorKind};
 use super::health::Health;
-use super::job::{Answer, Job, Route, Work};
-use super::lane::{Lane, MOST_WAITING, queue_full};
+use super::job::{Job, JobResult, Target};
+use super::pipeline::{MAX_WAITING, Pipeline, queue_full};
 
-pub(super) struct Node {
-    pub(super) health: Arc<Health>,
+pub(crate) struct Node {
+    pub(crate) health: Arc<Health>,
     timeout: Duration,
-    /// Scripts have lanes of their own, so that a large value holds up no rate limit.
-    lanes: DashMap<(runtime::Id, bool), mpsc::Sender<Job>, ahash::RandomState>,
+    /// One for each runtime and type of request.
+    pipelines: DashMap<(runtime::Id, TypeId), Box<dyn Inbox>, ahash::RandomState>,
     /// The background runtime's connection.
     control: Mutex<Option<Control>>,
     probing: AtomicBool,
+}
+
+/// The sending end of a pipeline, whatever its type of request.
+trait Inbox: Any + Send + Sync {
+    fn is_closed(&self) -> bool;
+}
+
+impl<R: Batchable> Inbox for mpsc::Sender<Job<R>> {
+    fn is_closed(&self) -> bool {
+        self.is_closed()
+    }
 }
 
 struct Control {
@@ -35,11 +46,11 @@ struct Control {
 }
 
 /// A reply on the control connection.
-pub(super) struct ControlReply {
-    pub(super) value: Value,
-    pub(super) took: Duration,
+pub(crate) struct ControlReply {
+    pub(crate) value: Value,
+    pub(crate) took: Duration,
     /// When the connection was made.
-    pub(super) connected: Instant,
+    pub(crate) connected: Instant,
 }
 
 impl Node {
@@ -49,64 +60,66 @@ impl Node {
         probe_wanted: Arc<Notify>,
     ) -> Arc<Self> {
         let health = Arc::new(Health::new(endpoint, timeout, probe_wanted));
-        let (lanes, control, probing) = Default::default();
-        Arc::new(Self { health, timeout, lanes, control, probing })
+        let (pipelines, control, probing) = Default::default();
+        Arc::new(Self { health, timeout, pipelines, control, probing })
     }
 
-    /// Queues `work` on the lane of `runtime`: at once, unless the server is suspect.
-    pub(super) fn submit(
+    /// Queues `request` on the pipeline of `runtime`: at once, unless the server is suspect.
+    pub(super) fn submit<R: Batchable>(
         self: &Arc<Self>,
         runtime: &Handle,
-        work: Work,
-        route: Route,
-    ) -> impl Future<Output = Answer> + use<> {
+        request: R,
+        target: Target,
+    ) -> impl Future<Output = JobResult<R>> + use<R> {
         let queued = self.health.check().map(|()| {
-            let (reply, answer) = oneshot::channel();
-            let job = Job { work, route, reply: Some(reply) };
-            match self.health.hold_until() {
+            let (result, receiver) = oneshot::channel();
+            let job = Job { request, target, result };
+            match self.health.defer_until() {
                 None => self.enqueue(runtime, job),
-                Some(deadline) => drop(runtime.spawn(self.clone().hold(job, deadline))),
+                Some(deadline) => drop(runtime.spawn(self.clone().defer(job, deadline))),
             }
-            answer
+            receiver
         });
         async move {
             let stopped = |_| {
                 StoreError::new(StoreErrorKind::Disconnected, "runtime stopped").after_sending()
             };
-            let answer = async { queued?.await.map_err(stopped) };
-            answer.await.unwrap_or_else(|error| Answer::Done(Err(error)))
+            let result = async { queued?.await.map_err(stopped) };
+            result.await.unwrap_or_else(|error| JobResult::Done(Err(error)))
         }
     }
 
     /// Sends `job` if the server shows by `deadline` that its stall is over.
-    async fn hold(self: Arc<Self>, job: Job, deadline: Instant) {
+    async fn defer<R: Batchable>(self: Arc<Self>, job: Job<R>, deadline: Instant) {
         self.health.cleared_by(deadline).await;
         match self.health.check() {
             Ok(()) => self.enqueue(&Handle::current(), job),
-            Err(error) => reject(job, error),
+            Err(error) => job.finish(Err(error)),
         }
     }
 
-    fn enqueue(&self, runtime: &Handle, job: Job) {
-        let for_scripts = matches!(job.work, Work::Script(_));
-        let id = (runtime.id(), for_scripts);
-        let lane = self.lanes.get(&id).unwrap_or_else(|| {
-            self.lanes.retain(|_, lane| !lane.is_closed());
+    fn enqueue<R: Batchable>(&self, runtime: &Handle, job: Job<R>) {
+        let id = (runtime.id(), TypeId::of::<R>());
+        let pipeline = self.pipelines.get(&id).unwrap_or_else(|| {
+            self.pipelines.retain(|_, pipeline| !pipeline.is_closed());
             let start = || {
-                let (lane, inbox) = mpsc::channel(MOST_WAITING);
-                runtime.spawn(Lane::run(self.health.clone(), self.timeout, inbox, for_scripts));
-                lane
+                let (pipeline, inbox) = mpsc::channel::<Job<R>>(MAX_WAITING);
+                runtime.spawn(Pipeline::run(self.health.clone(), self.timeout, inbox));
+                Box::new(pipeline) as Box<dyn Inbox>
             };
-            self.lanes.entry(id).or_insert_with(start).downgrade()
+            self.pipelines.entry(id).or_insert_with(start).downgrade()
         });
-        let sent = lane.try_send(job);
-        drop(lane);
+        let sent = match (&**pipeline as &dyn Any).downcast_ref::<mpsc::Sender<Job<R>>>() {
+            Some(inbox) => inbox.try_send(job),
+            None => Err(TrySendError::Closed(job)),
+        };
+        drop(pipeline);
         match sent {
             Ok(()) => {}
-            Err(TrySendError::Full(job)) => reject(job, queue_full()),
+            Err(TrySendError::Full(job)) => job.finish(Err(queue_full())),
             Err(TrySendError::Closed(job)) => {
-                self.lanes.remove_if(&id, |_, lane| lane.is_closed());
-                reject(job, self.health.endpoint.disconnected());
+                self.pipelines.remove_if(&id, |_, pipeline| pipeline.is_closed());
+                job.finish(Err(self.health.endpoint.disconnected()));
             }
         }
     }
@@ -133,7 +146,7 @@ impl Node {
     }
 
     /// Like [`Self::control`], for a command that writes, and so can take the place of a probe.
-    pub(super) async fn write(&self, command: Cmd) -> Result<ControlReply, StoreError> {
+    pub(crate) async fn write(&self, command: Cmd) -> Result<ControlReply, StoreError> {
         let reply = self.control(command).await;
         self.health.wrote(reply.as_ref().is_ok_and(|reply| reply.took <= self.timeout));
         reply
@@ -141,31 +154,33 @@ impl Node {
 
     /// Starts a probe, unless one is running or none is needed. Only the background runtime may
     /// call this.
-    pub(super) fn probe_if_due(self: &Arc<Self>, batch: impl FnOnce() -> Batch) {
+    pub(crate) fn probe_if_due<R: Batchable + Sync>(self: &Arc<Self>, request: impl FnOnce() -> R) {
         if self.health.needs_probe() && !self.probing.swap(true, Relaxed) {
-            let (node, batch) = (self.clone(), batch());
+            let (node, request) = (self.clone(), request());
             tokio::spawn(async move {
                 // A probe that a stall made late says nothing about the time after the stall. Each
                 // failure is a strike, so a few of them end the loop.
-                while node.probe(&batch).await.is_err() && node.health.is_suspect() {}
+                while node.probe(&request).await.is_err() && node.health.is_suspect() {}
                 node.probing.store(false, Relaxed);
             });
         }
     }
 
-    /// Runs the real script with a real write, since replicas and full servers answer anything less.
-    pub(super) async fn probe(&self, batch: &Batch) -> Result<(), StoreError> {
-        let began = Instant::now();
-        let reply = match self.control(batch.command(None)).await {
+    /// Judges the server by `request`. That must write, since replicas and full servers answer anything
+    /// less.
+    pub(crate) async fn probe<R: Batchable>(&self, request: &R) -> Result<(), StoreError> {
+        let (began, mut batch) = (Instant::now(), R::Batch::default());
+        request.join(&mut batch);
+        let reply = match self.control(request.command(&batch, false)).await {
             Err(error) if error.to_string().contains("NOSCRIPT") => {
-                self.control(batch.command(Some(SOURCE))).await
+                self.control(request.command(&batch, true)).await
             }
             reply => reply,
         };
         let sent = Instant::now() - reply.as_ref().map_or(Duration::ZERO, |reply| reply.took);
-        let verdict = reply.and_then(|reply| match batch.readings(&reply.value) {
-            Ok(_) if reply.took > self.timeout => Err(self.too_slow(reply.took)),
-            readings => readings.map(drop),
+        let verdict = reply.and_then(|reply| match R::replies(&batch, reply.value) {
+            Some(_) if reply.took > self.timeout => Err(self.too_slow(reply.took)),
+            replies => replies.map(drop).ok_or_else(StoreError::misshapen),
         });
         // The node is healthy; the map is what is out of date.
         let moved = |error: &StoreError| {
@@ -184,10 +199,4 @@ impl Node {
         let detail = format_args!("{server} took {took:.0?}, and store.timeout is {timeout:?}");
         StoreError::new(StoreErrorKind::Timeout, detail)
     }
-}
-
-/// Answers a job that was never sent.
-fn reject(job: Job, error: StoreError) {
-    // The request may have been dropped.
-    job.reply.map(|reply| reply.send(Answer::Done(Err(error))));
 }

@@ -4,7 +4,6 @@
 //! timeouts, so only its protocol layer is used.
 
 use std::fmt;
-use std::future::Future;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -17,34 +16,33 @@ use redis::{
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::error::{StoreError, StoreErrorKind};
+use super::tls::Tls;
 
 /// One connection has at most this many unanswered calls.
-pub(super) const MOST_CALLS: usize = 256;
+pub(super) const MAX_CALLS: usize = 256;
 
 /// How long dials and probes may take. No request waits for them beyond its own `timeout`, so they
 /// can afford to outlast a slow server instead of storming it with new connections.
-pub(super) fn patience(timeout: Duration) -> Duration {
+pub(crate) fn patience(timeout: Duration) -> Duration {
     timeout.max(Duration::from_secs(1))
 }
 
 /// A server and how to log in to it.
 #[derive(Clone)]
-pub(super) struct Endpoint {
-    pub(super) address: ConnectionAddr,
-    pub(super) login: RedisConnectionInfo,
-    pub(super) in_cluster: bool,
-    #[cfg(feature = "redis-tls")]
-    pub(super) tls: Option<super::tls::Tls>,
+pub(crate) struct Endpoint {
+    pub(crate) address: ConnectionAddr,
+    pub(crate) login: RedisConnectionInfo,
+    pub(crate) in_cluster: bool,
+    pub(crate) tls: Option<Tls>,
+    /// The source of the script that each new connection loads, which spares its first call a retry.
+    pub(crate) preload: &'static str,
 }
 
 impl PartialEq for Endpoint {
     fn eq(&self, other: &Self) -> bool {
-        #[cfg(feature = "redis-tls")]
-        if self.tls != other.tls {
-            return false;
-        }
         let (own, theirs) = (&self.login, &other.login);
-        (&self.address, self.in_cluster) == (&other.address, other.in_cluster)
+        (&self.address, self.in_cluster, &self.tls)
+            == (&other.address, other.in_cluster, &other.tls)
             && (own.username(), own.password()) == (theirs.username(), theirs.password())
             && (own.db(), own.protocol()) == (theirs.db(), theirs.protocol())
     }
@@ -65,7 +63,7 @@ impl Endpoint {
             let mut connection = self.log_in().await?;
             // A proxy shows itself by hanging up on this, or by calling it unsupported. Any other
             // error will come again, with more to say, on a real call.
-            let load = cmd("SCRIPT").arg("LOAD").arg(super::batch::SOURCE).take();
+            let load = cmd("SCRIPT").arg("LOAD").arg(self.preload).take();
             match connection.query(load).await {
                 Err(error)
                     if error.is_io_error() || error.to_string().contains("unsupported command") =>
@@ -84,7 +82,7 @@ impl Endpoint {
         let socket = self.open().await.map_err(|error| self.unreachable(error))?;
         let config = AsyncConnectionConfig::new()
             .set_response_timeout(None)
-            .set_pipeline_buffer_size(2 * MOST_CALLS);
+            .set_pipeline_buffer_size(2 * MAX_CALLS);
         let login = self.login.clone().set_skip_set_lib_name();
         let (sender, driver) = MultiplexedConnection::new_with_config(&login, socket, config)
             .await
@@ -97,7 +95,6 @@ impl Endpoint {
             ConnectionAddr::Tcp(host, port) => {
                 let socket = tokio::net::TcpStream::connect((host.as_str(), *port)).await?;
                 socket.set_nodelay(true)?;
-                #[cfg(feature = "redis-tls")]
                 if let Some(tls) = &self.tls {
                     return Ok(Box::new(tls.secure(host, socket).await?));
                 }

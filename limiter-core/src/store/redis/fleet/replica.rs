@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::config::MAX_REPLICAS;
 use super::heartbeat::{self, GroupId};
-use super::random::random;
+use crate::store::redis::config::MAX_REPLICAS;
+use crate::store::redis::random::random;
 
 /// How long the other replicas are given to sign in, at the start and after an interruption.
 const SIGN_IN_TIME: Duration = Duration::from_secs(3);
@@ -64,7 +64,7 @@ pub(super) struct Count<'a> {
 }
 
 /// What is counted as one: a handle, its clones, and the handles reconfigured from it.
-pub(super) struct Replica {
+pub(crate) struct Replica {
     pub(super) id: String,
     state: Mutex<State>,
 }
@@ -87,7 +87,7 @@ impl Replica {
 
     /// Makes this replica one of the fleet of `limit` for as long as the result lives. Until it is
     /// counted, the fleet has the size that is `known`, and at least the size that is `assumed`.
-    pub(super) fn join(&self, limit: String, known: Option<u64>, assumed: u64) -> Arc<Fleet> {
+    pub(crate) fn join(&self, limit: String, known: Option<u64>, assumed: u64) -> Arc<Fleet> {
         let mut state = self.state.lock();
         // A new limit most likely reaches the replicas that share all the others. That matters if it
         // is added during an outage.
@@ -109,7 +109,7 @@ impl Replica {
     }
 
     /// The size of each fleet, sorted by limit.
-    pub(super) fn sizes(&self) -> BTreeMap<String, u64> {
+    pub(crate) fn sizes(&self) -> BTreeMap<String, u64> {
         let mut state = self.state.lock();
         state.fleets.retain(|_, fleet| fleet.strong_count() > 0);
         let fleets = state.fleets.iter();

@@ -25,7 +25,7 @@ const STRIKES: u32 = 3;
 const WRITE_VALIDITY: Duration = Duration::from_millis(1_500);
 
 #[derive(Debug)]
-pub(super) struct Health {
+pub(crate) struct Health {
     pub(super) endpoint: Endpoint,
     pub(super) latency: Histogram,
     timeout: Duration,
@@ -37,7 +37,7 @@ pub(super) struct Health {
     /// Counts outages; a connection from before the last one is not trusted.
     epoch: AtomicU32,
     state: Mutex<State>,
-    /// Wakes the calls that are held back when a suspicion ends.
+    /// Wakes the calls that are deferred when a suspicion ends.
     cleared: Notify,
     probe_wanted: Arc<Notify>,
 }
@@ -57,9 +57,9 @@ struct State {
 #[derive(Debug, Clone, Copy)]
 struct Suspicion {
     since: Instant,
-    /// Calls are held back until then, in case the stall is over, and fail at once afterwards. The
+    /// Calls are deferred until then, in case the stall is over, and fail at once afterwards. The
     /// first of them sets it.
-    hold_until: Option<Instant>,
+    defer_until: Option<Instant>,
 }
 
 impl Health {
@@ -94,13 +94,13 @@ impl Health {
     }
 
     /// Why calls are not being sent, if they are not.
-    pub(super) fn check(&self) -> Result<(), StoreError> {
+    pub(crate) fn check(&self) -> Result<(), StoreError> {
         if !self.unhealthy.load(Relaxed) {
             return Ok(());
         }
         let (state, now) = (self.state.lock(), Instant::now());
         match state.suspicion {
-            Some(Suspicion { since, hold_until: Some(until) }) if until <= now => {
+            Some(Suspicion { since, defer_until: Some(until) }) if until <= now => {
                 let error = self.endpoint.timed_out();
                 // The remaining strikes would have come by now, had the calls been sent.
                 if now - since >= (STRIKES - 1) * self.timeout {
@@ -112,13 +112,13 @@ impl Health {
         }
     }
 
-    /// Until when a new call is held back, if the server is suspect.
-    pub(super) fn hold_until(&self) -> Option<Instant> {
+    /// Until when a new call is deferred, if the server is suspect.
+    pub(super) fn defer_until(&self) -> Option<Instant> {
         if !self.unhealthy.load(Relaxed) {
             return None;
         }
         let mut state = self.state.lock();
-        let until = &mut state.suspicion.as_mut()?.hold_until;
+        let until = &mut state.suspicion.as_mut()?.defer_until;
         Some(*until.get_or_insert_with(|| Instant::now() + self.timeout / 20))
     }
 
@@ -162,7 +162,7 @@ impl Health {
         metrics::STORE_ERRORS.with(&Labels::NONE.and("kind", error.kind().as_str())).increment(1);
         let mut state = self.state.lock();
         state.last_write = None;
-        if error.may_be_chance() && state.outage.is_none() {
+        if error.is_transient() && state.outage.is_none() {
             if state.last_strike.is_some_and(|last| began < last) {
                 return;
             }
@@ -187,7 +187,7 @@ impl Health {
         drop(state);
         self.cleared.notify_waiters();
         // A second cause is news, unless it is only what any failing server does now and then.
-        if before.is_none_or(|before| before.kind() != error.kind() && !error.may_be_chance()) {
+        if before.is_none_or(|before| before.kind() != error.kind() && !error.is_transient()) {
             let server = &self.endpoint.address;
             let hint = (error.kind() == StoreErrorKind::Timeout).then(|| {
                 format!("if it is only distant, raise store.timeout from {:?}", self.timeout)
@@ -204,7 +204,7 @@ impl Health {
             return;
         }
         if error.kind() == StoreErrorKind::Timeout && state.suspicion.is_none() {
-            state.suspicion = Some(Suspicion { since: now, hold_until: None });
+            state.suspicion = Some(Suspicion { since: now, defer_until: None });
             state.last_write = None;
             self.unhealthy.store(true, Relaxed);
             self.probe_wanted.notify_one();
@@ -247,7 +247,7 @@ impl Health {
     }
 
     /// Sets the gauge again, for a recorder that was installed late or drops idle series.
-    pub(super) fn publish(&self) {
+    pub(crate) fn publish(&self) {
         let state = self.state.lock();
         if let Some(gauge) = self.up.get() {
             gauge.set(state.outage.is_none());

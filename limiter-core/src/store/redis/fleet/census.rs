@@ -12,11 +12,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::error::{StoreError, StoreErrorKind};
-use super::fleet::{Count, Replica};
 use super::heartbeat::{self, GroupId, GroupRequest, Reply, Request};
-use super::node::Node;
-use super::topology::Topology;
+use super::replica::{Count, Replica};
+use crate::store::redis::client::{Node, Topology};
+use crate::values::store_error::{StoreError, StoreErrorKind};
 
 /// The calls of one heartbeat at most. It takes more than one only to learn of a change.
 const MAX_CALLS: usize = 3;
@@ -24,8 +23,8 @@ const MAX_CALLS: usize = 3;
 const MAX_GROUPS: usize = 1_024;
 
 /// The membership of a replica in a store's census. It ends when it is dropped.
-pub(super) struct Member {
-    pub(super) replica: Arc<Replica>,
+pub(crate) struct Member {
+    pub(crate) replica: Arc<Replica>,
     /// Shared by the replica's memberships, oldest first. Only the newest one sends heartbeats, so
     /// that two stores never sign one replica in differently.
     siblings: Arc<Mutex<Vec<Weak<Member>>>>,
@@ -39,7 +38,7 @@ impl Member {
     }
 }
 
-pub(super) struct Census {
+pub(crate) struct Census {
     prefix: String,
     members: Mutex<Vec<Weak<Member>>>,
     /// Replicas that the next heartbeat signs out.
@@ -47,9 +46,9 @@ pub(super) struct Census {
     /// Held during a heartbeat, so that a sign-out cannot overtake a sign-in.
     view: tokio::sync::Mutex<View>,
     /// Whether Redis is expected to answer a heartbeat.
-    pub(super) responsive: AtomicBool,
+    pub(crate) responsive: AtomicBool,
     /// Asks for an early heartbeat.
-    pub(super) changed: Arc<Notify>,
+    pub(crate) changed: Arc<Notify>,
 }
 
 /// What earlier heartbeats have learned.
@@ -79,7 +78,7 @@ impl Entry {
 }
 
 impl Census {
-    pub(super) fn new(prefix: String) -> Self {
+    pub(crate) fn new(prefix: String) -> Self {
         Self {
             prefix,
             members: Mutex::default(),
@@ -91,7 +90,7 @@ impl Census {
     }
 
     /// Adds the same replica as `sibling`, or else a new one.
-    pub(super) fn add(&self, sibling: Option<&Member>) -> Arc<Member> {
+    pub(crate) fn add(&self, sibling: Option<&Member>) -> Arc<Member> {
         let member = Arc::new(Member {
             replica: sibling.map_or_else(|| Replica::new().into(), |s| s.replica.clone()),
             siblings: sibling.map(|sibling| sibling.siblings.clone()).unwrap_or_default(),
@@ -105,7 +104,7 @@ impl Census {
     }
 
     /// Ends a membership, and says whether that leaves a replica to be signed out.
-    pub(super) fn remove(&self, member: &Arc<Member>) -> bool {
+    pub(crate) fn remove(&self, member: &Arc<Member>) -> bool {
         let is_other = |other: &Weak<Member>| other.as_ptr() != Arc::as_ptr(member);
         self.members.lock().retain(is_other);
         let mut siblings = member.siblings.lock();
@@ -119,8 +118,8 @@ impl Census {
     }
 
     /// Signs this store's replicas in or out, and updates their fleets.
-    pub(super) async fn heartbeat(&self, topology: &Topology) -> Result<(), StoreError> {
-        topology.first_inquiry().await;
+    pub(crate) async fn heartbeat(&self, topology: &Topology) -> Result<(), StoreError> {
+        topology.first_discovery().await;
         let mut view = self.view.lock().await;
         let entries = self.entries();
         let Some(node) = topology.owner(heartbeat::slot()).filter(|_| !entries.is_empty()) else {

@@ -40,12 +40,12 @@ impl StoreError {
         Self::new(kind, text.chars().take(300).collect::<String>().replace(char::is_control, " "))
     }
 
-    pub(super) fn misshapen() -> Self {
+    pub(crate) fn misshapen() -> Self {
         Self::new(StoreErrorKind::Protocol, "the script's reply has the wrong shape")
     }
 
     /// Whether a healthy server causes this now and then, so that once proves nothing.
-    pub(super) fn may_be_chance(&self) -> bool {
+    pub(super) fn is_transient(&self) -> bool {
         matches!(self.kind(), StoreErrorKind::Timeout | StoreErrorKind::Disconnected)
     }
 }

@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 use redis::{Commands, Connection};
 
-use super::batch::{Batch, Op, Readings, Rule, SOURCE, Step};
+use super::buckets::{Action, Batch, Op, Readings, SOURCE, Step};
 use super::key::{EncodedKey, StoredKey};
 use crate::algorithms::bucket::Reading;
 use crate::algorithms::bucket::{Bucket, Carried, Correction, Demand, carry_over};
@@ -59,14 +59,14 @@ impl Store {
 
     fn run(&mut self, batch: &Batch) -> Vec<Readings> {
         let () = self.connection.set("now", self.now).unwrap();
-        let command = batch.command(Some(&format!("{PRELUDE}{SOURCE}")));
+        let command = batch.command(("EVAL", &format!("{PRELUDE}{SOURCE}")));
         batch.readings(&command.query(&mut self.connection).unwrap()).unwrap().collect()
     }
 
-    /// The backlog that `rule` finds in the first key.
-    fn apply(&mut self, rule: Rule) -> Ticks {
+    /// The backlog that `action` finds in the first key.
+    fn apply(&mut self, action: Action) -> Ticks {
         let mut batch = Batch::default();
-        batch.push(&[Step { key: key(0), rule }]);
+        batch.push(&[Step { key: key(0), action }]);
         self.run(&batch)[0][0].backlog
     }
 
@@ -87,12 +87,12 @@ fn ticks(quota: &Quota, micros: u64) -> Ticks {
     quota.ticks_in(Duration::from_micros(micros))
 }
 
-fn rule(quota: Quota, op: Op) -> Rule {
-    Rule { quota, op, backdate: false }
+fn action(quota: Quota, op: Op) -> Action {
+    Action { quota, op, backdate: false }
 }
 
-fn take(quota: Quota, cost: u64) -> Rule {
-    rule(quota, Op::Take(Demand::new(&quota, cost).unwrap()))
+fn take(quota: Quota, cost: u64) -> Action {
+    action(quota, Op::Take(Demand::new(&quota, cost).unwrap()))
 }
 
 fn per_second(count: u64) -> Quota {
@@ -259,7 +259,7 @@ fn lua_and_rust_agree_exactly_and_keys_expire_once_full() {
             let peeks = (0..KEYS).map(|key| Request::Plain { key, op: Op::Peek });
             for request in requests.into_iter().chain(peeks) {
                 for job in model.jobs(request) {
-                    let step = |&(k, op): &(usize, Op)| Step { key: key(k), rule: rule(quotas[k], op) };
+                    let step = |&(k, op): &(usize, Op)| Step { key: key(k), action: action(quotas[k], op) };
                     batch.push(&Vec::from_iter(job.iter().map(step)));
                     expected.push(model.run(&job, store.now));
                 }
@@ -309,7 +309,7 @@ fn lua_and_rust_carry_a_backlog_over_to_another_quota_alike() {
             }
 
             let demand = ask.demand(to);
-            let found = store.apply(Rule { quota: *to, op: Op::Take(demand), backdate });
+            let found = store.apply(Action { quota: *to, op: Op::Take(demand), backdate });
             let rounding = rounding(stored, from, to);
             prop_assert!(found.abs_diff(state.backlog) <= rounding, "{found} for {state:?}");
 
@@ -329,7 +329,7 @@ fn a_move_to_another_quota_keeps_the_tokens_spent() {
         let mut store = Store::emptied(&server);
         let spent = 1 + spent.index(from.burst().min(to.burst()) as usize) as u64;
         store.apply(take(from, spent));
-        let found = store.apply(rule(to, Op::Peek));
+        let found = store.apply(action(to, Op::Peek));
         prop_assert!(found.abs_diff(to.ticks_of(spent)) <= ticks(&to, 1), "{found} for {spent}");
     });
 }
@@ -338,16 +338,16 @@ fn a_move_to_another_quota_keeps_the_tokens_spent() {
 fn a_correction_runs_only_with_a_serial_number_that_its_receipt_has_not_passed() {
     let (server, quota) = (RedisServer::start(), per_second(10));
     let mut store = Store::emptied(&server);
-    let debit = rule(quota, Op::Correct(Correction::Debit { amount: quota.ticks_of(1) }));
+    let debit = action(quota, Op::Correct(Correction::Debit { amount: quota.ticks_of(1) }));
     let large = 1 << 50;
     for (serials, applied) in [([1, 1], 1), ([1, 2], 2), ([large, 3], 3), ([large, large + 1], 4)] {
         let mut batch = Batch::default();
         for serial in serials {
-            let receipt = Step { key: key(1), rule: rule(quota, Op::Receipt(serial)) };
-            batch.push(&[receipt, Step { key: key(0), rule: debit }]);
+            let receipt = Step { key: key(1), action: action(quota, Op::Receipt(serial)) };
+            batch.push(&[receipt, Step { key: key(0), action: debit }]);
         }
         store.run(&batch);
-        assert_eq!(store.apply(rule(quota, Op::Peek)), quota.ticks_of(applied));
+        assert_eq!(store.apply(action(quota, Op::Peek)), quota.ticks_of(applied));
         assert_eq!(store.expiry(1), Some(START + 3_600 * MICROS));
     }
 }
@@ -357,8 +357,8 @@ fn raising_a_backlog_never_lowers_it() {
     let (server, quota) = (RedisServer::start(), per_second(10));
     let mut store = Store::emptied(&server);
     for (tokens, expected) in [(3, 3), (2, 3), (12, 12)] {
-        store.apply(rule(quota, Op::Raise(quota.ticks_of(tokens))));
-        assert_eq!(store.apply(rule(quota, Op::Peek)), quota.ticks_of(expected));
+        store.apply(action(quota, Op::Raise(quota.ticks_of(tokens))));
+        assert_eq!(store.apply(action(quota, Op::Peek)), quota.ticks_of(expected));
     }
 }
 
@@ -385,7 +385,7 @@ fn junk_and_values_of_another_type_count_as_a_full_bucket() {
         let mut store = Store::emptied(&server);
         redis::cmd(command).arg(key.as_bytes()).arg(junk).exec(&mut store.connection).unwrap();
         assert_eq!(store.apply(take(quota, 3)), 0, "{command} {junk:?}");
-        assert_eq!(store.apply(rule(quota, Op::Peek)), quota.ticks_of(3));
+        assert_eq!(store.apply(action(quota, Op::Peek)), quota.ticks_of(3));
         assert!(store.expiry(0).is_some());
     }
 }

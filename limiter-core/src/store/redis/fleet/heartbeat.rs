@@ -5,11 +5,12 @@ use std::time::Duration;
 use redis::{Cmd, Value, cmd, from_redis_value};
 use sha2::{Digest, Sha256};
 
-use super::error::StoreError;
-use super::key::{self, Slot};
+use crate::store::redis::client::Slot;
+use crate::store::redis::key;
+use crate::values::store_error::StoreError;
 
 /// The time between heartbeats. It is over a second because some hosts bill per call.
-pub(super) const INTERVAL: Duration = Duration::from_millis(1_100);
+pub(crate) const INTERVAL: Duration = Duration::from_millis(1_100);
 /// The silence after which a replica is no longer counted. Another replica learns of it up to one
 /// [`INTERVAL`] later, which makes less than 3 s in all.
 const MAX_SILENCE: Duration = Duration::from_millis(1_800);

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use redis::{IntoConnectionInfo, RedisConnectionInfo};
 
+use super::buckets;
+use super::client::{Deployment, Endpoint, Tls};
 use super::config::{Location, MAX_REPLICAS, Secret, StoreConfig};
-use super::connection::Endpoint;
 use crate::values::error::{ConfigError, require, require_span};
 
 /// Everything that a store depends on. Handles with equal settings share one store.
@@ -15,22 +16,6 @@ pub(super) struct Settings {
     pub(super) deployment: Deployment,
     pub(super) prefix: String,
     pub(super) timeout: Duration,
-}
-
-/// The servers that a configuration names.
-#[derive(Clone, PartialEq)]
-pub(super) enum Deployment {
-    Single(Endpoint),
-    /// `login` is how to log in to the master; its address is a placeholder.
-    Sentinel {
-        master: String,
-        sentinels: Vec<Endpoint>,
-        login: Endpoint,
-    },
-    Cluster {
-        seeds: Vec<Endpoint>,
-        login: Endpoint,
-    },
 }
 
 impl StoreConfig {
@@ -107,18 +92,15 @@ impl StoreConfig {
             "tls",
             "has no effect unless the URL starts with rediss://",
         )?;
-        let feature = r#"TLS needs the cargo feature "redis-tls"; add it to the dependency"#;
-        require(!secure || cfg!(feature = "redis-tls"), field, feature)?;
         let plain = format!("{}://{rest}", if secure { "redis" } else { scheme });
         let info = plain.into_connection_info().map_err(|_| invalid())?;
-        #[cfg(feature = "redis-tls")]
-        let tls = secure.then(|| super::tls::Tls::new(&self.tls.clone().unwrap_or_default()));
+        let tls = secure.then(|| Tls::new(field, &self.tls.clone().unwrap_or_default()));
         Ok(Endpoint {
             address: info.addr().clone(),
             login: info.redis_settings().clone(),
             in_cluster: false,
-            #[cfg(feature = "redis-tls")]
-            tls: tls.transpose().map_err(|error| error.within("tls"))?,
+            tls: tls.transpose()?,
+            preload: buckets::SOURCE,
         })
     }
 

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use limiter_testkit::{RedisServer, Sentinel, eventually_async};
 
-use super::{Redis, StoreConfig};
+use super::config::StoreConfig;
+use super::handle::Redis;
 
 const PATIENCE: Duration = Duration::from_secs(30);
 

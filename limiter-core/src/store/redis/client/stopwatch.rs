@@ -1,20 +1,19 @@
-//! A lane's sense of time.
+//! A pipeline's sense of time.
 
-use std::future::Future;
 use std::pin::Pin;
 use std::task::Context;
 use std::time::{Duration, Instant};
 
 use tokio::time::Sleep;
 
-/// Counts only the time in which the lane could have heard from Redis. When a burst of tasks keeps
-/// the runtime from polling it, the silence is not Redis's, and must not start the fallback.
+/// Counts only the time in which the pipeline could have heard from Redis. When a burst of tasks
+/// keeps the runtime from polling it, the silence is not Redis's, and must not start the fallback.
 pub(super) struct Stopwatch {
     pub(super) elapsed: Duration,
     pub(super) last_poll: Instant,
     /// What the last poll added.
     lap: Duration,
-    /// A busy lane asks to be polled this often.
+    /// A busy pipeline asks to be polled this often.
     tick: Duration,
     timer: Pin<Box<Sleep>>,
 }

@@ -12,11 +12,11 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName}
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use super::config::TlsConfig;
+use crate::store::redis::config::TlsConfig;
 use crate::values::error::{ConfigError, require};
 
 #[derive(Clone)]
-pub(super) struct Tls {
+pub(crate) struct Tls {
     connector: TlsConnector,
     /// A digest of the certificates. A private key cannot change without its certificate.
     fingerprint: [u8; 32],
@@ -39,7 +39,12 @@ fn certificates(field: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>
 }
 
 impl Tls {
-    pub(super) fn new(config: &TlsConfig) -> Result<Self, ConfigError> {
+    /// Reads the files that `config` names. The URL's field is blamed only in `no_tls.rs`.
+    pub(crate) fn new(_url_field: &str, config: &TlsConfig) -> Result<Self, ConfigError> {
+        Self::read(config).map_err(|error| error.within("tls"))
+    }
+
+    fn read(config: &TlsConfig) -> Result<Self, ConfigError> {
         let authorities = match &config.ca_file {
             Some(path) => certificates("ca_file", path)?,
             None => rustls_native_certs::load_native_certs().certs,
