@@ -16,7 +16,20 @@ mod body;
 mod middleware;
 mod request;
 
-pub use limiter_core::*;
+pub use limiter_core::{
+    Answer, Audience, Backend, BackendConfig, BackendSnapshot, BreakerConfig, BreakerState,
+    CallError, ClientConfig, Clock, Concurrency, Config, ConfigError, Decision, Decisions, Gate,
+    GateBuilder, Identity, Key, KeyPart, KeyWriter, Limit, LimitSnapshot, Limiter, LimiterBuilder,
+    Load, ManualClock, NamedLimit, Outcome, Peer, Plan, Priority, Quota, QuotaHeaders, Reason,
+    Refusal, Reply, RequestHead, RequestView, Route, Snapshot, StoreError, StoreErrorKind,
+    StoreSnapshot, Usage, parse_duration,
+};
+#[cfg(feature = "cache")]
+pub use limiter_core::{Cache, CacheBuilder, CacheError, WarmUp};
+#[cfg(feature = "filters")]
+pub use limiter_core::{Filter, FilterError, FilterState};
+#[cfg(feature = "redis")]
+pub use limiter_core::{Lock, LockGuard, OnOutage, Redis, RedisLimiter, StoreConfig, TlsConfig};
 
 pub use self::body::GateBody;
 pub use self::middleware::{GateMiddleware, GateService, respond};

@@ -17,6 +17,9 @@
 //! The cargo feature `redis` adds limits that a fleet shares, and a `Lock`; `redis-tls` adds
 //! `rediss://`; `filters` adds `Filter`; and `cache` adds `Cache`.
 
+// Smaller feature sets leave some of the shared code unused, and the compiler drops it.
+#![cfg_attr(not(all(feature = "cache", feature = "redis")), allow(dead_code))]
+
 // Each of these imports only from those before it.
 mod values;
 
@@ -54,12 +57,6 @@ pub use gate::{
     Peer, RequestHead, RequestView, Snapshot, StoreSnapshot, Usage, adapter,
 };
 pub use limit::limiter::{Limiter, LimiterBuilder};
-#[cfg(feature = "redis")]
-pub use limit::redis_limiter::RedisLimiter;
-#[cfg(feature = "redis")]
-pub use lock::{Lock, LockGuard};
-#[cfg(feature = "redis")]
-pub use store::redis::{OnOutage, Redis, StoreConfig, TlsConfig};
 pub use values::decision::Decision;
 pub use values::error::ConfigError;
 pub use values::key::{Key, KeyWriter};
@@ -69,3 +66,9 @@ pub use values::refusal::{Reason, Refusal};
 pub use values::reply::Reply;
 pub use values::store_error::{StoreError, StoreErrorKind};
 pub use values::time::{Clock, ManualClock};
+#[cfg(feature = "redis")]
+pub use {
+    limit::redis_limiter::RedisLimiter,
+    lock::{Lock, LockGuard},
+    store::redis::{OnOutage, Redis, StoreConfig, TlsConfig},
+};

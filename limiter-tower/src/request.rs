@@ -6,6 +6,8 @@ use std::net::SocketAddr;
 use http::{Extensions, Request};
 use limiter_core::{Identity, Peer, RequestView};
 
+use crate::servers::{Axum, Server, Tonic};
+
 pub(crate) struct View<'a, B>(pub(crate) &'a Request<B>);
 
 impl<B: 'static> RequestView for View<'_, B> {
@@ -16,11 +18,7 @@ impl<B: 'static> RequestView for View<'_, B> {
 
     #[inline]
     fn path(&self) -> &str {
-        #[cfg(feature = "axum")]
-        if let Some(original) = self.0.extensions().get::<axum::extract::OriginalUri>() {
-            return original.path();
-        }
-        self.0.uri().path()
+        Axum::original_uri(self.0.extensions()).unwrap_or(self.0.uri()).path()
     }
 
     fn query(&self) -> Option<&str> {
@@ -30,22 +28,13 @@ impl<B: 'static> RequestView for View<'_, B> {
     #[inline]
     fn peer(&self) -> Option<Peer> {
         let extensions = self.0.extensions();
-        #[cfg(feature = "axum")]
-        if let Some(info) = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
-            return Some(Peer::Ip(info.ip()));
-        }
-        other_peer(extensions)
+        Axum::peer(extensions).or_else(|| other_peer(extensions))
     }
 
     fn can_carry_grpc(&self) -> bool {
         // A call that tonic-web has translated keeps its version, and gains this header.
-        #[cfg(feature = "tonic")]
-        if (self.0.body() as &dyn Any).is::<tonic::body::Body>()
-            && self.header("te") == Some("trailers")
-        {
-            return true;
-        }
         self.0.version() >= http::Version::HTTP_2
+            || (Tonic::owns(self.0.body()) && self.header("te") == Some("trailers"))
     }
 
     fn authority(&self) -> Option<&str> {
@@ -67,30 +56,9 @@ impl<B: 'static> RequestView for View<'_, B> {
 }
 
 fn other_peer(extensions: &Extensions) -> Option<Peer> {
-    #[cfg(feature = "axum")]
-    {
-        use axum::extract::connect_info::MockConnectInfo;
-        if let Some(MockConnectInfo(mock)) = extensions.get::<MockConnectInfo<SocketAddr>>() {
-            return Some(Peer::Ip(mock.ip()));
-        }
-        #[cfg(unix)]
-        if extensions.get::<axum::extract::ConnectInfo<tokio::net::unix::SocketAddr>>().is_some() {
-            return Some(Peer::Unix);
-        }
-    }
-    #[cfg(feature = "tonic")]
-    {
-        use tonic::transport::server;
-        if let Some(info) = extensions.get::<server::TcpConnectInfo>() {
-            return info.remote_addr().map(|socket| Peer::Ip(socket.ip()));
-        }
-        #[cfg(unix)]
-        if extensions.get::<server::UdsConnectInfo>().is_some() {
-            return Some(Peer::Unix);
-        }
-    }
     let socket = || extensions.get::<SocketAddr>().map(|socket| Peer::Ip(socket.ip()));
-    extensions.get().copied().or_else(socket)
+    let own = || extensions.get().copied().or_else(socket);
+    Tonic::peer(extensions).or_else(own)
 }
 
 /// Reads one of the request's extensions from inside a hook.

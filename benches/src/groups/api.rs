@@ -69,11 +69,11 @@ fn metered() -> Vec<Score> {
     beside_governor(quoted(OURS, LOAD, layer.layer(reporting)))
 }
 
-/// A gate registers its counters when it is built, so a local recorder leaves other rows alone.
+/// A recorder on this thread leaves other rows alone.
 fn recorded() -> Vec<Score> {
     let recorder = PrometheusBuilder::new().build_recorder();
-    let gate = metrics::with_local_recorder(&recorder, || gate(limit(LOAD)));
-    let scores = beside_governor(ours(&gate));
+    let scores =
+        metrics::with_local_recorder(&recorder, || beside_governor(ours(&gate(limit(LOAD)))));
     let page = recorder.handle().render();
     let counted = |line: &str| line.starts_with("limiter_admitted_total") && !line.ends_with(" 0");
     assert!(page.lines().any(counted), "the recorder saw no request");

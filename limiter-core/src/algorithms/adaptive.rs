@@ -10,14 +10,15 @@ use std::time::Duration;
 use super::congestion::{Bands, Finding, Sample, Stats};
 use crate::values::time::Moment;
 
-/// What a backend of which nothing is known may have in flight.
-const LEAST_CEILING: u32 = 256;
-pub(crate) const MOST_SLOTS: u32 = 1_000_000;
+/// The calls that a backend may have in flight while nothing is known of it.
+const MIN_CEILING: u32 = 256;
+pub(crate) const MAX_SLOTS: u32 = 1_000_000;
 const CEILING_HALVES_EVERY: Duration = Duration::from_secs(10);
-/// The least limit, over what the backend can do at once. The queue that this leaves keeps it busy.
+/// The smallest limit, as a multiple of what the backend can do at once. The queue that this leaves
+/// keeps it busy.
 const HEADROOM: f64 = 1.5;
-/// The limit during a dip, over what the backend is thought to do at once. Being below 1, it wears
-/// an estimate that is too high down.
+/// The limit during a dip, as a multiple of what the backend is thought to do at once. It is below 1,
+/// so that each dip lowers an estimate that is too high.
 const DIP_DEPTH: f64 = 0.8;
 /// After this long with nothing refused, the overload is over.
 const QUIET: Duration = Duration::from_secs(5);
@@ -49,7 +50,7 @@ struct Limiting {
     dip: Option<Dip>,
 }
 
-/// The backend without a queue.
+/// What is known of the backend when it has no queue.
 #[derive(Debug, Clone, Copy)]
 struct Base {
     calls: Stats,
@@ -62,12 +63,13 @@ impl Base {
         Self { calls: *calls, depth: DIP_DEPTH }
     }
 
-    /// The foot of a staircase may have queued a little already, so the first dip goes deeper.
+    /// A first estimate. The foot of a staircase may have queued a little already, so the first dip goes deeper.
     fn guess(foot: &Stats) -> Self {
         Self { calls: *foot, depth: DIP_DEPTH * DIP_DEPTH }
     }
 
-    /// Uneven latency gets more: it is measured less well, and its own tail hides a longer queue.
+    /// The limit as a multiple of what the backend can do at once. Uneven latency gets more, because it
+    /// is harder to measure and its own tail hides a longer queue.
     fn headroom(self) -> f64 {
         HEADROOM + self.calls.variation().min(1.0)
     }
@@ -90,7 +92,7 @@ impl Base {
 #[derive(Debug, Clone, Copy)]
 struct Dip {
     began: Moment,
-    /// The best seen since before the dip.
+    /// The best throughput since just before the dip.
     throughput: f64,
     /// The relative error of the throughput before the dip.
     error: f64,
@@ -99,7 +101,7 @@ struct Dip {
 impl Controller {
     pub(crate) fn new() -> Self {
         let mode = Mode::Watching { bands: Box::default(), next_halving: Moment::default() };
-        Self { limit: LEAST_CEILING, last_full: Moment::default(), mode }
+        Self { limit: MIN_CEILING, last_full: Moment::default(), mode }
     }
 
     pub(crate) fn limit(&self) -> u32 {
@@ -109,20 +111,19 @@ impl Controller {
     /// Takes note of a request, and of whether it found the slots `full`.
     pub(crate) fn on_request(&mut self, full: bool, now: Moment) {
         if matches!(self.mode, Mode::Limiting(_)) && now.since(self.last_full) > QUIET {
-            *self =
-                Self { limit: (self.limit * 4).clamp(LEAST_CEILING, MOST_SLOTS), ..Self::new() };
+            *self = Self { limit: (self.limit * 4).clamp(MIN_CEILING, MAX_SLOTS), ..Self::new() };
         } else if full {
             self.last_full = now;
         }
     }
 
-    /// `in_flight` no longer includes the sample's call.
+    /// Takes note of a finished call. `in_flight` no longer includes the sample's call.
     pub(crate) fn on_sample(&mut self, sample: &Sample, in_flight: u32, now: Moment) {
         let limit = match &mut self.mode {
             Mode::Watching { bands, next_halving } => {
                 if now >= *next_halving {
                     *next_halving = now + CEILING_HALVES_EVERY;
-                    self.limit = (self.limit / 2).max(in_flight * 2).max(LEAST_CEILING);
+                    self.limit = (self.limit / 2).max(in_flight * 2).max(MIN_CEILING);
                 }
                 match bands.add(sample) {
                     // Room for a staircase to show, should one begin here.
@@ -140,7 +141,7 @@ impl Controller {
             Mode::Limiting(_) if in_flight >= self.limit => self.limit,
             Mode::Limiting(limiting) => limiting.on_sample(sample, self.limit, self.last_full, now),
         };
-        self.limit = limit.min(MOST_SLOTS);
+        self.limit = limit.min(MAX_SLOTS);
     }
 }
 
@@ -156,7 +157,7 @@ impl Limiting {
         }
     }
 
-    /// Returns the new limit.
+    /// Takes note of a finished call, and returns the new limit.
     fn on_sample(&mut self, sample: &Sample, limit: u32, last_full: Moment, now: Moment) -> u32 {
         if self.unsettled > 0 {
             (self.unsettled, self.window_start) = (self.unsettled - 1, now);

@@ -9,7 +9,7 @@ use crate::values::time::{Moment, nanos};
 /// The window slides in this many steps.
 const SLICES: usize = 10;
 /// A breaker that keeps reopening stays open for up to 2^4 times `open_for`.
-const MOST_DOUBLINGS: u32 = 4;
+const MAX_DOUBLINGS: u32 = 4;
 
 /// When a breaker opens and how it closes again.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -106,7 +106,7 @@ pub enum Outcome {
     Ignore,
 }
 
-/// Counts state changes.
+/// The number of a breaker's latest change of state.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Generation(pub(crate) u64);
 
@@ -140,14 +140,14 @@ enum Phase {
         running: u64,
         passed: u64,
     },
-    /// Held there by an operator.
+    /// An operator holds it open or closed.
     Forced {
         open: bool,
     },
 }
 
 impl Breaker {
-    /// `seed` must differ between replicas, so that they do not probe in step.
+    /// A closed breaker. `seed` must differ between replicas, so that they do not probe in step.
     pub(crate) fn new(config: BreakerConfig, seed: u64) -> Self {
         let (generation, jitter) = (Generation(1), fastrand::Rng::with_seed(seed));
         Self {
@@ -217,7 +217,8 @@ impl Breaker {
         Ok(())
     }
 
-    /// Every permit must come back through [`Self::record`], or a probe is lost.
+    /// Gives a permit, or the time until one may be given. Every permit must come back
+    /// through [`Self::record`], or a probe is lost.
     pub(crate) fn admit(&mut self, now: Moment) -> Result<Permit, Duration> {
         self.check(now)?;
         if let Phase::HalfOpen { running, .. } = &mut self.phase {
@@ -265,10 +266,11 @@ impl Breaker {
         }
     }
 
-    /// One failed probe may be bad luck. From the second, the wait doubles, less up to a quarter.
+    /// How long to stay open. One failed probe may be bad luck; from the second, the wait doubles,
+    /// less up to a quarter.
     fn next_wait(&mut self) -> Duration {
         self.openings = self.openings.saturating_add(1);
-        match self.openings.saturating_sub(2).min(MOST_DOUBLINGS) {
+        match self.openings.saturating_sub(2).min(MAX_DOUBLINGS) {
             0 => self.config.open_for,
             doublings => {
                 (self.config.open_for * (1 << doublings)).mul_f64(1.0 - self.jitter.f64() / 4.0)

@@ -13,7 +13,7 @@ use crate::values::quota::{Quota, Ticks};
 /// What one request asks of one bucket.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Demand {
-    /// Added to the backlog.
+    /// What the request adds to the backlog.
     pub(crate) amount: Ticks,
     /// The largest backlog that costs no wait.
     pub(crate) free: Ticks,
@@ -22,13 +22,13 @@ pub(crate) struct Demand {
 }
 
 impl Demand {
-    /// `None` if `cost` can never fit.
+    /// The demand of `cost` tokens; `None` if that can never fit.
     #[inline]
     pub(crate) fn new(quota: &Quota, cost: u64) -> Option<Self> {
         (cost <= quota.burst()).then(|| Self::of_amount(quota, quota.ticks_of(cost)))
     }
 
-    /// An `amount` larger than the bucket passes when the bucket is full.
+    /// The demand of `amount` ticks. One larger than the bucket passes when the bucket is full.
     #[inline]
     pub(crate) fn of_amount(quota: &Quota, amount: Ticks) -> Self {
         if quota.is_leaky() {

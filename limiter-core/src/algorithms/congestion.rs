@@ -12,14 +12,14 @@ use crate::values::time::Moment;
 /// A band is a step up if its latency is this many times that of the band below.
 const STEP: f64 = 1.4;
 const STEPS: usize = 3;
-/// The least latency at the top, over that at the foot. Drift and chance make lower staircases.
+/// The smallest ratio of the latency at the top to that at the foot. Drift and chance make lower staircases.
 const HEIGHT: f64 = 4.0;
 /// With fewer calls in flight than 2^5, a queue does little harm and chance makes staircases.
 const LOWEST_TOP_BAND: usize = 5;
 /// Latency that rises more slowly than this, in seconds per second, may be a healthy backend's
 /// drift, and needs one more step.
 const STEEP: f64 = 0.1;
-const LEAST_SAMPLES: f64 = 4.0;
+const MIN_SAMPLES: f64 = 4.0;
 /// A band's statistics follow about this many of its latest calls.
 const MEMORY: f64 = 64.0;
 const FORGET_AFTER: Duration = Duration::from_secs(120);
@@ -27,7 +27,7 @@ const FORGET_AFTER: Duration = Duration::from_secs(120);
 /// One finished call.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Sample {
-    /// When it began, itself included.
+    /// The calls in flight when it began, itself included.
     pub(crate) in_flight: u32,
     pub(crate) started: Moment,
     pub(crate) latency: Duration,
@@ -46,7 +46,7 @@ pub(super) struct Stats {
 }
 
 impl Stats {
-    /// Past `memory` samples, older ones fade.
+    /// Adds a sample. Past `memory` samples, older ones fade.
     pub(super) fn add(&mut self, sample: &Sample, memory: f64) {
         self.count = (self.count + 1.0).min(memory);
         let (weight, surprise) = (self.count.recip(), sample.latency.as_secs_f64() - self.latency);
@@ -109,7 +109,7 @@ impl Bands {
 
         let top = &self.0[..=top];
         let usable = |band: &&Band| {
-            band.stats.count >= LEAST_SAMPLES && sample.started.since(band.latest) < FORGET_AFTER
+            band.stats.count >= MIN_SAMPLES && sample.started.since(band.latest) < FORGET_AFTER
         };
         let known = top.iter().rev().take_while(usable).count();
         // A band's first calls are much like the last of the band below, so look one further down.
@@ -141,7 +141,7 @@ impl Bands {
     }
 }
 
-/// Large enough to matter, and too large for chance.
+/// Whether the rise from `low` to `high` is large enough to matter, and too large for chance.
 fn is_step(low: &Stats, high: &Stats) -> bool {
     high.latency >= STEP * low.latency
         && high.latency - low.latency > 2.0 * low.error().hypot(high.error())

@@ -10,7 +10,7 @@ use super::adaptive::Controller;
 use super::congestion::Sample;
 use crate::values::time::Moment;
 
-/// How long a lower priority counts as being about after it last asked.
+/// How long after a low-priority request the normal ones still outrank somebody.
 const RECENT: Duration = Duration::from_secs(1);
 /// Holds are grouped by start into this many cohorts per `max_hold`, so that expiring them takes
 /// neither a timer nor memory per request. One may last a cohort's span longer than `max_hold`.
@@ -19,21 +19,21 @@ const COHORTS: u32 = 64;
 /// How many calls a backend may have in flight.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Concurrency {
-    /// This many.
+    /// A fixed number of calls.
     Fixed(u32),
-    /// As many as it serves without a long queue, found from its latency.
+    /// As many calls as it serves without a long queue, found from its latency.
     Auto,
 }
 
 /// Who is shed first when a backend's slots run out.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Priority {
-    /// First.
+    /// Shed first.
     Low,
-    /// In between.
+    /// Shed after low priority.
     #[default]
     Normal,
-    /// Last.
+    /// Shed last.
     High,
 }
 
@@ -43,7 +43,7 @@ enum Capacity {
     Auto(Controller),
 }
 
-/// The right to one slot.
+/// One call's hold on a slot.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct SlotHold {
     cohort: u64,
@@ -54,7 +54,9 @@ pub(crate) struct SlotHold {
 /// How a hold ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ending {
+    /// The backend answered.
     Served,
+    /// The call timed out, or its client left.
     GaveUp,
     Failed,
     /// The call says nothing about the backend.
@@ -98,7 +100,7 @@ impl Pool {
         }
     }
 
-    /// Keeps the holds, and what `Auto` has learnt.
+    /// Changes the settings. The holds stay, and so does what `Auto` has learnt.
     pub(crate) fn configure(&mut self, concurrency: Concurrency, max_hold: Duration) {
         self.max_hold = max_hold;
         if !matches!((concurrency, &self.capacity), (Concurrency::Auto, Capacity::Auto(_))) {
@@ -155,7 +157,7 @@ impl Pool {
         (queued < places as usize).then(|| wait.clamp(Duration::from_millis(5), longest))
     }
 
-    /// Needs [`Self::has_room`].
+    /// Takes a slot. The caller has checked [`Self::has_room`].
     pub(crate) fn take(&mut self, now: Moment) -> SlotHold {
         match self.cohorts.back_mut() {
             Some(open) if now.since(open.first) < self.max_hold / COHORTS => {

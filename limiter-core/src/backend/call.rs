@@ -18,7 +18,7 @@ use crate::values::time::{Moment, Timer};
 /// stalled uploads could keep everyone from a backend that has recovered.
 const PROBE_PATIENCE: Duration = Duration::from_millis(250);
 
-/// Reports to the breaker exactly once, at the latest when dropped.
+/// A call in progress. It reports to the breaker exactly once, at the latest when it is dropped.
 pub(crate) struct Call<B: Borrow<BackendState>> {
     backend: B,
     /// Taken when the call is judged.
@@ -30,6 +30,7 @@ pub(crate) struct Call<B: Borrow<BackendState>> {
     slow_call: Option<Duration>,
     /// Set while the user's code runs, so that finding it set on drop means a panic.
     running: bool,
+    /// Set by [`Self::defer`].
     deferred: bool,
     upload: Option<Upload>,
 }
@@ -61,8 +62,8 @@ impl<B: Borrow<BackendState>> Call<B> {
         })
     }
 
-    /// For a call whose answer has begun well, but can still fail. It no longer holds a probe's
-    /// place, and is not slow however long it goes on.
+    /// Puts off the verdict on a call whose answer has begun, but can still fail. The call no longer
+    /// holds a probe's place, and is not slow however long it goes on.
     pub(crate) fn defer(&mut self) {
         self.deferred = true;
         if let Some(slot) = &mut self.slot {
@@ -77,7 +78,7 @@ impl<B: Borrow<BackendState>> Call<B> {
         self.permit.is_some()
     }
 
-    /// For a call whose work goes on after it is judged.
+    /// Takes the slot out, for a call whose work goes on after it is judged.
     pub(crate) fn take_slot(&mut self) -> Option<Slot> {
         self.slot.take()
     }
@@ -176,7 +177,7 @@ impl<B: Borrow<BackendState>> Call<B> {
         self.report(outcome, now);
     }
 
-    /// Passing `limit` is the backend's failure unless the client used over a tenth of it.
+    /// The verdict on a call that outlasted `limit`: a failure, unless its client used over a tenth of it.
     fn overran(&self, limit: Duration, now: Moment) -> Outcome {
         match &self.upload {
             Some(upload) if upload.waited(now) > limit / 10 => Outcome::Ignore,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::algorithms::adaptive::MOST_SLOTS;
+use crate::algorithms::adaptive::MAX_SLOTS;
 use crate::algorithms::breaker::BreakerConfig;
 use crate::algorithms::slots::Concurrency;
 use crate::values::error::{ConfigError, require, require_span};
@@ -52,7 +52,7 @@ impl BackendConfig {
     pub(crate) fn validate(&self) -> Result<(), ConfigError> {
         if let Some(Concurrency::Fixed(slots)) = self.concurrency {
             let range = r#"must be from 1 to 1,000,000, or "auto""#;
-            require((1..=MOST_SLOTS).contains(&slots), "concurrency", range)?;
+            require((1..=MAX_SLOTS).contains(&slots), "concurrency", range)?;
         }
         require_span(self.max_hold, "max_hold")?;
         self.timeout.map_or(Ok(()), |timeout| require_span(timeout, "timeout"))?;

@@ -12,7 +12,7 @@ use crate::algorithms::slots::Priority;
 use crate::metrics::Labels;
 use crate::values::error::ConfigError;
 use crate::values::refusal::Refusal;
-use crate::values::time::Clock;
+use crate::values::time::{Clock, Moment};
 
 /// Why [`Backend::call`] gave no value.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -135,12 +135,7 @@ impl Backend {
     }
 
     /// Whether a call would be let through, without taking a slot or a permit.
-    #[cfg(feature = "cache")]
-    pub(crate) fn check(
-        &self,
-        priority: Priority,
-        now: crate::values::time::Moment,
-    ) -> Result<(), Refusal> {
+    pub(crate) fn check(&self, priority: Priority, now: Moment) -> Result<(), Refusal> {
         self.0.check(priority, now)
     }
 }

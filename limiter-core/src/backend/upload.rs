@@ -42,7 +42,7 @@ impl Upload {
         progress.broken |= matches!(poll, Poll::Ready(Some(Err(_))));
     }
 
-    /// For a body that cannot be watched: all of the call's time may be the client's.
+    /// Takes note of a body that cannot be watched: all of the call's time may be the client's.
     pub fn assume_waiting(&self) {
         self.observe::<(), ()>(&Poll::Pending);
     }

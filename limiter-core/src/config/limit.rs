@@ -33,27 +33,27 @@ pub struct Limit {
 pub struct Plan(pub(crate) Option<Size>);
 
 impl Plan {
-    /// `rate` is like `"1000/min"`.
+    /// A plan with a `rate` such as `"1000/min"`.
     pub fn rate(rate: impl Into<String>) -> Self {
         Self(Some(Size { rate: rate.into(), ..Size::default() }))
     }
 
-    /// The limit leaves these users alone.
+    /// A plan to which the limit does not apply.
     pub fn unlimited() -> Self {
         Self(None)
     }
 
-    /// For a token bucket. Default: the count of the plan's rate.
+    /// The burst, for a token bucket. Default: the count of the plan's rate.
     pub fn burst(self, burst: u64) -> Self {
         Self(self.0.map(|size| Size { burst: Some(burst), ..size }))
     }
 
-    /// For a leaky bucket. Default: the limit's.
+    /// The queue, for a leaky bucket. Default: the limit's.
     pub fn queue(self, queue: u64) -> Self {
         Self(self.0.map(|size| Size { queue: Some(queue), ..size }))
     }
 
-    /// For a leaky bucket. Default: the limit's.
+    /// The longest wait, for a leaky bucket. Default: the limit's.
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self(self.0.map(|size| Size { max_wait: Some(max_wait), ..size }))
     }
@@ -165,7 +165,7 @@ impl Limit {
         Self { metered: true, ..self }
     }
 
-    /// Any other status gives the charge back.
+    /// Charges only answers with one of these statuses; any other gives the charge back.
     pub fn charge_on(self, statuses: impl IntoIterator<Item = u16>) -> Self {
         Self { charge_on: Some(statuses.into_iter().map(u64::from).collect()), ..self }
     }
@@ -185,7 +185,7 @@ impl Limit {
 pub enum KeyPart {
     /// The client's address.
     Ip,
-    /// The same for everyone.
+    /// Nothing: one bucket for everyone.
     Global,
     /// The user of the request's [`Identity`](crate::Identity).
     User,

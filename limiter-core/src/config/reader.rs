@@ -12,8 +12,8 @@ use crate::values::rate::{parse_duration, whole_number};
 
 pub(super) type Result<T> = std::result::Result<T, ConfigError>;
 
-/// Every value carries the names above it, so a long one would make reading quadratic.
-const LONGEST_NAME: usize = 1 << 10;
+/// The bytes of a name. Every value carries the names above it, so a long one would make reading quadratic.
+const MAX_NAME: usize = 1 << 10;
 
 pub(super) struct Document<'a> {
     root: DeValue<'a>,
@@ -117,7 +117,7 @@ impl<'a> Item<'a> {
         let table = self.value.as_table().ok_or_else(|| self.expected("a table"))?;
         let entries = table.iter().map(|(key, value)| {
             let name = key.get_ref().trim();
-            if name.len() > LONGEST_NAME {
+            if name.len() > MAX_NAME {
                 let line = Some(line_at(&self.document.line_ends, key.span().start));
                 let error = ConfigError::new("", "a name or a pattern must be at most 1 KiB");
                 return Err(self.place(error.on_line(line)));
@@ -127,7 +127,7 @@ impl<'a> Item<'a> {
         entries.collect()
     }
 
-    /// A single value stands for a list of one.
+    /// Reads a list. A single value stands for a list of one.
     pub(super) fn list<T>(&self, read: impl Fn(&Self) -> Result<T>) -> Result<Vec<T>> {
         let Some(array) = self.value.as_array() else { return Ok(vec![read(self)?]) };
         let entries = array.iter().map(|value| {

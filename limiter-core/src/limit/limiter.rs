@@ -30,10 +30,10 @@ use crate::values::time::Clock;
 /// # Ok::<(), limiter_core::ConfigError>(())
 /// ```
 #[derive(Debug, Clone)]
-pub struct Limiter(Arc<Inner>);
+pub struct Limiter(Arc<LimiterState>);
 
 #[derive(Debug)]
-struct Inner {
+struct LimiterState {
     buckets: Buckets,
     tier: Tier,
     /// The demand of a plain check, worked out once.
@@ -54,7 +54,6 @@ impl Limiter {
     }
 
     /// A limiter for one key.
-    #[cfg(feature = "cache")]
     pub(crate) fn single(quota: Quota, clock: Clock) -> Self {
         Self::builder(quota).max_keys(1).clock(clock).finish()
     }
@@ -91,7 +90,7 @@ impl Limiter {
     ///
     /// Dropping the future gives its place back, unless others have queued behind it.
     pub async fn wait(&self, key: impl Key, cost: u64, deadline: Duration) -> Decision {
-        let Inner { tier, clock, .. } = &*self.0;
+        let LimiterState { tier, clock, .. } = &*self.0;
         let (bucket, demand, now) = (self.bucket(key), self.demand(cost, deadline), clock.now());
         let found = bucket.reserve(demand.as_ref(), now);
         let decision = bucket::decide(&tier.quota, demand.as_ref(), found.backlog, true);
@@ -153,7 +152,7 @@ impl LimiterBuilder {
         Self { max_keys, ..self }
     }
 
-    /// Default [`Clock::system`].
+    /// Sets the clock. Default [`Clock::system`].
     pub fn clock(self, clock: Clock) -> Self {
         Self { clock: Some(clock), ..self }
     }
@@ -173,6 +172,6 @@ impl LimiterBuilder {
         let (buckets, tier) = Buckets::with_tier(None, max_keys, quota);
         let single = Demand::of_amount(&quota, quota.ticks_of(1)).waiting(&quota, Duration::ZERO);
         let clock = clock.unwrap_or_default();
-        Limiter(Arc::new(Inner { buckets, tier, single, digester: Digester::new(), clock }))
+        Limiter(Arc::new(LimiterState { buckets, tier, single, digester: Digester::new(), clock }))
     }
 }

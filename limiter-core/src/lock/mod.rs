@@ -47,7 +47,6 @@ impl Lock {
 
     /// Locks for a cache's loads. A cache has many keys and no use for fencing numbers, so their
     /// counters expire with the lease.
-    #[cfg(feature = "cache")]
     pub(crate) fn for_cache(
         redis: &Redis,
         name: &str,
@@ -248,13 +247,11 @@ impl LockGuard {
     }
 
     /// The token, for a script that acts only if this guard still holds the lock.
-    #[cfg(feature = "cache")]
     pub(crate) fn token(&self) -> &str {
         &self.acquisition.token.value
     }
 
     /// Drops the guard without a call to Redis, because a script has released the lock.
-    #[cfg(feature = "cache")]
     pub(crate) fn released_elsewhere(mut self) {
         self.acquisition.may_hold = false;
     }

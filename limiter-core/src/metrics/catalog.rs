@@ -1,7 +1,5 @@
 //! Every metric, with its help text. `docs/operations.md` lists the labels.
 
-#![allow(dead_code, reason = "which metrics are in use depends on the cargo features")]
-
 use super::series::{
     CounterHandles as Counter, GaugeHandles as Gauge, HistogramHandles as Histogram, Metric,
 };

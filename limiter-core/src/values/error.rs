@@ -27,7 +27,7 @@ impl ConfigError {
         word: &str,
         known: impl IntoIterator<Item = &'a str>,
     ) -> Self {
-        const MOST_LISTED: usize = 16;
+        const MAX_LISTED: usize = 16;
         let known: Vec<_> = known.into_iter().collect();
         let short = word.chars().take(64).collect::<String>().to_lowercase();
         let distance = |name: &str| strsim::damerau_levenshtein(&short, &name.to_lowercase());
@@ -37,7 +37,7 @@ impl ConfigError {
             Some(name) if distance(name) <= name.len().div_ceil(3) => {
                 format!("did you mean `{name}`?")
             }
-            Some(_) => format!("use one of {}", known[..known.len().min(MOST_LISTED)].join(", ")),
+            Some(_) => format!("use one of {}", known[..known.len().min(MAX_LISTED)].join(", ")),
         };
         // A URL in the wrong place may hold a password.
         let shown = word.split_once("://").map_or(word.to_owned(), |(s, _)| format!("{s}://..."));
@@ -102,11 +102,11 @@ pub(crate) fn require(holds: bool, field: &str, message: impl Display) -> Result
     if holds { Ok(()) } else { Err(ConfigError::new(field, message)) }
 }
 
-const LONGEST_SPAN: Duration = Duration::from_secs(365 * 86_400);
+const MAX_SPAN: Duration = Duration::from_secs(365 * 86_400);
 
 /// Fails unless `span` is a usable timeout or window.
 pub(crate) fn require_span(span: Duration, field: &str) -> Result<(), ConfigError> {
-    let usable = (Duration::from_millis(1)..=LONGEST_SPAN).contains(&span);
+    let usable = (Duration::from_millis(1)..=MAX_SPAN).contains(&span);
     require(usable, field, "must be between 1ms and a year")
 }
 

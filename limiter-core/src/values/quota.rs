@@ -12,8 +12,8 @@ pub(crate) type Ticks = u128;
 
 /// The longest that an empty bucket may take to refill. It keeps every time within the integers
 /// that Lua holds exactly.
-const LONGEST_REFILL: Duration = Duration::from_secs(100 * 365 * 86_400);
-/// Debt saturates here, at 146 years.
+const MAX_REFILL: Duration = Duration::from_secs(100 * 365 * 86_400);
+/// The backlog at which debt saturates,, at 146 years.
 const MAX_BACKLOG_NANOS: u128 = 1 << 62;
 /// The largest integer that a structured header field can carry.
 const MAX_TOKENS: u64 = 999_999_999_999_999;
@@ -53,7 +53,7 @@ impl Quota {
         require(count > 0, "rate", "the count must be at least 1")?;
         require(count <= MAX_TOKENS, "rate", "the count must have at most 15 digits")?;
         require(!period.is_zero(), "rate", "the period must be longer than zero")?;
-        require(period <= LONGEST_REFILL, "rate", "the period must be at most 100 years")?;
+        require(period <= MAX_REFILL, "rate", "the period must be at most 100 years")?;
         let too_fast = u128::from(count) > period.as_nanos() * MAX_PER_NANOSECOND;
         require(!too_fast, "rate", "must be at most 1,000,000,000,000 a second")?;
         let common = gcd(count, nanos(period));
@@ -105,14 +105,14 @@ impl Quota {
     }
 
     fn with_room(self, room: Ticks, field: &str) -> Result<Self, ConfigError> {
-        let refills = room <= self.ticks_in(LONGEST_REFILL);
+        let refills = room <= self.ticks_in(MAX_REFILL);
         require(refills, field, "is too large: at this rate it takes over 100 years")?;
         let burst = self.tokens_in(room);
         require(burst <= MAX_TOKENS, field, "is too large: it must have at most 15 digits")?;
         Ok(Self { room, burst, ..self })
     }
 
-    /// The most that one request can cost: a token bucket's burst, or a leaky bucket's queue plus 1.
+    /// The largest cost that can ever pass: a token bucket's burst, or a leaky bucket's queue plus 1.
     #[inline]
     pub fn burst(&self) -> u64 {
         self.burst
@@ -138,7 +138,7 @@ impl Quota {
         Ticks::from(moment.0) * Ticks::from(self.per_nano)
     }
 
-    /// Rounded down. Neither divisor here is ever zero; saying so with `max` lets the compiler drop
+    /// The whole tokens in `ticks`. Neither divisor here is ever zero; saying so with `max` lets the compiler drop
     /// a division whose result is not used.
     #[inline]
     pub(crate) fn tokens_in(&self, ticks: Ticks) -> u64 {
@@ -149,12 +149,11 @@ impl Quota {
         }
     }
 
-    #[cfg(any(test, feature = "redis"))]
     pub(crate) fn duration_of(&self, ticks: Ticks) -> Duration {
         Duration::from_nanos(self.nanos_in(ticks))
     }
 
-    /// Rounded up, so that whoever waits this long has waited enough.
+    /// `ticks` in nanoseconds, rounded up so that whoever waits this long has waited enough.
     #[inline]
     pub(crate) fn nanos_in(&self, ticks: Ticks) -> u64 {
         match u64::try_from(ticks) {

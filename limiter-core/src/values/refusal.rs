@@ -18,7 +18,7 @@ pub enum Reason {
     Overloaded,
     /// The route has `degraded = true`: 503.
     SwitchedOff,
-    /// Redis is away and `on_outage` is `"refuse"`: 503.
+    /// Redis is unreachable and `on_outage` is `"refuse"`: 503.
     StoreUnavailable,
     /// The backend's `timeout` passed: 504.
     Timeout,
@@ -66,7 +66,7 @@ impl Reason {
     }
 }
 
-/// A request or call that was turned away: why, by what, and for how long.
+/// A request or call that was refused: why, by what, and for how long.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
     reason: Reason,

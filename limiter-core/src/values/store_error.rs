@@ -62,7 +62,6 @@ pub struct StoreError {
 }
 
 impl StoreError {
-    #[cfg(feature = "redis")]
     pub(crate) fn new(kind: StoreErrorKind, detail: impl std::fmt::Display) -> Self {
         let summary = match kind {
             StoreErrorKind::Unreachable => "cannot reach Redis",
@@ -87,7 +86,6 @@ impl StoreError {
         Self { kind, message: format!("{summary}: {detail}").into(), sent: false }
     }
 
-    #[cfg(feature = "redis")]
     pub(crate) fn after_sending(self) -> Self {
         Self { sent: true, ..self }
     }

@@ -5,7 +5,7 @@ use std::ops::Add;
 use std::pin::Pin;
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use pin_project_lite::pin_project;
 use tokio::sync::watch;
@@ -17,7 +17,7 @@ use super::counter::Counter;
 pub(crate) struct Moment(pub(crate) u64);
 
 impl Moment {
-    /// Zero if `earlier` is in fact later: the CPU counter can differ between cores.
+    /// The time since `earlier`, or zero if that is in fact later: the CPU counter can differ between cores.
     #[inline]
     pub(crate) fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
@@ -33,7 +33,7 @@ impl Add<Duration> for Moment {
     }
 }
 
-/// Saturates at 584 years.
+/// A span in nanoseconds, which saturate at 584 years.
 #[inline]
 pub(crate) fn nanos(span: Duration) -> u64 {
     u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)
@@ -57,7 +57,8 @@ pub struct Clock(Source);
 #[derive(Debug, Clone)]
 enum Source {
     System(&'static SystemClock),
-    Tokio(tokio::time::Instant),
+    /// When it was made, on Tokio's clock and on the calendar.
+    Tokio(tokio::time::Instant, SystemTime),
     Manual(ManualClock),
 }
 
@@ -87,7 +88,19 @@ impl Clock {
 
     /// Tokio's time, which `#[tokio::test(start_paused = true)]` and `tokio::time::advance` control.
     pub fn tokio() -> Self {
-        Self(Source::Tokio(tokio::time::Instant::now()))
+        Self(Source::Tokio(tokio::time::Instant::now(), SystemTime::now()))
+    }
+
+    /// The date and time. Unlike the time that buckets refill by, the system's can be set back.
+    pub fn wall_time(&self) -> SystemTime {
+        match &self.0 {
+            Source::System(_) => SystemTime::now(),
+            Source::Tokio(start, wall) => *wall + start.elapsed(),
+            Source::Manual(manual) => {
+                let (now, start) = (self.now(), ManualClock::START);
+                manual.started_at + now.since(start) - start.since(now)
+            }
+        }
     }
 
     #[inline]
@@ -103,8 +116,8 @@ impl Clock {
     #[cold]
     fn controlled_now(&self) -> Moment {
         match &self.0 {
-            Source::Tokio(start) => Moment(nanos(start.elapsed())),
-            Source::Manual(manual) => *manual.0.borrow(),
+            Source::Tokio(start, _) => Moment(nanos(start.elapsed())),
+            Source::Manual(manual) => *manual.now.borrow(),
             Source::System(_) => self.now(),
         }
     }
@@ -115,7 +128,7 @@ impl Clock {
                 let clock = manual.clone();
                 let reached = Box::pin(async move {
                     // Cannot fail: `clock` keeps the sender alive.
-                    drop(clock.0.subscribe().wait_for(|now| *now >= deadline).await);
+                    drop(clock.now.subscribe().wait_for(|now| *now >= deadline).await);
                 });
                 Timer::Manual { reached }
             }
@@ -147,17 +160,34 @@ impl Default for Clock {
 /// # Ok::<(), limiter_core::ConfigError>(())
 /// ```
 #[derive(Debug, Clone)]
-pub struct ManualClock(Arc<watch::Sender<Moment>>);
+pub struct ManualClock {
+    now: Arc<watch::Sender<Moment>>,
+    started_at: SystemTime,
+}
 
 impl ManualClock {
-    /// Leaves room to rewind.
+    /// The first reading is a day in, so that the clock can be rewound.
     const START: Moment = Moment(86_400_000_000_000);
     /// 292 years: the latest reading that a bucket can store.
     const END: Moment = Moment(1 << 63);
 
-    /// A clock that stands still.
+    /// A clock that stands still, at the start of 2024 in UTC.
     pub fn new() -> Self {
-        Self(Arc::new(watch::Sender::new(Self::START)))
+        Self::starting_at(SystemTime::UNIX_EPOCH + Duration::from_secs(1_704_067_200))
+    }
+
+    /// A clock that stands still at this [wall time](Clock::wall_time).
+    ///
+    /// ```
+    /// use std::time::{Duration, UNIX_EPOCH};
+    ///
+    /// let time = limiter_core::ManualClock::starting_at(UNIX_EPOCH);
+    /// time.advance(Duration::from_secs(90));
+    /// time.rewind(Duration::from_secs(100));
+    /// assert_eq!(time.clock().wall_time(), UNIX_EPOCH - Duration::from_secs(10));
+    /// ```
+    pub fn starting_at(started_at: SystemTime) -> Self {
+        Self { now: Arc::new(watch::Sender::new(Self::START)), started_at }
     }
 
     /// The [`Clock`] to hand to a builder.
@@ -167,12 +197,12 @@ impl ManualClock {
 
     /// Moves time forward and wakes every wait and timeout that is then due.
     pub fn advance(&self, by: Duration) {
-        self.0.send_modify(|now| *now = (*now + by).min(Self::END));
+        self.now.send_modify(|now| *now = (*now + by).min(Self::END));
     }
 
     /// Moves time back, as a faulty clock would.
     pub fn rewind(&self, by: Duration) {
-        self.0.send_modify(|now| now.0 = now.0.saturating_sub(nanos(by)));
+        self.now.send_modify(|now| now.0 = now.0.saturating_sub(nanos(by)));
     }
 }
 

@@ -121,7 +121,7 @@ impl GateBuilder {
         Self { own: self.own.route(pattern, route), ..self }
     }
 
-    /// Default [`Clock::system`].
+    /// Sets the clock. Default [`Clock::system`].
     pub fn clock(self, clock: Clock) -> Self {
         Self { clock: Some(clock), ..self }
     }

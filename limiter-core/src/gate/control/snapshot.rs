@@ -10,15 +10,15 @@ use crate::backend::{Backend, Load};
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// By name.
+    /// The limits, sorted by name.
     pub limits: Vec<LimitSnapshot>,
-    /// By name.
+    /// The backends, sorted by name.
     pub backends: Vec<BackendSnapshot>,
-    /// `None` if the gate counts in memory.
+    /// The store; `None` if the gate counts in memory.
     pub store: Option<StoreSnapshot>,
     /// The reloads that took effect.
     pub reloads: u64,
-    /// Why the latest reload did not, if it did not.
+    /// Why the latest reload was rejected, if it was.
     pub reload_error: Option<String>,
 }
 
@@ -61,7 +61,7 @@ pub struct BackendSnapshot {
 pub struct StoreSnapshot {
     /// Whether every master is in use.
     pub up: bool,
-    /// Why one is not.
+    /// Why a master is not in use, if one is not.
     pub error: Option<String>,
 }
 

@@ -74,10 +74,10 @@ impl HeaderStyles {
 /// The `RateLimit-Policy` of a limit. Its window is whole seconds, so 1/2.5s is 2 in 5.
 pub(crate) fn policy(name: &str, rate: Rate) -> Bytes {
     const SECOND: u64 = 1_000_000_000;
-    const LARGEST_INTEGER: u64 = 999_999_999_999_999;
+    const MAX_INTEGER: u64 = 999_999_999_999_999;
     let common = gcd(nanos(rate.period), SECOND);
-    let quota = rate.count.saturating_mul(SECOND / common).min(LARGEST_INTEGER);
-    let window = (nanos(rate.period) / common).min(LARGEST_INTEGER);
+    let quota = rate.count.saturating_mul(SECOND / common).min(MAX_INTEGER);
+    let window = (nanos(rate.period) / common).min(MAX_INTEGER);
     format!("\"{name}\";q={quota};w={window}").into()
 }
 

@@ -103,7 +103,7 @@ impl BodyWatch {
         self.call.iter_mut().for_each(|call| call.finish(Outcome::Failure));
     }
 
-    /// The body has ended well.
+    /// The body has ended without an error.
     #[inline]
     pub fn end(&mut self) {
         self.slot = None;

@@ -1,0 +1,93 @@
+//! Where axum and tonic keep what the gate needs. Without its cargo feature, a server has nothing.
+
+use std::any::Any;
+
+use http::{Extensions, Uri};
+use limiter_core::Peer;
+
+use crate::watched::Progress;
+
+pub(crate) trait Server {
+    /// The whole URI, if a nested router has shortened the request's.
+    #[inline]
+    fn original_uri(_: &Extensions) -> Option<&Uri> {
+        None
+    }
+
+    #[inline]
+    fn peer(_: &Extensions) -> Option<Peer> {
+        None
+    }
+
+    /// Whether `body` is of this server's type.
+    fn owns(_body: &dyn Any) -> bool {
+        false
+    }
+
+    /// Has a body of this server's type report to `progress`, and otherwise hands that back.
+    fn watch(_body: &mut dyn Any, progress: Progress) -> Option<Progress> {
+        Some(progress)
+    }
+}
+
+pub(crate) struct Axum;
+pub(crate) struct Tonic;
+
+#[cfg(not(feature = "axum"))]
+impl Server for Axum {}
+
+#[cfg(feature = "axum")]
+impl Server for Axum {
+    #[inline]
+    fn original_uri(extensions: &Extensions) -> Option<&Uri> {
+        extensions.get::<axum::extract::OriginalUri>().map(|original| &original.0)
+    }
+
+    #[inline]
+    fn peer(extensions: &Extensions) -> Option<Peer> {
+        use std::net::SocketAddr;
+
+        use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
+        #[cold]
+        fn unusual(extensions: &Extensions) -> Option<Peer> {
+            #[cfg(unix)]
+            if extensions.get::<ConnectInfo<tokio::net::unix::SocketAddr>>().is_some() {
+                return Some(Peer::Unix);
+            }
+            extensions.get::<MockConnectInfo<SocketAddr>>().map(|mock| Peer::Ip(mock.0.ip()))
+        }
+        let usual = extensions.get::<ConnectInfo<SocketAddr>>().map(|info| Peer::Ip(info.ip()));
+        usual.or_else(|| unusual(extensions))
+    }
+
+    fn watch(body: &mut dyn Any, progress: Progress) -> Option<Progress> {
+        let Some(body) = body.downcast_mut::<axum::body::Body>() else { return Some(progress) };
+        *body = axum::body::Body::new(progress.of(body));
+        None
+    }
+}
+
+#[cfg(not(feature = "tonic"))]
+impl Server for Tonic {}
+
+#[cfg(feature = "tonic")]
+impl Server for Tonic {
+    fn peer(extensions: &Extensions) -> Option<Peer> {
+        use tonic::transport::server;
+        #[cfg(unix)]
+        if extensions.get::<server::UdsConnectInfo>().is_some() {
+            return Some(Peer::Unix);
+        }
+        Some(Peer::Ip(extensions.get::<server::TcpConnectInfo>()?.remote_addr()?.ip()))
+    }
+
+    fn owns(body: &dyn Any) -> bool {
+        body.is::<tonic::body::Body>()
+    }
+
+    fn watch(body: &mut dyn Any, progress: Progress) -> Option<Progress> {
+        let Some(body) = body.downcast_mut::<tonic::body::Body>() else { return Some(progress) };
+        *body = tonic::body::Body::new(progress.of(body));
+        None
+    }
+}

@@ -1,0 +1,69 @@
+//! A request body that reports its progress.
+
+#![allow(dead_code, reason = "only the cargo features `axum` and `tonic` watch a body")]
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::Buf;
+use http_body::{Body, Frame, SizeHint};
+use limiter_core::adapter::{self, Upload};
+
+/// Reads `body` to its end in the background.
+pub(crate) fn drain(body: impl Body + Send + 'static) {
+    let mut body = Box::pin(body);
+    adapter::drain(move |cx| {
+        body.as_mut()
+            .poll_frame(cx)
+            .map(|frame| Some(frame?.ok()?.data_ref().map_or(0, Buf::remaining)))
+    });
+}
+
+pub(crate) struct Progress {
+    pub(crate) upload: Upload,
+    /// False once the body has ended.
+    pub(crate) needs_draining: bool,
+}
+
+impl Progress {
+    pub(crate) fn of<B: Body + Default + Send>(self, body: &mut B) -> Watched<B> {
+        Watched { body: std::mem::take(body), progress: self }
+    }
+}
+
+/// If it is dropped unfinished, as at a timeout, the rest of it is read away.
+pub(crate) struct Watched<B: Body + Default + Send + 'static> {
+    body: B,
+    progress: Progress,
+}
+
+impl<B: Body + Default + Send + Unpin + 'static> Body for Watched<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        self.progress.upload.observe(&polled);
+        self.progress.needs_draining &= !matches!(polled, Poll::Ready(None | Some(Err(_))));
+        polled
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl<B: Body + Default + Send + 'static> Drop for Watched<B> {
+    fn drop(&mut self) {
+        if self.progress.needs_draining && !self.body.is_end_stream() {
+            drain(std::mem::take(&mut self.body));
+        }
+    }
+}
