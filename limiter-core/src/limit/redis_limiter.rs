@@ -51,7 +51,6 @@ impl RedisLimiter {
     }
 
     /// A cache's budget, which has to hold most of all while Redis is unreachable. No limit can have its name.
-    #[cfg(feature = "cache")]
     pub(crate) fn for_cache(redis: &Redis, name: &str, quota: Quota) -> Self {
         Self::named(redis, &format!("cache:{name}"), quota, 1, Some(OnOutage::Local))
     }

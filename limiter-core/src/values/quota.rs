@@ -13,7 +13,7 @@ pub(crate) type Ticks = u128;
 /// The longest that an empty bucket may take to refill. It keeps every time within the integers
 /// that Lua holds exactly.
 const MAX_REFILL: Duration = Duration::from_secs(100 * 365 * 86_400);
-/// The backlog at which debt saturates,, at 146 years.
+/// The backlog at which debt saturates: 146 years.
 const MAX_BACKLOG_NANOS: u128 = 1 << 62;
 /// The largest integer that a structured header field can carry.
 const MAX_TOKENS: u64 = 999_999_999_999_999;
