@@ -210,3 +210,35 @@ async fn a_call_that_tonic_web_has_translated_is_refused_as_grpc_web() {
         (200, &b"8"[..])
     );
 }
+
+#[tokio::test]
+async fn charge_on_reads_the_status_in_the_body_of_grpc_web() {
+    use http_body_util::{BodyExt, Full};
+    use tower::{ServiceBuilder, ServiceExt};
+    let gate = Gate::from_toml(
+        "limits.a = { rate = '9/day', key = 'global', charge_on = 401 }\nroutes.'*'.limits = 'a'",
+    )
+    .unwrap();
+    let service = ServiceBuilder::new()
+        .layer(GateLayer::new(&gate))
+        .layer(tonic_web::GrpcWebLayer::new())
+        .service_fn(handle);
+    let calls = [
+        (Code::Ok, "", 9),
+        (Code::Unauthenticated, "", 8),
+        (Code::Ok, "-text", 8),
+        (Code::Unauthenticated, "-text", 7),
+    ];
+    for (code, flavor, left) in calls {
+        let request = http::Request::post(STREAM).header("content-type", "application/grpc-web");
+        let request = request.header("accept", format!("application/grpc-web{flavor}"));
+        let message = Full::<bytes::Bytes>::from(vec![0, 0, 0, 0, 4, 0, 0, 0, code as u8]);
+        let response = service.clone().oneshot(request.body(message).unwrap()).await.unwrap();
+        response.into_body().collect().await.unwrap();
+        assert_eq!(
+            gate.limit("a").unwrap().peek(()).await.unwrap().remaining(),
+            left,
+            "{code:?}{flavor}"
+        );
+    }
+}

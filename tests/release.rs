@@ -16,7 +16,7 @@ fn a_limit_that_a_reload_removes_gives_its_memory_back() {
                 .map(|n| format!("routes.'/{round}/{n}'.exempt = true\n"));
             gate.reload(Config::from_toml(&routes.collect::<String>()).unwrap()).unwrap();
         }
-        kept = Some((gate, limit));
+        kept = Some(gate);
     });
     assert!(counted.bytes_max > 5_000_000, "{counted:?}");
     assert!(counted.bytes_current < 50_000, "{counted:?}");

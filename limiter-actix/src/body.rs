@@ -6,12 +6,12 @@ use std::task::{Context, Poll, ready};
 
 use actix_web::body::{BodySize, MessageBody};
 use bytes::Bytes;
+use futures_util::future::LocalBoxFuture;
 use limiter_core::adapter::{BodyShape, BodyWatch};
 use pin_project_lite::pin_project;
 
 pin_project! {
     /// The service's response body, or one of the gate's own.
-    #[derive(Debug)]
     pub struct GateBody<B> {
         #[pin]
         kind: Kind<B>,
@@ -19,11 +19,11 @@ pin_project! {
 }
 
 pin_project! {
-    #[derive(Debug)]
     #[project = Projection]
     enum Kind<B> {
         Inner { #[pin] body: B, watch: Option<Box<BodyWatch>> },
-        Own { bytes: Bytes },
+        // The body ends only once the request's has been read away.
+Own { bytes: Bytes, draining: Option<LocalBoxFuture<'static, ()>> },
     }
 }
 
@@ -33,8 +33,9 @@ impl<B: MessageBody> GateBody<B> {
         Self { kind: Kind::Inner { body, watch: None } }
     }
 
-    pub(crate) fn own(bytes: Bytes) -> Self {
-        Self { kind: Kind::Own { bytes } }
+    #[inline]
+    pub(crate) fn own(bytes: Bytes, draining: Option<LocalBoxFuture<'static, ()>>) -> Self {
+        Self { kind: Kind::Own { bytes, draining } }
     }
 
     pub(crate) fn watched(self, mut watch: BodyWatch) -> Self {
@@ -46,12 +47,18 @@ impl<B: MessageBody> GateBody<B> {
             Ok(bytes) => {
                 watch.data(&bytes);
                 watch.end();
-                Self::own(bytes)
+                Self::own(bytes, None)
             }
             Err(body) => {
                 Self { kind: Kind::Inner { body, watch: watch.follow(BodyShape::Stream) } }
             }
         }
+    }
+}
+
+impl<B> std::fmt::Debug for GateBody<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("GateBody").finish_non_exhaustive()
     }
 }
 
@@ -61,7 +68,7 @@ impl<B: MessageBody> MessageBody for GateBody<B> {
     fn size(&self) -> BodySize {
         match &self.kind {
             Kind::Inner { body, .. } => body.size(),
-            Kind::Own { bytes } => bytes.size(),
+            Kind::Own { bytes, .. } => bytes.size(),
         }
     }
 
@@ -70,7 +77,10 @@ impl<B: MessageBody> MessageBody for GateBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Bytes, Self::Error>>> {
         match self.project().kind.project() {
-            Projection::Own { bytes } => Pin::new(bytes).poll_next(cx).map_err(Into::into),
+            Projection::Own { bytes, draining: Some(draining) } if bytes.is_empty() => {
+                draining.as_mut().poll(cx).map(|()| None)
+            }
+            Projection::Own { bytes, .. } => Pin::new(bytes).poll_next(cx).map_err(Into::into),
             Projection::Inner { body, watch } => {
                 let next = ready!(body.poll_next(cx));
                 match (&next, watch.as_mut()) {
@@ -88,7 +98,7 @@ impl<B: MessageBody> MessageBody for GateBody<B> {
 
     fn try_into_bytes(self) -> Result<Bytes, Self> {
         match self.kind {
-            Kind::Own { bytes } => Ok(bytes),
+            Kind::Own { bytes, draining: None } => Ok(bytes),
             Kind::Inner { body, watch: None } => body.try_into_bytes().map_err(Self::inner),
             kind => Err(Self { kind }),
         }

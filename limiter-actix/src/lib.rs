@@ -15,6 +15,7 @@
 mod body;
 mod middleware;
 mod request;
+mod upload;
 
 pub use limiter_core::{
     Answer, Audience, Backend, BackendConfig, BackendSnapshot, BreakerConfig, BreakerState,

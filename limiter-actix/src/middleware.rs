@@ -1,5 +1,6 @@
 //! The middleware, its service, and the translation between actix and the gate.
 
+use std::cell::RefCell;
 use std::future::{Ready, ready};
 use std::marker::PhantomData;
 use std::rc::Rc;
@@ -12,12 +13,13 @@ use actix_web::http::header::{HeaderName, HeaderValue};
 use actix_web::{Error, HttpMessage, HttpResponse};
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
-use futures_util::{StreamExt, stream};
+
 use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, GateFuture, Upload};
 use limiter_core::{Gate, Reply, RequestView, header_name};
 
 use crate::body::GateBody;
 use crate::request::{Stub, View};
+use crate::upload;
 
 /// Puts a [`Gate`] in front of a whole app, a scope or one resource.
 ///
@@ -96,24 +98,19 @@ where
 
     #[inline]
     fn view(request: &ServiceRequest) -> impl RequestView {
-        View(request)
+        View(request.request())
     }
 
-    fn stub(request: &ServiceRequest) -> Stub {
-        Stub::of(request)
-    }
-
-    fn watch_upload(request: &mut ServiceRequest, start: impl FnOnce() -> Upload) {
-        let mut payload = request.take_payload();
-        if !matches!(payload, Payload::None) {
-            let upload = start();
-            let watched = stream::poll_fn(move |cx| {
-                let polled = payload.poll_next_unpin(cx);
-                upload.observe(&polled);
-                polled
-            });
-            request.set_payload(Payload::Stream { payload: Box::pin(watched) });
+    fn hand_over(request: &mut ServiceRequest, upload: impl FnOnce() -> Option<Upload>) -> Stub {
+        let mut stub = Stub::of(request);
+        let payload = request.parts_mut().1;
+        if !matches!(payload, Payload::None)
+            && let Some(upload) = upload()
+        {
+            let shared = stub.payload.insert(Rc::new(RefCell::new(payload.take())));
+            *payload = upload::watched(shared.clone(), upload);
         }
+        stub
     }
 
     fn extend<T: Clone + Send + Sync + 'static>(
@@ -140,12 +137,19 @@ where
     }
 
     fn respond(asker: Asker<Self>, reply: Reply) -> Self::Output {
-        let request = match asker {
-            Asker::Request(request) => request.into_parts().0,
-            Asker::Output(_, Ok(response)) => response.into_parts().0,
-            Asker::Stub(stub) | Asker::Output(stub, Err(_)) => stub.into_request(),
+        let (request, unread) = match asker {
+            Asker::Request(request) => request.into_parts(),
+            Asker::Output(mut stub, Ok(response)) => (response.into_parts().0, stub.unread()),
+            Asker::Stub(mut stub) | Asker::Output(mut stub, Err(_)) => {
+                let unread = stub.unread();
+                (stub.into_request(), unread)
+            }
         };
-        Ok(ServiceResponse::new(request, own_response(reply, GateBody::own)))
+        let draining = upload::drain(&request, unread);
+        Ok(ServiceResponse::new(
+            request,
+            own_response(reply, |bytes| GateBody::own(bytes, draining)),
+        ))
     }
 
     fn is_refusal(output: &Self::Output) -> bool {

@@ -1,16 +1,18 @@
 //! An actix request as the gate sees it.
 
 use std::any::Any;
+use std::cell::RefCell;
 use std::net::SocketAddr;
+use std::rc::Rc;
 
-use actix_web::dev::{Extensions, ServiceRequest};
+use actix_web::dev::{Extensions, Payload, ServiceRequest};
 use actix_web::http::header::{HeaderValue, ORIGIN};
 use actix_web::http::{Method, Uri};
 use actix_web::test::TestRequest;
 use actix_web::{HttpMessage, HttpRequest};
 use limiter_core::{Identity, Peer, RequestView};
 
-pub(crate) struct View<'a>(pub(crate) &'a ServiceRequest);
+pub(crate) struct View<'a>(pub(crate) &'a HttpRequest);
 
 impl RequestView for View<'_> {
     #[inline]
@@ -73,12 +75,14 @@ pub fn extension<T: Clone + 'static>(request: &dyn RequestView) -> Option<T> {
 
 /// A response needs its request, which a timeout drops with the handler, and which cannot be cloned
 /// before routing. This keeps what outer middleware such as CORS and loggers read from it.
-#[derive(Debug)]
+#[allow(missing_debug_implementations, reason = "a payload has none")]
 pub struct Stub {
     method: Method,
     uri: Uri,
     peer: Option<SocketAddr>,
     origin: Option<HeaderValue>,
+    /// The body, if the handler reads it through the gate.
+    pub(crate) payload: Option<Rc<RefCell<Payload>>>,
 }
 
 impl Stub {
@@ -88,10 +92,16 @@ impl Stub {
             uri: request.uri().clone(),
             peer: request.peer_addr(),
             origin: request.headers().get(ORIGIN).cloned(),
+            payload: None,
         }
     }
 
-    /// `TestRequest` is the only public way to make an `HttpRequest`.
+    /// What is left of the body, unless the handler has passed that on.
+    pub(crate) fn unread(&mut self) -> Payload {
+        self.payload.take().and_then(Rc::into_inner).map_or(Payload::None, RefCell::into_inner)
+    }
+
+    /// A stand-in for the request. `TestRequest` is the only public way to make one.
     pub(crate) fn into_request(self) -> HttpRequest {
         let mut request = TestRequest::default().to_srv_request();
         let head = request.head_mut();

@@ -29,7 +29,6 @@ pub struct GateLayer {
 impl GateLayer {
     /// A layer for `gate`.
     pub fn new(gate: &Gate) -> Self {
-        adapter::mount(gate);
         Self { gate: gate.clone() }
     }
 }
@@ -107,14 +106,14 @@ where
         View(request)
     }
 
-    fn stub(request: &Request<In>) -> Method {
-        request.method().clone()
-    }
-
-    fn watch_upload(request: &mut Request<In>, start: impl FnOnce() -> Upload) {
-        if !request.body().is_end_stream() {
-            upload::watch(request, start());
+    #[inline]
+    fn hand_over(request: &mut Request<In>, upload: impl FnOnce() -> Option<Upload>) -> Method {
+        if !request.body().is_end_stream()
+            && let Some(upload) = upload()
+        {
+            upload::watch(request, upload);
         }
+        request.method().clone()
     }
 
     fn extend<T: Clone + Send + Sync + 'static>(
@@ -141,15 +140,15 @@ where
 
     #[inline]
     fn respond(asker: Asker<Self>, reply: Reply) -> Self::Output {
+        let mut response = own_response(reply);
         let is_head = match asker {
             Asker::Request(request) => {
                 let is_head = request.method() == Method::HEAD;
-                upload::discard(request);
+                upload::discard(request, response.headers_mut());
                 is_head
             }
             Asker::Stub(method) | Asker::Output(method, _) => method == Method::HEAD,
         };
-        let mut response = own_response(reply);
         // Over HTTP/2, hyper would send a body in answer to HEAD, which is a protocol error.
         if is_head {
             let length = std::mem::take(response.body_mut()).own_length();

@@ -7,12 +7,12 @@ use std::task::{Context, Poll};
 
 use bytes::Buf;
 use http_body::{Body, Frame, SizeHint};
-use limiter_core::adapter::{self, Upload};
+use limiter_core::adapter::{Drain, Upload};
 
 /// Reads `body` to its end in the background.
-pub(crate) fn drain(body: impl Body + Send + 'static) {
+pub(crate) fn read_away(body: impl Body + Send + 'static, drain: Drain) {
     let mut body = Box::pin(body);
-    adapter::drain(move |cx| {
+    drain.spawn(move |cx| {
         body.as_mut()
             .poll_frame(cx)
             .map(|frame| Some(frame?.ok()?.data_ref().map_or(0, Buf::remaining)))
@@ -21,8 +21,8 @@ pub(crate) fn drain(body: impl Body + Send + 'static) {
 
 pub(crate) struct Progress {
     pub(crate) upload: Upload,
-    /// False once the body has ended.
-    pub(crate) needs_draining: bool,
+    /// `None` once the body has ended.
+    pub(crate) drain: Option<Drain>,
 }
 
 impl Progress {
@@ -47,7 +47,7 @@ impl<B: Body + Default + Send + Unpin + 'static> Body for Watched<B> {
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
         let polled = Pin::new(&mut self.body).poll_frame(cx);
         self.progress.upload.observe(&polled);
-        self.progress.needs_draining &= !matches!(polled, Poll::Ready(None | Some(Err(_))));
+        self.progress.drain.take_if(|_| matches!(polled, Poll::Ready(None | Some(Err(_)))));
         polled
     }
 
@@ -62,8 +62,8 @@ impl<B: Body + Default + Send + Unpin + 'static> Body for Watched<B> {
 
 impl<B: Body + Default + Send + 'static> Drop for Watched<B> {
     fn drop(&mut self) {
-        if self.progress.needs_draining && !self.body.is_end_stream() {
-            drain(std::mem::take(&mut self.body));
+        if let Some(drain) = self.progress.drain.filter(|_| !self.body.is_end_stream()) {
+            read_away(std::mem::take(&mut self.body), drain);
         }
     }
 }

@@ -112,6 +112,10 @@ async fn text_finds_the_bucket_that_a_request_would(rig: &Rig) {
     ];
     assert_eq!(found.map(|decision| decision.unwrap().remaining()), [4; 7]);
 
+    for other in ["10.0.0.1:ann", "10.0.0.1:bob"] {
+        assert_eq!(limit("ip").check(other).await.unwrap().remaining(), 4, "this is no address");
+    }
+
     // Without an `Identity` it was counted by address, which no user of that name may spend from.
     let address: IpAddr = "2001:db8::1".parse().unwrap();
     assert_eq!(limit("user").check("2001:db8::1").await.unwrap().remaining(), 4);

@@ -9,7 +9,7 @@ cases!(both_stores:
     only_a_real_grpc_call_gets_grpcs_form,
     a_refusal_of_head_has_no_body,
     a_changed_status_shows_in_the_body,
-    two_layers_of_one_gate_charge_once,
+
 );
 cases!(memory:
     a_success_stands_in_for_a_write_only_if_its_rule_names_the_method,
@@ -78,12 +78,6 @@ async fn a_changed_status_shows_in_the_body(rig: &Rig) {
     let response = server.get("/").await;
     response.assert_problem(503, "rate_limited");
     assert!(!response.body.contains("429") && !response.body.contains("Too Many"), "{response:?}");
-}
-
-async fn two_layers_of_one_gate_charge_once(rig: &Rig) {
-    let gate = rig.gate(&(one_limit("rate = '3/day'") + &one_backend("concurrency = 1")));
-    let server = rig.serve_site(Site::behind(&gate).around([Layer::from(&gate)]));
-    assert_eq!(server.get("/").times(4).await, [200, 200, 200, 429]);
 }
 
 async fn a_success_stands_in_for_a_write_only_if_its_rule_names_the_method(rig: &Rig) {

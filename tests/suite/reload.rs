@@ -142,7 +142,8 @@ async fn kept_handles_follow_the_settings_in_force(rig: &Rig) {
 
     // Also across a time in which no rule names them.
     gate.reload(rig.config("routes.'*'.exempt = true")).unwrap();
-    assert!(limit.check("127.0.0.1").await.unwrap().is_unlimited());
+    assert_eq!(limit.check_cost("192.0.2.9", 5).await.unwrap().remaining(), 0);
+    assert_eq!(limit.check("192.0.2.9").await.unwrap_err().status(), 429);
     gate.reload(rig.config(&rules("9/day", "breaker.min_calls = 1"))).unwrap();
     assert!(db.call(async { Err::<(), _>("down") }).await.is_err());
     server.get("/").await.assert_problem(503, "breaker_open");
@@ -205,6 +206,11 @@ async fn what_code_has_set_outlasts_the_file(rig: &Rig) {
     let login = |client| server.get("/login").client(client);
     assert_eq!(in_turn(["192.0.2.1", "192.0.2.1", "192.0.2.2"].map(login)).await, [200, 429, 200]);
     assert_eq!(server.get("/").await.header("x-ratelimit-limit"), None);
+
+    // What a restart would reject, a reload does.
+    let twice = rig.config(&(rules(60) + "limits.login.rate = '9/s'"));
+    assert!(gate.reload(twice).unwrap_err().to_string().contains("twice"));
+    edit(&gate, &file, rules(70)).await;
 
     // The routes from code do not make an emptied file acceptable.
     std::fs::write(&file, "").unwrap();

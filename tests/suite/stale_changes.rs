@@ -47,7 +47,7 @@ async fn a_write_drops_every_copy_of_its_resource(rig: &Rig) {
     let server = rig.serve(RULES);
     for audience in ["public", "user"] {
         for (method, status) in
-            [(Method::DELETE, 204), (Method::PUT, 200), (Method::POST, 303), (Method::PATCH, 410)]
+            [(Method::DELETE, 204), (Method::PUT, 200), (Method::POST, 303), (Method::PATCH, 200)]
         {
             let left = copies_of_one_resource(&server, audience).await;
             assert_eq!(left().await, 4);
@@ -71,6 +71,8 @@ async fn a_write_that_failed_or_is_for_another_resource_drops_none(rig: &Rig) {
         server.post("/public/1").answer(403),
         server.post("/public/1").answer(500),
         server.post("/public/2"),
+        server.post("//public/1/").answer(404),
+        server.get("/public/1/").answer(404),
         server.post("/public/1").host("other.test"),
         server.request(Method::OPTIONS, "/public/1"),
         server.post("/elsewhere").answer_with("location: http://other.test/public/1"),
@@ -108,13 +110,20 @@ async fn a_write_that_may_have_happened_drops_them_too(rig: &Rig) {
 
 async fn a_resource_that_is_gone_for_anyone_is_gone_for_all(rig: &Rig) {
     let server = rig.serve(RULES);
-    for (audience, method, status) in
-        [("public", Method::GET, 404), ("public", Method::HEAD, 301), ("user", Method::GET, 410)]
-    {
+    for (audience, method, status) in [
+        ("public", Method::GET, 404),
+        ("public", Method::HEAD, 301),
+        ("user", Method::GET, 410),
+        ("user", Method::DELETE, 404),
+    ] {
         let left = copies_of_one_resource(&server, audience).await;
         let asker =
             server.request(method, &format!("/{audience}/1")).user("eve").header("cookie", "a=b");
-        assert_eq!((asker.answer(status).status().await, left().await), (status, 0));
+        assert_eq!(
+            (asker.answer(status).status().await, left().await),
+            (status, 2),
+            "other spellings stay"
+        );
     }
 }
 

@@ -14,11 +14,11 @@ cases!(both_stores: a_refusal_arrives_whatever_the_size, a_refusal_arrives_throu
 cases!(memory:
     so_do_a_shed_request_and_a_fallback,
     a_body_that_never_comes_delays_no_refusal_and_is_given_up,
+    an_endless_body_is_cut_off,
     a_client_that_waits_to_be_asked_is_not,
+    a_slow_client_gets_its_refusal_or_timeout,
+    a_client_that_does_not_wait_to_be_asked_gets_its_refusal,
 );
-
-// Actix reads a chunked body to its end by itself.
-cases!(tower_on_both_stores: an_endless_body_is_cut_off);
 
 const SIZES: [usize; 3] = [64 << 10, 1 << 20, 8 << 20];
 
@@ -106,4 +106,34 @@ async fn a_client_that_waits_to_be_asked_is_not(rig: &Rig) {
         first = status(&mut socket).await.unwrap();
     }
     assert_eq!(first, 429);
+}
+
+/// Sends 8 MiB over two seconds, which is longer than actix waits by itself.
+async fn send_slowly(mut socket: TcpStream) -> io::Result<u16> {
+    for _ in 0..8 {
+        socket.write_all(&vec![0; 1 << 20]).await?;
+        tokio::time::sleep(SECOND / 4).await;
+    }
+    status(&mut socket).await
+}
+
+async fn a_slow_client_gets_its_refusal_or_timeout(rig: &Rig) {
+    let (refusing, timing_out) = (spent(rig).await, rig.serve(&one_backend("timeout = '1s'")));
+    let length = format!("content-length: {}", 8 << 20);
+    let (refused, late) =
+        (begin(refusing.addr(), &length).await, begin(timing_out.addr(), &length).await);
+    timing_out.handler.until("it runs", |seen| seen.running == 1).await;
+    rig.time.advance(SECOND);
+    let (refused, late) = tokio::join!(send_slowly(refused), send_slowly(late));
+    assert_eq!((refused.unwrap(), late.unwrap()), (429, 504));
+}
+
+async fn a_client_that_does_not_wait_to_be_asked_gets_its_refusal(rig: &Rig) {
+    let server = spent(rig).await;
+    let mut socket =
+        begin(server.addr(), &format!("content-length: {}\r\nexpect: 100-continue", 8 << 20)).await;
+    socket.write_all(&vec![0; 8 << 20]).await.unwrap();
+    let mut answer = String::new();
+    timeout(PATIENCE, socket.read_to_string(&mut answer)).await.unwrap().unwrap();
+    assert!(answer.contains("HTTP/1.1 429"), "{answer}");
 }

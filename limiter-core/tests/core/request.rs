@@ -77,8 +77,7 @@ impl Adapter for Bare {
     fn view(request: &Request) -> impl RequestView {
         request
     }
-    fn stub(_: &Request) {}
-    fn watch_upload(_: &mut Request, _: impl FnOnce() -> Upload) {}
+    fn hand_over(_: &mut Request, _: impl FnOnce() -> Option<Upload>) {}
     fn extend<T: Clone + Send + Sync + 'static>(_: &mut Request, _: impl FnOnce(Option<T>) -> T) {}
 
     fn poll_ready((): &mut (), _: &mut Context<'_>) -> Poll<Result<(), Response>> {

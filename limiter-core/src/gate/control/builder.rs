@@ -197,7 +197,7 @@ impl GateBuilder {
     ///
     /// For the first mistake found, with its place and its fix.
     pub fn build(self) -> Result<Gate, ConfigError> {
-        self.finish(|_| Ok(Registry::default())).map(Gate::new)
+        self.finish(|_| Ok(Registry::default())).map(|rulebook| Gate(Arc::new(rulebook)))
     }
 
     /// Checks the configuration as [`build`](Self::build) does, but never connects to Redis. Returns

@@ -2,11 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::thread::{self, ThreadId};
-use std::{fmt, io};
-
-use parking_lot::Mutex;
+use std::{fmt, io, thread};
 
 use super::named::NamedLimit;
 use super::reload::{Replaces, Rulebook};
@@ -23,23 +19,9 @@ use crate::values::store_error::StoreError;
 /// Build one for the whole service, and hand it to `GateLayer` or `GateMiddleware`. Clones are cheap
 /// and share all state. Its `Display` lists what applies to each route.
 #[derive(Clone)]
-pub struct Gate(pub(super) Arc<GateState>);
-
-pub(super) struct GateState {
-    pub(super) rulebook: Arc<Rulebook>,
-    pub(super) built_on: ThreadId,
-    pub(super) mounted_on: Mutex<Vec<ThreadId>>,
-    /// Whether a request might meet this gate twice.
-    pub(super) may_be_nested: AtomicBool,
-}
+pub struct Gate(pub(super) Arc<Rulebook>);
 
 impl Gate {
-    pub(super) fn new(rulebook: Rulebook) -> Self {
-        let (mounted_on, may_be_nested) = Default::default();
-        let (rulebook, built_on) = (Arc::new(rulebook), thread::current().id());
-        Self(Arc::new(GateState { rulebook, built_on, mounted_on, may_be_nested }))
-    }
-
     /// Replaces the rules at once. Requests in progress finish under the old ones.
     ///
     /// Limits and backends that keep their names keep their buckets, breakers and slots. The hooks
@@ -51,11 +33,11 @@ impl Gate {
     ///
     /// For the first mistake found. The old rules then stay in force.
     pub fn reload(&self, config: Config) -> Result<(), ConfigError> {
-        self.0.rulebook.reload(Ok(config), Replaces::Config)
+        self.0.reload(Ok(config), Replaces::Config)
     }
 
     /// Reloads from `path` whenever it changes, on a thread that ends with the gate. All that was set
-    /// in code stays, except a limit, backend or route that the file then defines too.
+    /// in code stays.
     ///
     /// A file that is broken, empty or still changing leaves the old rules in force. The mistake is
     /// logged, counted and shown in the [snapshot](Self::snapshot).
@@ -64,9 +46,8 @@ impl Gate {
     ///
     /// If the thread cannot be started.
     pub fn watch(&self, path: impl Into<PathBuf>) -> io::Result<()> {
-        let (rulebook, path) =
-            (Arc::downgrade(&self.0.rulebook), std::path::absolute(path.into())?);
-        let version = self.0.rulebook.rules.load().version;
+        let (rulebook, path) = (Arc::downgrade(&self.0), std::path::absolute(path.into())?);
+        let version = self.0.rules.load().version;
         let thread = thread::Builder::new().name("limiter-watch".into());
         thread.spawn(move || watch(&rulebook, &path, version)).map(drop)
     }
@@ -77,7 +58,7 @@ impl Gate {
     ///
     /// Why Redis cannot be used.
     pub async fn ready(&self) -> Result<(), StoreError> {
-        let redis = self.0.rulebook.rules.load().redis.clone();
+        let redis = self.0.rules.load().redis.clone();
         match redis {
             Some(redis) => redis.ready().await,
             None => Ok(()),
@@ -87,24 +68,24 @@ impl Gate {
     /// The backend `name`, to guard other calls with the breaker and the slots that its routes use.
     /// It follows the settings in force, and keeps the last ones while a reload has removed it.
     pub fn backend(&self, name: &str) -> Option<Backend> {
-        Some(Backend(self.0.rulebook.rules.load().backend_named(name)?.state.clone()))
+        Some(Backend(self.0.rules.load().backend_named(name)?.state.clone()))
     }
 
     /// The limit `name`, to check, peek or reset from a handler.
     pub fn limit(&self, name: &str) -> Option<NamedLimit> {
-        let name = self.0.rulebook.rules.load().limit_named(name)?.name().clone();
-        Some(NamedLimit { rulebook: self.0.rulebook.clone(), name, plan: None })
+        let taken = self.0.rules.load().limit_named(name)?.clone();
+        Some(NamedLimit { rulebook: self.0.clone(), taken, plan: None })
     }
 
     /// The gate's usual reply to `refusal`, for the adapter's `respond`.
     pub fn reply(&self, refusal: &Refusal) -> Reply {
-        self.0.rulebook.rules.load().reply(refusal, None)
+        self.0.rules.load().reply(refusal, None)
     }
 }
 
 impl fmt::Display for Gate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.rulebook.rules.load().fmt(f)
+        self.0.rules.load().fmt(f)
     }
 }
 

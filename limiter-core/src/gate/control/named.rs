@@ -6,21 +6,21 @@ use std::sync::Arc;
 use super::reload::Rulebook;
 use crate::gate::admit::{Admission, Claim};
 use crate::gate::identity::HandlerKey;
-use crate::gate::rules::Rules;
+use crate::gate::rules::{LimitRule, Rules};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
 use crate::values::reply::Reply;
 use crate::values::store_error::StoreError;
 
 /// One of a gate's limits, from [`Gate::limit`](crate::Gate::limit). It follows the settings in
-/// force, and is unlimited while a reload has removed the limit.
+/// force. While a reload has removed the limit, it enforces those that it was taken with.
 ///
 /// The buckets are those that routes charge. For `key = "user"` pass the user, for `"ip"` an address
 /// or its text, for `"global"` pass `()`, and for a list a tuple.
 #[derive(Clone)]
 pub struct NamedLimit {
     pub(super) rulebook: Arc<Rulebook>,
-    pub(super) name: Arc<str>,
+    pub(super) taken: Arc<LimitRule>,
     pub(super) plan: Option<Box<str>>,
 }
 
@@ -48,7 +48,7 @@ impl NamedLimit {
     /// The gate's usual reply to the refusal, for the adapter's `respond`.
     pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, Reply> {
         let rules = self.rulebook.rules.load_full();
-        let Some(claim) = claim(&rules, &self.name, self.plan.as_deref(), cost) else {
+        let Some(claim) = self.claim(&rules, self.plan.as_deref(), cost) else {
             return Ok(Decision::UNLIMITED);
         };
         let mut admission = Admission::new(&rules);
@@ -75,7 +75,7 @@ impl NamedLimit {
     /// If the limit is in Redis, and that is unreachable.
     pub async fn peek(&self, key: impl Key) -> Result<Decision, StoreError> {
         let rules = self.rulebook.rules.load_full();
-        let Some(claim) = claim(&rules, &self.name, self.plan.as_deref(), 1) else {
+        let Some(claim) = self.claim(&rules, self.plan.as_deref(), 1) else {
             return Ok(Decision::UNLIMITED);
         };
         let charge = claim.limit.store.charge(
@@ -95,7 +95,7 @@ impl NamedLimit {
     pub async fn reset(&self, key: impl Key) -> Result<(), StoreError> {
         let rules = self.rulebook.rules.load_full();
         // A key has one bucket whatever its plan.
-        let Some(claim) = claim(&rules, &self.name, None, 1) else { return Ok(()) };
+        let Some(claim) = self.claim(&rules, None, 1) else { return Ok(()) };
         let store = &claim.limit.store;
         let keys = [false, true].map(|as_addresses| respell(&rules, &claim, &key, as_addresses));
         let are_same =
@@ -106,13 +106,13 @@ impl NamedLimit {
         }
         Ok(())
     }
-}
 
-/// `None` if there is no such limit any more, or the plan is unlimited.
-fn claim<'r>(rules: &'r Rules, name: &str, plan: Option<&str>, cost: u64) -> Option<Claim<'r>> {
-    let limit = rules.limit_named(name)?;
-    let level = plan.map_or(Some(&limit.base), |plan| limit.level_of(plan))?;
-    Some(Claim { limit, level, cost, counters: &limit.handler_counters, has_identity: None })
+    /// `None` if the plan is unlimited.
+    fn claim<'r>(&'r self, rules: &'r Rules, plan: Option<&str>, cost: u64) -> Option<Claim<'r>> {
+        let limit = rules.limit_named(self.taken.name()).unwrap_or(&self.taken);
+        let level = plan.map_or(Some(&limit.base), |plan| limit.level_of(plan))?;
+        Some(Claim { limit, level, cost, counters: &limit.handler_counters, has_identity: None })
+    }
 }
 
 fn respell<'r, K>(
@@ -126,6 +126,6 @@ fn respell<'r, K>(
 
 impl fmt::Debug for NamedLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("NamedLimit").field(&self.name).finish()
+        f.debug_tuple("NamedLimit").field(self.taken.name()).finish()
     }
 }

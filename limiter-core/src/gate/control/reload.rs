@@ -1,6 +1,7 @@
 //! The one function through which a gate's rules change.
 
 use std::sync::Arc;
+use std::thread::{self, ThreadId};
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -15,6 +16,7 @@ pub(super) struct Rulebook {
     /// Requests read these without a lock.
     pub(super) rules: ArcSwap<Rules>,
     pub(super) sources: Mutex<Sources>,
+    pub(super) built_on: ThreadId,
 }
 
 pub(super) struct Sources {
@@ -23,6 +25,9 @@ pub(super) struct Sources {
     from_builder: Settings,
     /// All else that code has set.
     from_code: Settings,
+    /// Whether that was added to a file, which then must not define the same names. Rules that were
+    /// all in code give way to a file's instead.
+    code_adds_to_file: bool,
     /// The TOML that the rules in force were read from.
     pub(super) text: Option<Arc<str>>,
     pub(super) file_has_routes: bool,
@@ -54,9 +59,16 @@ impl Rulebook {
         let rules = Rules::compile(&settings, &Arc::new(context), &mut registry, 0);
         let rules = ArcSwap::from_pointee(rules.map_err(|error| config.locate(error))?);
         let (text, file_has_routes) = (config.source(), !config.file.routes.is_empty());
-        let sources =
-            Sources { registry, from_builder, from_code, text, file_has_routes, error: None };
-        Ok(Self { rules, sources: Mutex::new(sources) })
+        let sources = Sources {
+            registry,
+            from_builder,
+            from_code,
+            code_adds_to_file: text.is_some(),
+            text,
+            file_has_routes,
+            error: None,
+        };
+        Ok(Self { rules, sources: Mutex::new(sources), built_on: thread::current().id() })
     }
 
     /// Puts `config` in force or, if it is wrong, reports that and changes nothing.
@@ -73,14 +85,18 @@ impl Rulebook {
                 kept.take_entries();
             }
             let from_code = config.code.clone().over(kept.clone());
-            let kept = sources.from_builder.clone().over(kept);
-            let given = config.code.clone().over(config.file.clone());
-            let settings =
-                config.code.clone().over(kept.yielding_to(&given)).over(config.file.clone());
+            if !sources.code_adds_to_file {
+                kept = kept.yielding_to(&config.file);
+            }
+            let in_code = config.code.clone().over(sources.from_builder.clone()).over(kept);
+            let settings = in_code.over(config.file.clone());
             let rules =
                 Rules::compile(&settings, &old.context, &mut sources.registry, old.version + 1);
             self.rules.store(Arc::new(rules.map_err(|error| config.locate(error))?));
             (sources.from_code, sources.text) = (from_code, config.source());
+            if replaces == Replaces::Config {
+                sources.code_adds_to_file = sources.text.is_some();
+            }
             sources.file_has_routes = !config.file.routes.is_empty();
             Ok(())
         });

@@ -68,7 +68,7 @@ pub struct StoreSnapshot {
 impl Gate {
     /// The state of every limit and backend, and of the store. It does not call Redis.
     pub fn snapshot(&self) -> Snapshot {
-        let rules = self.0.rulebook.rules.load();
+        let rules = self.0.rules.load();
         let limits = rules.limits.iter().map(|limit| LimitSnapshot {
             name: limit.name().to_string(),
             quota: limit.base.to_string(),
@@ -96,7 +96,7 @@ impl Gate {
             backends: backends.collect(),
             store,
             reloads: rules.version,
-            reload_error: self.0.rulebook.sources.lock().error.as_ref().map(ToString::to_string),
+            reload_error: self.0.sources.lock().error.as_ref().map(ToString::to_string),
         }
     }
 }

@@ -61,7 +61,7 @@ fn rsplit_unquoted(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
 }
 
 /// An address, with or without quotes, brackets, a zone and a port.
-pub(super) fn address(entry: &[u8]) -> Option<IpAddr> {
+fn address(entry: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(entry.trim_ascii()).ok()?;
     if let Ok(plain) = text.parse() {
         return Some(plain);
@@ -76,7 +76,9 @@ pub(super) fn address(entry: &[u8]) -> Option<IpAddr> {
 
 /// An address without brackets, then a port.
 fn without_port(entry: &[u8]) -> Option<IpAddr> {
-    str::from_utf8(entry.trim_ascii()).ok()?.rsplit_once(':')?.0.parse().ok()
+    let (address, port) = str::from_utf8(entry.trim_ascii()).ok()?.rsplit_once(':')?;
+    // RFC 7239 allows a port that is hidden behind an underscore.
+    address.parse().ok().filter(|_| port.parse::<u16>().is_ok() || port.starts_with('_'))
 }
 
 #[cfg(test)]

@@ -2,14 +2,14 @@
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 
 use super::address::{Address, Clients};
-use super::forwarding;
+
 use super::hints::GateHints;
 use super::request::{Identity, RequestView};
 use super::spelling::{self, HeaderSyntax, into_bytes};
@@ -252,7 +252,8 @@ impl<'a, S: Iterator<Item = &'a KeySource>, W: KeyWriter> KeyWriter for Respelle
         };
         // An IPv6 client is a network, and may be given as one.
         let network = || text.trim().parse::<ipnet::Ipv6Net>().ok().map(|net| net.addr().into());
-        let address = || forwarding::address(bytes).or_else(network);
+        let with_port = || text.trim().parse::<SocketAddr>().ok().map(|socket| socket.ip());
+        let address = || text.trim().parse().ok().or_else(with_port).or_else(network);
         match &source.part {
             part if (self.as_addresses || *part == KeyPart::Ip)
                 && let Some(address) = address() =>

@@ -128,7 +128,7 @@ impl StaleCache {
     }
 
     /// Whether `copy` was stored under the `markers` that are there now.
-    fn is_current(&self, copy: &StaleCopy, markers: &[CacheKey; 2]) -> bool {
+    fn is_current(&self, copy: &StaleCopy, markers: &[CacheKey; 3]) -> bool {
         let made = |marker| self.cache.get(marker);
         markers
             .iter()
@@ -195,11 +195,13 @@ impl StaleWatch<'_> {
         route: Option<(&str, &Once)>,
     ) -> Option<Capture> {
         let (own, request) = (&self.policy.cache, self.request);
-        let [path, target] = Resource::of(&own.hasher, request).map(CacheKey::Marker);
+        let [folded, path, target] = Resource::of(&own.hasher, request).map(CacheKey::Marker);
         if std::mem::take(&mut self.is_write) {
-            // RFC 9111 §4.4. Its error statuses say that nothing changed, but these say "gone".
-            if status < 400 || matches!(status, 404 | 410) {
-                own.remove(&path);
+            // RFC 9111 §4.4. Anyone can get a 404 for an odd spelling, so that reaches no other.
+            match status {
+                ..400 => own.remove(&folded),
+                404 | 410 => own.remove(&target),
+                _ => {}
             }
             let locations = headers.filter(|(name, _)| {
                 status < 400 && matches!(*name, "location" | "content-location")
@@ -237,7 +239,14 @@ impl StaleWatch<'_> {
         let copy =
             StaleCopy { vary, values, request_headers, reply, made: self.made, max_age, stored: 0 };
         let body = Collected { owner: own.clone(), bytes: Vec::new(), counted: 0 };
-        Some(Capture { key, markers: [path, target], copy, began: self.began, body, length })
+        Some(Capture {
+            key,
+            markers: [folded, path, target],
+            copy,
+            began: self.began,
+            body,
+            length,
+        })
     }
 }
 
@@ -253,7 +262,7 @@ impl Drop for StaleWatch<'_> {
 /// An answer whose body is still on its way.
 pub(crate) struct Capture {
     key: CacheKey,
-    markers: [CacheKey; 2],
+    markers: [CacheKey; 3],
     copy: StaleCopy,
     began: u64,
     body: Collected,

@@ -91,18 +91,14 @@ impl Parts {
     }
 }
 
-/// The digest of a resource's host and path, with or without a query. It is the same for every
-/// spelling and every audience. Two resources that share one only lose their copies together.
+/// The digest of a host and something on it that has copies, for any audience. Two that share one
+/// only lose their copies together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Resource(u64);
 
 impl Resource {
-    fn new(
-        hasher: &impl BuildHasher,
-        request: &dyn RequestView,
-        path: &str,
-        query: Option<&str>,
-    ) -> Self {
+    /// `path` in every spelling, and under any query.
+    fn folded(hasher: &impl BuildHasher, request: &dyn RequestView, path: &str) -> Self {
         let mut segments = Vec::new();
         for segment in path.split('/').map(decode) {
             match &*segment {
@@ -111,13 +107,19 @@ impl Resource {
                 _ => segments.push(identity::value(segment)),
             }
         }
-        Self(hasher.hash_one((request.header("host").map(identity::host), segments, query)))
+        Self(hasher.hash_one((request.header("host").map(identity::host), segments)))
     }
 
-    /// The request's path under any query, and then its path with its query, which may be the same.
-    pub(super) fn of(hasher: &impl BuildHasher, request: &dyn RequestView) -> [Self; 2] {
-        let query = request.query().filter(|query| !query.is_empty());
-        [None, query].map(|query| Self::new(hasher, request, request.path(), query))
+    /// From the widest: the request's path in every spelling, as it was spelled, and with its query.
+    /// Without a query, the last two are the same.
+    pub(super) fn of(hasher: &impl BuildHasher, request: &dyn RequestView) -> [Self; 3] {
+        let (host, path) = (request.header("host").map(identity::host), request.path());
+        let spelled = |query: &str| Self(hasher.hash_one((&host, path, query)));
+        [
+            Self::folded(hasher, request, path),
+            spelled(""),
+            spelled(request.query().unwrap_or_default()),
+        ]
     }
 
     /// The path that a response's `Location` or `Content-Location` names, unless it is another host's.
@@ -137,7 +139,7 @@ impl Resource {
             None if location.starts_with('/') => location.to_owned(),
             None => format!("{}/{location}", request.path().rsplit_once('/')?.0),
         };
-        Some(Self::new(hasher, request, &path, None))
+        Some(Self::folded(hasher, request, &path))
     }
 }
 

@@ -16,6 +16,11 @@ use crate::values::error::ConfigError;
 pub(crate) struct RouteId(u16);
 
 impl RouteId {
+    /// The ids that routes get, in the order in which they are added.
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        (0..=u16::MAX).map(Self)
+    }
+
     #[inline]
     pub(crate) fn index(self) -> usize {
         self.0.into()
@@ -72,7 +77,7 @@ impl Router {
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = RouteId> + use<> {
-        (0..self.routes.len() as u16).map(RouteId)
+        RouteId::all().take(self.routes.len())
     }
 
     #[inline]

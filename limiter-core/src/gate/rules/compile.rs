@@ -71,7 +71,7 @@ impl Rules {
         let mut draft = registry.draft(context);
         let rules = Self::check(settings, context, &mut draft, version)?;
         *registry = draft.finish();
-        rules.limits.iter().for_each(LimitRule::activate);
+        rules.limits.iter().for_each(|limit| limit.activate());
         rules.backends.iter().for_each(|backend| backend.state.configure(&backend.config));
         rules.stale.iter().for_each(|stale| stale.cache.set_max_bytes(stale.max_bytes));
         Ok(rules)
@@ -87,7 +87,7 @@ impl Rules {
         let client = settings.client();
         let clients = Clients::new(&client).map_err(|error| error.within("client"))?;
         let (limit_names, limits) = Names::build("limit", &settings.limits, |name, limit| {
-            LimitRule::new(name, limit, context, registry)
+            LimitRule::new(name, limit, &settings.routes, context, registry).map(Arc::new)
         })?;
         context
             .hooks
@@ -127,7 +127,7 @@ impl Rules {
             "routes",
             "one request may be charged to at most 64 limits",
         )?;
-        rules.link_params()?;
+        rules.check_params()?;
         rules.check_references()?;
         Ok(rules)
     }
@@ -194,18 +194,13 @@ impl Rules {
         Ok(())
     }
 
-    /// Tells each `param:` key which routes list its limit. A parameter that such a route can never
-    /// have would silently count by address, and is an error.
-    fn link_params(&mut self) -> Result<(), ConfigError> {
-        let Self { limits, routes, router, .. } = self;
-        for (index, limit) in limits.iter_mut().enumerate() {
+    /// A `param:` key on a route that can never have that parameter would silently count by address.
+    fn check_params(&self) -> Result<(), ConfigError> {
+        let router = &self.router;
+        for limit in &self.limits {
             let place = field("limits", limit.name());
-            for source in &mut limit.key {
+            for source in &limit.key {
                 let KeyPart::Param(name) = &source.part else { continue };
-                let lists = |id: &RouteId| {
-                    routes[id.index()].policy.costs.iter().any(|cost| cost.limit as usize == index)
-                };
-                source.listed_by = router.ids().filter(lists).collect();
                 let has_it = |id: RouteId| router.pattern(id).position_of(name).is_some();
                 for &id in source.listed_by.iter().filter(|id| !has_it(**id)) {
                     let pattern = router.pattern(id);

@@ -8,9 +8,10 @@ use bytes::Bytes;
 use super::context::{Context, CostFn};
 use super::counters::LimitCounters;
 use super::registry::{Draft, LimitEntry};
-use crate::config::{KeyPart, Limit, Plan, Size};
+use crate::config::{KeyPart, Limit, Plan, Route, Size};
 use crate::gate::identity::{KeySource, LimitHints, Networks};
 use crate::gate::respond::policy;
+use crate::gate::routes::RouteId;
 use crate::limit::{LimitStore, Plans};
 use crate::store::memory::{Tier, require_max_keys};
 use crate::values::error::{ConfigError, field, is_token, require};
@@ -53,6 +54,7 @@ impl LimitRule {
     pub(super) fn new(
         name: &str,
         limit: &Limit,
+        routes: &[(String, Route)],
         context: &Context,
         registry: &mut Draft<'_>,
     ) -> Result<Self, ConfigError> {
@@ -60,7 +62,11 @@ impl LimitRule {
         require_max_keys(limit.max_keys)?;
         let parts = (1..=MAX_KEY_PARTS).contains(&limit.key.len());
         require(parts, "key", r#"must have 1 to 16 parts; "global" is one bucket for everyone"#)?;
-        let key = limit.key.iter().map(|part| source(part, context)).collect::<Result<_, _>>()?;
+        let key = limit
+            .key
+            .iter()
+            .map(|part| source(part, name, routes, context))
+            .collect::<Result<_, _>>()?;
         let except = Networks::parse("except", &limit.except)?;
         let LimitEntry { state, shared, hints } = registry.limit(name, limit, quota);
         let level = |size: &Size| {
@@ -154,11 +160,25 @@ impl LimitRule {
     }
 }
 
-fn source(part: &KeyPart, context: &Context) -> Result<KeySource, ConfigError> {
+/// `routes` are in the order of their ids.
+fn source(
+    part: &KeyPart,
+    limit: &str,
+    routes: &[(String, Route)],
+    context: &Context,
+) -> Result<KeySource, ConfigError> {
     let mut source = KeySource::new(part.clone());
     match part {
         KeyPart::Header(name) => {
             require(is_token(name), "key", format_args!("{name:?} is not the name of a header"))?;
+        }
+        KeyPart::Param(_) => {
+            let lists = |route: &Route| {
+                route.limits.iter().any(|(name, _)| name.trim().eq_ignore_ascii_case(limit))
+            };
+            let ids = RouteId::all().zip(routes);
+            source.listed_by =
+                ids.filter(|(_, (_, route))| lists(route)).map(|(id, _)| id).collect();
         }
         KeyPart::Custom(name) => {
             let known = &context.hooks.keys;

@@ -23,7 +23,7 @@ pub(crate) struct Rules {
     pub(crate) clients: Clients,
     pub(crate) header_styles: HeaderStyles,
     /// Sorted by name.
-    pub(crate) limits: Vec<LimitRule>,
+    pub(crate) limits: Vec<Arc<LimitRule>>,
     /// Sorted by name.
     pub(crate) backends: Vec<BackendRule>,
     pub(crate) router: Router,
@@ -69,7 +69,7 @@ impl Rules {
         self.backends.iter().find(|backend| backend.state.name.eq_ignore_ascii_case(name))
     }
 
-    pub(crate) fn limit_named(&self, name: &str) -> Option<&LimitRule> {
+    pub(crate) fn limit_named(&self, name: &str) -> Option<&Arc<LimitRule>> {
         let lower = |name| str::bytes(name).map(|byte| byte.to_ascii_lowercase());
         let at = self.limits.binary_search_by(|limit| lower(limit.name()).cmp(lower(name)));
         self.limits.get(at.ok()?)

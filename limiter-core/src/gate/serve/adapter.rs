@@ -37,10 +37,12 @@ pub trait Adapter {
 
     /// The gate's view of `request`.
     fn view(request: &Self::Request) -> impl RequestView;
-    /// Keeps what [`Asker::Stub`] needs.
-    fn stub(request: &Self::Request) -> Self::Stub;
-    /// If the request has a body, has it report to the [`Upload`] that `start` gives.
-    fn watch_upload(request: &mut Self::Request, start: impl FnOnce() -> Upload);
+    /// Readies a request for its handler, and keeps what [`Asker::Stub`] needs. If the request has a
+    /// body and `upload` gives an [`Upload`], the body reports to that.
+    fn hand_over(
+        request: &mut Self::Request,
+        upload: impl FnOnce() -> Option<Upload>,
+    ) -> Self::Stub;
     /// Replaces the request's extension of this type, if it has one, by `make` of it.
     fn extend<T: Clone + Send + Sync + 'static>(
         request: &mut Self::Request,

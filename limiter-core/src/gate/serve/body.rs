@@ -26,6 +26,7 @@ pub struct BodyWatch {
     settlement: Option<Box<Settlement>>,
     /// A gRPC call, which its trailers judge.
     call: Option<Box<Call<Arc<BackendState>>>>,
+    pub(super) web_trailers: Option<Box<grpc::WebTrailers>>,
     /// The bytes still to come, if known: a server may stop reading there.
     pub(super) remaining: Option<u64>,
 }
@@ -44,6 +45,7 @@ impl BodyWatch {
             capture,
             settlement,
             call: call.filter(Call::is_unjudged).map(Box::new),
+            web_trailers: None,
             remaining: None,
         }
     }
@@ -79,8 +81,9 @@ impl BodyWatch {
     /// Takes note of a chunk of the body.
     pub fn data(&mut self, chunk: &[u8]) {
         self.capture.take_if(|capture| !capture.push(chunk));
+        self.web_trailers.iter_mut().for_each(|trailers| trailers.push(chunk));
         self.remaining = self.remaining.map(|left| left.saturating_sub(chunk.len() as u64));
-        if self.remaining == Some(0) && self.call.is_none() {
+        if self.remaining == Some(0) && (self.call.is_none() || self.web_trailers.is_some()) {
             self.end();
         }
     }
@@ -106,6 +109,9 @@ impl BodyWatch {
     /// The body has ended without an error.
     #[inline]
     pub fn end(&mut self) {
+        if let Some(trailers) = self.web_trailers.take() {
+            return self.trailers(trailers.status());
+        }
         self.slot = None;
         self.call = None;
         if let Some(mut settlement) = self.settlement.take() {

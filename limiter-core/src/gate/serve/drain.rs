@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::gate::identity::RequestView;
 
@@ -20,20 +20,30 @@ const MAX_SILENCE: Duration = Duration::from_secs(2);
 /// The bodies that are read at once in this process. Each keeps a connection open.
 static DRAINS: Semaphore = Semaphore::const_new(256);
 
-/// Whether the unread body of an HTTP/1 `request` is worth [draining](drain). It is not if it is too
-/// large, or if the client waits to be asked for it.
-pub fn may_drain(request: &impl RequestView) -> bool {
-    let length = request.header("content-length").and_then(|length| length.parse().ok());
-    length <= Some(MAX_BYTES) && request.header("expect").is_none()
+/// Permission to read away the body of one HTTP/1 request.
+#[derive(Debug, Clone, Copy)]
+pub struct Drain {
+    /// Whether the client has said that it waits to be asked for the body. It may send it anyway.
+    pub expects_continue: bool,
 }
 
-/// Reads a body to its end in the background, within bounds on bytes, time and number.
-/// `poll_chunk` gives the size of each chunk, and `None` at the end or at an error.
-pub fn drain(mut poll_chunk: impl FnMut(&mut Context<'_>) -> Poll<Option<usize>> + Send + 'static) {
-    let (Ok(runtime), Ok(permit)) = (Handle::try_current(), DRAINS.try_acquire()) else { return };
-    runtime.spawn(async move {
-        let (_permit, mut read) = (permit, 0);
+impl Drain {
+    /// `None` if the body is too large to be worth reading.
+    pub fn of(request: &impl RequestView) -> Option<Self> {
+        let length = request.header("content-length").and_then(|length| length.parse().ok());
+        (length <= Some(MAX_BYTES))
+            .then(|| Self { expects_continue: request.header("expect").is_some() })
+    }
+
+    /// Reads the body to its end, within bounds on bytes, time and number. `poll_chunk` gives the
+    /// size of each chunk, and `None` at the end or at an error.
+    pub async fn run(self, mut poll_chunk: impl FnMut(&mut Context<'_>) -> Poll<Option<usize>>) {
+        let (Ok(_permit), mut read) = (DRAINS.try_acquire(), 0) else { return };
         let to_the_end = async {
+            // Reading before the answer is on its way would have the server ask for the body.
+            if self.expects_continue {
+                sleep(Duration::from_millis(50)).await;
+            }
             while read <= MAX_BYTES
                 && let Ok(Some(size)) = timeout(MAX_SILENCE, poll_fn(&mut poll_chunk)).await
             {
@@ -43,5 +53,13 @@ pub fn drain(mut poll_chunk: impl FnMut(&mut Context<'_>) -> Poll<Option<usize>>
         };
         // Past the deadline the connection is simply closed.
         _ = timeout(MAX_TIME, to_the_end).await;
-    });
+    }
+
+    /// [Runs](Self::run) it in the background, if there is a Tokio runtime.
+    pub fn spawn(
+        self,
+        poll_chunk: impl FnMut(&mut Context<'_>) -> Poll<Option<usize>> + Send + 'static,
+    ) {
+        drop(Handle::try_current().map(|runtime| runtime.spawn(self.run(poll_chunk))));
+    }
 }

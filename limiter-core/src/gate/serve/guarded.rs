@@ -10,6 +10,7 @@ use super::body::BodyWatch;
 use super::degrade::Degrader;
 use super::judge::{Judgement, judge};
 use super::response::{refuse, respond, write_quota};
+use crate::backend::Call;
 use crate::gate::admit::{Admission, Decisions, Denial, Grant, Usage};
 use crate::gate::identity::RequestHead;
 use crate::gate::respond::{Capture, grpc};
@@ -69,9 +70,9 @@ impl<A: Adapter> Guarded<A> {
         route.inspect(|id| rules.route(*id).counters.admitted.increment(1));
         let head =
             degrader.needs_head().then(|| Box::new(RequestHead::of(&A::view(&self.request))));
-        let stub = A::stub(&self.request);
+
         let mut stale = head.as_deref().and_then(|head| degrader.watch(head));
-        hand_over::<A>(&mut grant, &mut self.request);
+        let stub = hand_over::<A>(&mut grant, &mut self.request);
         let handler = pin!(async {
             if let Err(output) = poll_fn(|cx| A::poll_ready(&mut self.service, cx)).await {
                 return output;
@@ -150,16 +151,14 @@ fn unready_while_waiting<'a, S: Clone, F: Future + Unpin>(
 
 /// Gives the request what its handler reports to and reads from.
 #[inline]
-fn hand_over<A: Adapter>(grant: &mut Grant<'_>, request: &mut A::Request) {
+fn hand_over<A: Adapter>(grant: &mut Grant<'_>, request: &mut A::Request) -> A::Stub {
     if let Some(usage) = grant.settlement.as_mut().and_then(|settlement| settlement.begin()) {
         A::extend(request, |outer: Option<Usage>| usage.inside(outer));
     }
     if let Some(decisions) = grant.decisions.take() {
         A::extend(request, |outer: Option<Decisions>| decisions.inside(outer));
     }
-    if let Some(call) = &mut grant.call {
-        A::watch_upload(request, || call.watch_upload());
-    }
+    A::hand_over(request, || grant.call.as_mut().map(Call::watch_upload))
 }
 
 /// Adds the quota headers to the handler's answer, and moves what is still held into its body.
@@ -176,6 +175,8 @@ fn deliver<A: Adapter>(
     if watch.is_idle() || A::status(&output).is_none_or(|status| status == 101) {
         watch.end();
     } else {
+        let flavor = header::<A>(&output, "content-type").and_then(grpc::Flavor::named_by);
+        watch.web_trailers = flavor.and_then(grpc::WebTrailers::new).map(Box::new);
         let length = header::<A>(&output, "content-length");
         watch.remaining = length.and_then(|length| str::from_utf8(length).ok()?.parse().ok());
         output = A::watch_body(output, watch);

@@ -11,7 +11,7 @@ mod response;
 
 pub use self::adapter::{Adapter, Asker};
 pub use self::body::{BodyShape, BodyWatch};
-pub use self::drain::{drain, may_drain};
+pub use self::drain::Drain;
 pub use self::future::GateFuture;
 pub(super) use self::future::serve;
 pub use self::guarded::Guarded;
