@@ -6,9 +6,10 @@ use std::task::{Context, Poll, ready};
 
 use actix_web::body::{BodySize, MessageBody};
 use bytes::Bytes;
-use futures_util::future::LocalBoxFuture;
 use limiter_core::adapter::{BodyShape, BodyWatch};
 use pin_project_lite::pin_project;
+
+use crate::upload::Draining;
 
 pin_project! {
     /// The service's response body, or one of the gate's own.
@@ -23,7 +24,7 @@ pin_project! {
     enum Kind<B> {
         Inner { #[pin] body: B, watch: Option<Box<BodyWatch>> },
         // The body ends only once the request's has been read away.
-Own { bytes: Bytes, draining: Option<LocalBoxFuture<'static, ()>> },
+Own { bytes: Bytes, draining: Option<Draining> },
     }
 }
 
@@ -34,7 +35,7 @@ impl<B: MessageBody> GateBody<B> {
     }
 
     #[inline]
-    pub(crate) fn own(bytes: Bytes, draining: Option<LocalBoxFuture<'static, ()>>) -> Self {
+    pub(crate) fn own(bytes: Bytes, draining: Option<Draining>) -> Self {
         Self { kind: Kind::Own { bytes, draining } }
     }
 

@@ -127,10 +127,15 @@ impl<'r> Admission<'r> {
         let decisions = (self.options.expose == Some(true)).then(|| self.decisions());
         let settlement = self.keep();
         if outage {
-            return Err(Denial { refusal: unreachable(), tightest: None, is_charged: true });
+            return Err(Denial {
+                refusal: unreachable(),
+                route: None,
+                tightest: None,
+                is_charged: true,
+            });
         }
 
-        let deny = |refusal| Denial { refusal, tightest, is_charged: true };
+        let deny = |refusal| Denial { refusal, route: None, tightest, is_charged: true };
         self.check_switch().map_err(deny)?;
         let mut call = None;
         if let Some(backend) = self.rules.backend(&self.options) {

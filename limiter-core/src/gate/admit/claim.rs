@@ -3,7 +3,7 @@
 use crate::algorithms::bucket::Demand;
 use crate::gate::identity::{Caller, Identity, RequestKey, RequestView};
 use crate::gate::respond::QuotaStatus;
-use crate::gate::routes::Matches;
+use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{Cost, Level, LimitCounters, LimitRule, Rules};
 use crate::values::decision::Decision;
 use crate::values::refusal::{Reason, Refusal};
@@ -63,7 +63,7 @@ impl<'r> Tightest<'r> {
             }
         }
         match tightest.and_then(|own| Some(own.decision.refusal()?.by(own.limit.name()))) {
-            Some(refusal) => Err(Denial { refusal, tightest, is_charged: false }),
+            Some(refusal) => Err(Denial { refusal, route: None, tightest, is_charged: false }),
             None => Ok(tightest),
         }
     }
@@ -78,6 +78,8 @@ impl<'r> Tightest<'r> {
 /// A request that may not reach its handler.
 pub(crate) struct Denial<'r> {
     pub(crate) refusal: Refusal,
+    /// The request's most specific rule.
+    pub(crate) route: Option<RouteId>,
     pub(crate) tightest: Option<Tightest<'r>>,
     /// Only a request that its limits have counted may get a degraded answer, which would otherwise
     /// be unthrottled.
@@ -86,7 +88,7 @@ pub(crate) struct Denial<'r> {
 
 impl From<Refusal> for Denial<'_> {
     fn from(refusal: Refusal) -> Self {
-        Self { refusal, tightest: None, is_charged: false }
+        Self { refusal, route: None, tightest: None, is_charged: false }
     }
 }
 

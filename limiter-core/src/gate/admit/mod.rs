@@ -20,4 +20,5 @@ pub(super) use self::admission::Admission;
 pub(super) use self::claim::{Claim, Denial};
 pub(super) use self::grant::Grant;
 pub(super) use self::settlement::Settlement;
+pub(super) use self::short::AtOnce;
 pub use self::usage::{Decisions, Usage};

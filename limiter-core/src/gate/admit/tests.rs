@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 
-use super::{Admission, Denial, Grant};
+use super::{Admission, AtOnce, Denial, Grant};
 use crate::algorithms::breaker::{BreakerState, Outcome};
 use crate::backend::Backend;
 use crate::config::Config;
@@ -93,11 +93,10 @@ impl Rig {
 fn both_paths_charge_all_limits_or_none_and_describe_the_tightest() {
     let rig =
         Rig::new("limits = { a.rate = '9/day', b.rate = '2/day' }\nroutes.'*'.limits = ['a', 'b']");
-    let at_once = || {
-        let (matches, mut merged) = (rig.rules.router.find(|| ("GET", "/")), None);
-        let quota =
-            rig.rules.admit_at_once(&Get("/"), &matches, rig.rules.policy(&matches, &mut merged));
-        quota.map(|quota| quota.unwrap().remaining).map_err(|denial| denial.refusal.to_string())
+    let at_once = || match rig.rules.admit_at_once(&Get("/")) {
+        AtOnce::Admitted(quota) => Ok(quota.unwrap().remaining),
+        AtOnce::Denied(denial) => Err(denial.refusal.to_string()),
+        AtOnce::Guarded(_) => panic!("nothing makes it wait"),
     };
     assert_eq!(at_once(), Ok(1));
     assert_eq!(rig.grant("/").tightest.unwrap().decision.remaining(), 0);

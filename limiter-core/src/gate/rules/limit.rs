@@ -28,6 +28,8 @@ pub(crate) struct LimitRule {
     /// By name; `None` for an unlimited plan.
     pub(crate) plans: Vec<(String, Option<Level>)>,
     pub(crate) key: Vec<KeySource>,
+    /// False if a request can have several keys, as it can send a cookie several times.
+    pub(crate) has_one_key: bool,
     pub(crate) except: Networks,
     pub(crate) shadow: bool,
     pub(crate) metered: bool,
@@ -90,6 +92,7 @@ impl LimitRule {
         Ok(Self {
             base: level(&limit.size)?,
             key,
+            has_one_key: !limit.key.iter().any(|part| matches!(part, KeyPart::Cookie(_))),
             except,
             shadow: limit.shadow,
             metered: limit.metered,
@@ -124,12 +127,9 @@ impl LimitRule {
         &self.store.state.name
     }
 
-    /// Whether it answers every request from memory, without a wait, and for good.
+    /// Whether it answers every request from memory, and for good.
     pub(super) fn is_immediate(&self) -> bool {
-        !self.shadow
-            && !self.is_settled_later()
-            && self.store.shared.is_none()
-            && !self.base.tier.quota.is_leaky()
+        !self.shadow && !self.is_settled_later() && self.store.shared.is_none()
     }
 
     /// Whether the handler's answer can change the charge.

@@ -11,8 +11,8 @@ use pin_project_lite::pin_project;
 use super::adapter::Adapter;
 use super::guarded::Guarded;
 use super::response::{refuse, write_quota};
-use crate::gate::identity::RequestView;
-use crate::gate::respond::{QuotaStatus, may_write};
+use crate::gate::admit::AtOnce;
+use crate::gate::respond::QuotaStatus;
 use crate::gate::rules::Rules;
 
 pin_project! {
@@ -41,37 +41,20 @@ pub(crate) fn serve<A: Adapter, B>(
     request: A::Request,
     boxed: impl FnOnce(Guarded<A>) -> B,
 ) -> GateFuture<A, B> {
-    let (view, mut merged) = (A::view(&request), None);
-    let matches = rules.router.find(|| (view.method(), view.path()));
-    let policy = rules.policy(&matches, &mut merged);
-    if let Some(header) = rules.clients.ignored_header() {
-        rules.context.hints.search_headers(&view, header, false);
-    }
-    // A write on any route can outdate a stale copy, so its answer is watched.
-    if policy.options.is_guarded || (rules.stale.is_some() && may_write(view.method())) {
-        drop(view);
-        let service = std::mem::replace(service, service.clone());
-        let future = boxed(Guarded { rules: rules.clone(), matches, service, request });
-        return GateFuture { state: State::Guarded { future } };
-    }
-    let (admitted, route) = (rules.admit_at_once(&view, &matches, policy), policy.options.route);
-    drop(view);
-    match admitted {
-        Ok(quota) => {
-            route.inspect(|id| rules.route(*id).counters.admitted.increment(1));
-            GateFuture::admitted(A::call(service, request), quota)
+    let at_once = rules.admit_at_once(&A::view(&request));
+    let state = match at_once {
+        AtOnce::Admitted(quota) => State::Admitted { future: A::call(service, request), quota },
+        AtOnce::Denied(denial) => {
+            State::Refused { output: Some(refuse::<A>(rules, request, &denial)) }
         }
-        Err(denial) => GateFuture {
-            state: State::Refused { output: Some(refuse::<A>(rules, route, request, denial)) },
-        },
-    }
-}
-
-impl<A: Adapter, B> GateFuture<A, B> {
-    #[inline(always)]
-    pub(crate) fn admitted(future: A::Future, quota: Option<QuotaStatus>) -> Self {
-        Self { state: State::Admitted { future, quota } }
-    }
+        AtOnce::Guarded(matches) => {
+            let service = std::mem::replace(service, service.clone());
+            State::Guarded {
+                future: boxed(Guarded { rules: rules.clone(), matches, service, request }),
+            }
+        }
+    };
+    GateFuture { state }
 }
 
 impl<A: Adapter, B: Future<Output = A::Output>> Future for GateFuture<A, B> {

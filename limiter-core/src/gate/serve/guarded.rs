@@ -47,23 +47,16 @@ impl<A: Adapter> Guarded<A> {
                 Err(refusal) => Err(Denial::from(refusal)),
             }
         };
-        let mut grant = match admitted {
+        let mut grant = match admitted.map_err(|denial| Denial { route, ..denial }) {
             Ok(grant) => grant,
             Err(denial) if denial.is_charged => {
                 let answer = degrader.answer(&denial.refusal, Some(&A::view(&self.request)));
                 let Some(reply) = answer.await else {
-                    return refuse::<A>(rules, route, self.request, denial);
+                    return refuse::<A>(rules, self.request, &denial);
                 };
-                return respond(
-                    rules,
-                    route,
-                    Asker::<A>::Request(self.request),
-                    reply,
-                    &denial,
-                    true,
-                );
+                return respond(rules, Asker::<A>::Request(self.request), reply, &denial, true);
             }
-            Err(denial) => return refuse::<A>(rules, route, self.request, denial),
+            Err(denial) => return refuse::<A>(rules, self.request, &denial),
         };
 
         // The handler, under the backend's timeout.
@@ -73,15 +66,17 @@ impl<A: Adapter> Guarded<A> {
 
         let mut stale = head.as_deref().and_then(|head| degrader.watch(head));
         let stub = hand_over::<A>(&mut grant, &mut self.request);
-        let handler = pin!(async {
-            if let Err(output) = poll_fn(|cx| A::poll_ready(&mut self.service, cx)).await {
-                return output;
+        let result = {
+            let handler = pin!(async {
+                if let Err(output) = poll_fn(|cx| A::poll_ready(&mut self.service, cx)).await {
+                    return output;
+                }
+                A::output(A::call(&mut self.service, self.request).await)
+            });
+            match &mut grant.call {
+                Some(call) => call.guard(handler).await,
+                None => Ok(handler.await),
             }
-            A::output(A::call(&mut self.service, self.request).await)
-        });
-        let result = match &mut grant.call {
-            Some(call) => call.guard(handler).await,
-            None => Ok(handler.await),
         };
 
         // The answer: the handler's own, unless it failed and there is a degraded one.
@@ -109,24 +104,22 @@ impl<A: Adapter> Guarded<A> {
             stale.zip(output.as_ref()).map(|(stale, output)| degrader.observe::<A>(stale, output)),
         );
         let answer = degrader.answer(&refusal, head.as_deref().map(|head| head as _));
-        let denial = Denial { refusal, tightest: grant.tightest, is_charged: true };
+        let denial = Denial { refusal, route, tightest: grant.tightest, is_charged: true };
         // The backend is done with this request, and a fallback in code can take seconds.
         grant.call.take_if(|_| answer.is_slow());
         match (answer.await, output) {
             (None, Some(output)) => deliver::<A>(rules, grant, output, None),
             (Some(reply), Some(output)) => {
                 grant.settlement.iter_mut().for_each(|settlement| settlement.end());
-                respond(rules, route, Asker::<A>::Output(stub, output), reply, &denial, true)
+                respond(rules, Asker::<A>::Output(stub, output), reply, &denial, true)
             }
-            (Some(reply), None) => {
-                respond(rules, route, Asker::<A>::Stub(stub), reply, &denial, true)
-            }
+            (Some(reply), None) => respond(rules, Asker::<A>::Stub(stub), reply, &denial, true),
             (None, None) => {
                 let reply = match degrader.grpc {
                     Some(flavor) => grpc::reply(flavor, &denial.refusal),
                     None => rules.reply(&denial.refusal, None),
                 };
-                respond(rules, route, Asker::<A>::Stub(stub), reply, &denial, false)
+                respond(rules, Asker::<A>::Stub(stub), reply, &denial, false)
             }
         }
     }

@@ -3,7 +3,6 @@
 use super::adapter::{Adapter, Asker, header};
 use crate::gate::admit::Denial;
 use crate::gate::respond::{Field, QuotaStatus, grpc, number};
-use crate::gate::routes::RouteId;
 use crate::gate::rules::Rules;
 use crate::values::reply::Reply;
 
@@ -11,9 +10,8 @@ use crate::values::reply::Reply;
 #[inline(never)]
 pub(super) fn refuse<A: Adapter>(
     rules: &Rules,
-    route: Option<RouteId>,
     request: A::Request,
-    denial: Denial<'_>,
+    denial: &Denial<'_>,
 ) -> A::Output {
     let view = A::view(&request);
     if let Some(header) = rules.clients.ignored_header() {
@@ -24,21 +22,20 @@ pub(super) fn refuse<A: Adapter>(
         None => rules.reply(&denial.refusal, denial.tightest.map(|tightest| tightest.limit)),
     };
     drop(view);
-    respond(rules, route, Asker::<A>::Request(request), reply, &denial, false)
+    respond(rules, Asker::<A>::Request(request), reply, denial, false)
 }
 
 /// Sends `reply` in answer to `denial`, and counts it.
 #[inline]
 pub(super) fn respond<A: Adapter>(
     rules: &Rules,
-    route: Option<RouteId>,
     asker: Asker<A>,
     mut reply: Reply,
     denial: &Denial<'_>,
     is_degraded: bool,
 ) -> A::Output {
     use Field::{ContentType, Limit, Remaining, Reset, RetryAfter};
-    route.inspect(|id| {
+    denial.route.inspect(|id| {
         rules.route(*id).counters.count_unserved(denial.refusal.reason(), is_degraded)
     });
     let mut quota = denial.tightest.and_then(|tightest| tightest.status(rules));
