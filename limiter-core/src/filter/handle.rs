@@ -178,6 +178,9 @@ impl Filter {
         };
         if verify || lookup.state != FilterState::Ready {
             self.report(lookup.state);
+        } else if metrics::is_recorded() {
+            // The exporter may have been installed late, or drop series that are not updated.
+            self.publish(lookup.state);
         }
         if lookup.state == FilterState::Unbuilt {
             self.rebuild_from_source();
@@ -185,8 +188,12 @@ impl Filter {
         lookup
     }
 
-    fn report(&self, state: FilterState) {
+    fn publish(&self, state: FilterState) {
         self.inner.gauge.load().set(f64::from(state as u8));
+    }
+
+    fn report(&self, state: FilterState) {
+        self.publish(state);
         let is_ready = state == FilterState::Ready;
         if self.inner.was_ready.swap(is_ready, Relaxed) && state == FilterState::Unbuilt {
             tracing::warn!(

@@ -120,6 +120,21 @@ async fn the_state_is_a_method_and_a_metric() {
     }
 }
 
+#[tokio::test]
+async fn a_recorder_that_comes_late_or_forgets_learns_that_a_filter_is_ready() {
+    for filter in Every::of(100).all() {
+        let filter = filter.clone().label("ids").unwrap();
+        filter.rebuild([1]).await.unwrap();
+        let recorder = StateGauge::default();
+        let _installed = metrics::set_default_local_recorder(&recorder);
+        for id in [1, 2] {
+            recorder.0.store(f64::NAN.to_bits(), SeqCst);
+            filter.might_contain(id).await;
+            assert_eq!(f64::from_bits(recorder.0.load(SeqCst)), 0.0);
+        }
+    }
+}
+
 #[cfg(feature = "redis")]
 mod on_redis {
     use limiter_testkit::{RedisServer, eventually_async};
