@@ -196,3 +196,24 @@ async fn a_planned_failover_under_load_loses_no_charge_and_causes_no_fallback() 
     .await;
     assert_eq!(limiter.check(&client).await.unwrap().remaining(), 500_000 - 1 - passed as u64);
 }
+
+#[tokio::test]
+async fn an_idle_store_calls_each_node_less_than_once_a_second() {
+    let cluster = Cluster::start();
+    // The node that gets the heartbeats is also the one that is asked for the slots.
+    let config = StoreConfig::cluster([cluster.node_of("{fleet}").url()], PREFIX);
+    assert_quiet_when_idle(config, || cluster.masters().iter().map(calls_to).collect()).await;
+}
+
+#[tokio::test]
+async fn an_idle_store_follows_its_heartbeats_to_another_node() {
+    let cluster = Cluster::start();
+    let redis = store(config(&cluster));
+    let limiter = limiter(&redis, 1);
+    redis.ready().await.unwrap();
+    cluster.move_slot(cluster.slot_of("{fleet}"));
+    let _other = crate::support::limiter(&store(config(&cluster)), 1);
+    // That is half the time after which an idle store would ask for the slots anyway.
+    let deadline = std::time::Duration::from_secs(15);
+    eventually_async("both are counted", deadline, async || limiter.replicas() == 2).await;
+}

@@ -1,6 +1,6 @@
 //! A master that sentinels watch and replace.
 
-use limiter_testkit::{RedisServer, Sentinel, eventually_async};
+use limiter_testkit::{FaultProxy, RedisServer, Sentinel, eventually_async, redis};
 use limiter_tower::{StoreConfig, StoreErrorKind};
 
 use crate::support::*;
@@ -98,4 +98,16 @@ async fn a_login_is_for_the_master_even_if_the_sentinels_have_none() {
     let error = store(config).ready().await.unwrap_err();
     assert_eq!(error.kind(), StoreErrorKind::Authentication, "{error}");
     assert_hides(&error, "opensesame");
+}
+
+#[tokio::test]
+async fn an_idle_store_calls_each_server_less_than_once_a_second() {
+    let sentinel = Sentinel::start();
+    // A sentinel keeps no statistics by command, so its calls are counted on the way.
+    let proxy = FaultProxy::start(sentinel.sentinels()[0].addr());
+    let question = ("get-master-addr-by-name", Sentinel::NAME);
+    let bytes = redis::cmd("SENTINEL").arg(question).get_packed_command().len();
+    let calls = || vec![proxy.request_bytes() / bytes, calls_to(sentinel.master())];
+    assert_quiet_when_idle(StoreConfig::sentinel(Sentinel::NAME, [proxy.url()], PREFIX), calls)
+        .await;
 }

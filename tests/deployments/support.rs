@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use axum::body::Body;
 use axum::http::{Request, Response};
 use futures_util::future::join_all;
-use limiter_testkit::{Logs, eventually_async};
+use limiter_testkit::{Logs, RedisServer, eventually_async};
 use limiter_tower::{Gate, GateLayer, OnOutage, Quota, Redis, RedisLimiter, StoreConfig};
+use tokio::time::sleep;
 use tower::{Layer, ServiceExt, service_fn};
 
 pub(crate) const PREFIX: &str = "shop";
@@ -79,6 +80,33 @@ pub(crate) async fn recovers(limiter: &RedisLimiter, key: &str) {
     let took = start.elapsed();
     println!("shared limiting was back after {took:?}");
     assert!(took < RECOVERY, "{took:?}");
+}
+
+/// How many scripts `server` has run, and how often it was asked for a cluster's slots.
+pub(crate) fn calls_to(server: &RedisServer) -> usize {
+    let stats: String = server.query("INFO commandstats");
+    let counts = stats.lines().filter_map(|line| {
+        let (command, rest) = line.strip_prefix("cmdstat_")?.split_once(":calls=")?;
+        let is_ours = ["eval", "evalsha", "cluster", "cluster|slots"].contains(&command);
+        rest.split(',').next()?.parse::<usize>().ok().filter(|_| is_ours)
+    });
+    counts.sum()
+}
+
+/// Asserts that a store that is left idle adds under one a second to each count of `calls`.
+pub(crate) async fn assert_quiet_when_idle(config: StoreConfig, calls: impl Fn() -> Vec<usize>) {
+    let redis = store(config);
+    let limiter = limiter(&redis, 1);
+    redis.ready().await.unwrap();
+    assert_eq!(passes(&limiter, "ann", 1).await, 1);
+    // The upkeep that the start and the request asked for is not part of being idle.
+    sleep(Duration::from_secs(2)).await;
+    let (began, before) = (Instant::now(), calls());
+    sleep(Duration::from_millis(11_500)).await;
+    let made = Vec::from_iter(calls().into_iter().zip(before).map(|(now, then)| now - then));
+    let seconds = began.elapsed().as_secs_f64();
+    println!("{made:?} calls in {seconds:.1} s");
+    assert!(made.iter().all(|&calls| calls > 0 && (calls as f64) < seconds));
 }
 
 /// Waits for one line that holds all of `parts`.

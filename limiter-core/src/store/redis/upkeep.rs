@@ -12,6 +12,12 @@ use crate::values::store_error::{StoreError, StoreErrorKind};
 
 /// Short enough that shared limiting is back within 2 s of Redis, a hung probe included.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// How often an idle, healthy store asks Sentinel for the master. One that was replaced may go on
+/// taking writes, so only Sentinel can tell.
+const IDLE_SENTINEL_INTERVAL: Duration = Duration::from_secs(2);
+/// The same for a cluster, whose nodes redirect a call that went by an old map. The node that is
+/// asked may also get the heartbeats, and both together must stay under one call a second.
+const IDLE_CLUSTER_INTERVAL: Duration = Duration::from_secs(30);
 /// The pause between two rounds of a task, however often an early one is asked for.
 const MIN_PAUSE: Duration = Duration::from_millis(50);
 
@@ -37,18 +43,24 @@ async fn probe_masters(store: Weak<Store>, early: Arc<Notify>) {
     }
 }
 
+/// Asks in every round while there is traffic or trouble, and otherwise seldom.
 async fn find_masters(store: Weak<Store>, early: Arc<Notify>) {
-    let mut last = None;
+    let (mut last, mut idle_until, mut is_wanted) = (None, Instant::now(), true);
     while let Some(store) = store.upgrade() {
-        let began = Instant::now();
-        let error = store.topology.refresh().await.err();
-        let kind = error.as_ref().map(StoreError::kind);
-        if let Some(error) = error.filter(|_| kind != last && !has_outage(&store)) {
-            tracing::warn!(%error, "cannot find the Redis masters");
+        let (began, topology) = (Instant::now(), &store.topology);
+        let has_trouble = is_wanted || last.is_some() || has_outage(&store);
+        if topology.take_used() || has_trouble || began >= idle_until {
+            let error = topology.refresh().await.err();
+            let kind = error.as_ref().map(StoreError::kind);
+            if let Some(error) = error.filter(|_| kind != last && !has_outage(&store)) {
+                tracing::warn!(%error, "cannot find the Redis masters");
+            }
+            let idle =
+                if topology.is_cluster() { IDLE_CLUSTER_INTERVAL } else { IDLE_SENTINEL_INTERVAL };
+            (last, idle_until) = (kind, began + idle);
         }
-        last = kind;
         drop(store);
-        pause(began + RETRY_INTERVAL, &early).await;
+        is_wanted = pause(began + RETRY_INTERVAL, &early).await;
     }
 }
 
@@ -58,6 +70,9 @@ async fn send_heartbeats(store: Weak<Store>, early: Arc<Notify>) {
         let began = Instant::now();
         let error = store.census.heartbeat(&store.topology).await.err();
         let interval = if error.is_some() { RETRY_INTERVAL } else { HEARTBEAT_INTERVAL };
+        if error.as_ref().is_some_and(|error| error.kind() == StoreErrorKind::Redirected) {
+            store.topology.outdated.notify_one();
+        }
         // Only a failure that is the heartbeat's own is logged here. By the second one in a row, a
         // probe has shown whether the whole server is down, and has logged that.
         let rejection = error.filter(|error| {
@@ -78,7 +93,8 @@ fn has_outage(store: &Store) -> bool {
     store.topology.masters().iter().any(|range| range.node.health.check().is_err())
 }
 
-async fn pause(until: Instant, early: &Notify) {
+/// Returns whether an early round was asked for.
+async fn pause(until: Instant, early: &Notify) -> bool {
     sleep(MIN_PAUSE).await;
-    drop(timeout_at(until, early.notified()).await);
+    timeout_at(until, early.notified()).await.is_ok()
 }

@@ -60,6 +60,7 @@ impl Topology {
         runtime: &Handle,
         request: R,
     ) -> impl Future<Output = Result<R::Reply, Failure<R>>> + use<R> {
+        self.note_use();
         let slot = request.keys().next().map(|key| self.slot(key)).unwrap_or_default();
         let target = Target { slot, ..Target::default() };
         let first = match self.owner(slot) {

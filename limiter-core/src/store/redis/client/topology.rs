@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -59,6 +59,8 @@ pub(crate) struct Topology {
     /// By address.
     nodes: Mutex<HashMap<String, Arc<Node>>>,
     map: watch::Sender<Map>,
+    /// Whether a request has gone by the map since [`Self::take_used`].
+    used: AtomicBool,
     /// Asks for the map to be refreshed early.
     pub(crate) outdated: Arc<Notify>,
     /// Asks for the masters that need a probe to get it early.
@@ -85,6 +87,7 @@ impl Topology {
             first_seed: 0.into(),
             nodes: Mutex::default(),
             map: watch::Sender::new(map),
+            used: false.into(),
             outdated: Arc::default(),
             probe_wanted,
         }
@@ -119,6 +122,18 @@ impl Topology {
 
     pub(crate) fn may_move(&self) -> bool {
         self.single.is_none()
+    }
+
+    pub(super) fn note_use(&self) {
+        // Requests on all cores read the flag, and only the first after each refresh writes it.
+        if !self.used.load(Relaxed) {
+            self.used.store(true, Relaxed);
+        }
+    }
+
+    /// Whether a request was sent since this was last asked.
+    pub(crate) fn take_used(&self) -> bool {
+        self.used.swap(false, Relaxed)
     }
 
     /// `None` while the first discovery is still running.
