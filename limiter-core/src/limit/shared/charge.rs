@@ -212,12 +212,13 @@ impl RemoteCharge {
     /// Queues what Redis has yet to be told about this key, ahead of the next call.
     pub(super) fn send_corrections(&self, now: Moment) {
         let (outbox, digest) = (&self.limit.outbox, self.share.digest);
-        if self.limit.is_first_since_move(digest, self.quota(), now) {
+        let report = || {
             let spent = self.share.bucket().read(self.share.state.clock.now()).backlog;
             if spent > 0 {
                 self.account().add(Op::Raise(spent), spent, None);
             }
-        } else if outbox.is_settling(now) {
+        };
+        if self.limit.has_moved(digest, self.quota(), now, report) || outbox.is_settling(now) {
             outbox.send_now(&self.binding.redis, digest, now);
         }
     }

@@ -148,6 +148,8 @@ impl LedgerEntry {
             (None, _) | (_, Sender::Exit) | (Some((Sender::Background, _)), Sender::Request) => {
                 true
             }
+            // A request that overtook this on another connection would find a full bucket.
+            (_, Sender::Request) if matches!(self.action.op, Op::Raise(_)) => true,
             (Some((_, sent)), _) => now >= sent + RESEND_AFTER,
         }
     }

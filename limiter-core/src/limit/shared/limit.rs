@@ -13,7 +13,7 @@ use crate::store::redis::{Fleet, Redis};
 use crate::values::quota::Quota;
 use crate::values::time::Moment;
 
-/// One limit in Redis. Dropping it blocks for a round trip if Redis has yet to confirm a correction.
+/// One limit in Redis.
 #[derive(Debug)]
 pub(crate) struct SharedLimit {
     name: Arc<str>,
@@ -62,15 +62,26 @@ impl SharedLimit {
         self.binding.load().fleet.size()
     }
 
-    /// True at most once per key: when it first comes after the limit's move from memory, and may
-    /// have spent what Redis does not know. Memory keeps only digests, so it cannot be told sooner.
-    pub(super) fn is_first_since_move(&self, key: Digest, quota: &Quota, now: Moment) -> bool {
+    /// Returns whether `key` may have spent in memory what Redis does not know, and calls `report`
+    /// when the key first comes. Memory keeps only digests, so Redis cannot be told sooner.
+    ///
+    /// Other requests for the key wait for `report`, so that none overtakes it.
+    pub(super) fn has_moved(
+        &self,
+        key: Digest,
+        quota: &Quota,
+        now: Moment,
+        report: impl FnOnce(),
+    ) -> bool {
         let Some((moved, seen)) = &self.moved else { return false };
         let refilled = *moved + quota.duration_of(quota.room);
-        seen.get(key, now).is_none()
-            && now < refilled
-            && seen.update(key, now, refilled.since(now), |seen| std::mem::replace(seen, true))
-                == Some(false)
+        let once = |seen: &mut bool| {
+            if !std::mem::replace(seen, true) {
+                report();
+            }
+        };
+        seen.get(key, now).is_some()
+            || (now < refilled && seen.update(key, now, refilled.since(now), once).is_some())
     }
 }
 
