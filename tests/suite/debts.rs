@@ -16,7 +16,9 @@ cases!(redis:
     debts_outlast_new_store_settings,
     debts_outlast_their_limit,
     a_clean_exit_delivers_what_it_can,
+    the_last_request_under_old_rules_does_not_wait_for_redis,
     a_move_from_memory_forgives_nothing,
+    a_burst_that_was_spent_in_memory_stays_spent_in_redis,
     a_refusal_in_memory_tells_the_longer_wait_in_redis,
     a_flood_that_memory_refuses_hardly_reaches_redis,
 );
@@ -237,6 +239,30 @@ async fn a_clean_exit_delivers_what_it_can(rig: &Rig) {
     until_left(&service.observer, "ann", 10_000).await;
 }
 
+async fn the_last_request_under_old_rules_does_not_wait_for_redis(rig: &Rig) {
+    let service = Service::start(rig, METERED, Outage::Frozen).await;
+    let store = service.store.clone().timeout(PATIENCE);
+    let mut fastest = PATIENCE;
+    // A drop that blocks takes a whole second every time, whereas a loaded machine does not.
+    for name in ["first", "second", "third"] {
+        service.gate.reload(rig.config(METERED).store(store.clone())).unwrap();
+        service.gate.ready().await.unwrap();
+        let request = service.server.get("/").user("ann").stream(name).used_later(30_000);
+        let mut stream = request.open().await.unwrap();
+        stream.chunk().await;
+        let renamed = rig.config(&METERED.replace("only", "other"));
+        service.gate.reload(renamed.store(store.clone())).unwrap();
+        service.fail();
+        let began = std::time::Instant::now();
+        service.server.handler.release(name);
+        stream.finish().await.unwrap();
+        fastest = fastest.min(began.elapsed());
+        service.mend();
+    }
+    assert!(fastest < SECOND, "{fastest:?}");
+    until_left(&service.observer, "ann", 10_000).await;
+}
+
 async fn a_move_from_memory_forgives_nothing(rig: &Rig) {
     let rules = |store| one_limit(&format!("rate = '9/day', key = 'user'{store}"));
     let (in_memory, in_redis) = (rules(", store = 'memory'"), rules(""));
@@ -248,6 +274,18 @@ async fn a_move_from_memory_forgives_nothing(rig: &Rig) {
     }
     until_left(&rig.gate(&in_redis), "ann", 2).await;
     assert_eq!(server.get("/").user("bob").await.left_of(), (8, 9));
+}
+
+async fn a_burst_that_was_spent_in_memory_stays_spent_in_redis(rig: &Rig) {
+    let rules = |store| one_limit(&format!("rate = '3/day', key = 'user'{store}"));
+    let (server, gate) = rig.serve_gate(&rules(", store = 'memory'"));
+    let request = server.get("/").user("ann");
+    assert_eq!(request.clone().times(4).await, [200, 200, 200, 429]);
+    gate.reload(rig.config(&rules(""))).unwrap();
+    for response in join_all(vec![request; 20].into_iter().map(async |r| r.await)).await {
+        assert_eq!((response.status, response.number("retry-after").div_ceil(3_600)), (429, 8));
+    }
+    until_left(&rig.gate(&rules("")), "ann", 0).await;
 }
 
 const BOTH_STORES: &str = "limits.own = { rate = '1/min', key = 'global', store = 'memory' }

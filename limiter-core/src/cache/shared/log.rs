@@ -38,7 +38,7 @@ pub(super) struct ChangeLog {
 impl ChangeLog {
     pub(super) fn new(redis: &Redis, name: &str) -> Self {
         Self {
-            redis: redis.clone(),
+            redis: redis.detached(),
             key: redis.stem("cache-log", name) + "{log}",
             changes: (0..=u16::MAX).map(|_| AtomicU32::new(0)).collect(),
             epoch: AtomicU16::new(0),

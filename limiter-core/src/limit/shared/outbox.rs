@@ -1,15 +1,14 @@
 //! Takes a limit's corrections to Redis, again and again until it confirms them.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
 
 use super::ledger::{Delivery, Ledger, LedgerEntry, MAX_ENTRIES, Receipt, Sender};
 use super::readings::ReadingCache;
@@ -23,8 +22,6 @@ use crate::values::time::{Clock, Moment};
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
 /// How long after an outage the replicas are given to report what they granted.
 const SETTLING: Duration = Duration::from_secs(10);
-/// How long dropping a limit may block for its last corrections.
-const EXIT_WAIT: Duration = Duration::from_secs(1);
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
 /// A ledger and its delivery. It outlasts its limit for as long as it has corrections and the store is in use.
@@ -114,17 +111,11 @@ impl Outbox {
         self.ledger.lock().remove_key(digest);
     }
 
-    /// Blocks until what can be delivered now has been, as the process may be about to end.
+    /// Sends all that can be delivered now, as the process may be about to end.
     pub(super) fn flush_at_exit(self: &Arc<Self>, redis: &Redis) {
-        let in_background =
-            Handle::try_current().is_ok_and(|own| own.id() == redis.background().id());
-        if !in_background && self.ledger.lock().len() > 0 {
-            let (outbox, own, (done, ended)) = (self.clone(), redis.clone(), mpsc::channel::<()>());
-            redis.background().spawn(async move {
-                outbox.flush(&own, Sender::Exit).await;
-                drop((own, done));
-            });
-            _ = ended.recv_timeout(EXIT_WAIT);
+        if self.ledger.lock().len() > 0 {
+            let (outbox, own) = (self.clone(), redis.detached());
+            redis.finish_before_exit(async move { outbox.flush(&own, Sender::Exit).await });
         }
     }
 
@@ -135,7 +126,7 @@ impl Outbox {
     async fn flush_until_empty(self: Arc<Self>) {
         loop {
             tokio::time::sleep(FLUSH_EVERY).await;
-            if let Some(redis) = self.redis() {
+            if let Some(redis) = self.redis().map(|redis| redis.detached()) {
                 self.flush(&redis, Sender::Background).await;
             } else {
                 let now = self.clock.now();

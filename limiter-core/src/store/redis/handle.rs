@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 
 use super::client::{Batchable, Failure, ScriptCall, Slot, Topology};
 use super::config::StoreConfig;
+use super::exit::ExitTasks;
 use super::fleet::{Fleet, Member};
 use super::settings::Settings;
 use super::store::Store;
@@ -22,8 +23,8 @@ use crate::values::store_error::{StoreError, StoreErrorKind};
 /// A handle to Redis, usable from any thread and runtime.
 ///
 /// A handle and its clones count as one replica. Handles with equal settings share their
-/// connections. Dropping the last clone signs the replica out, and blocks until Redis has answered,
-/// for 200 ms at most.
+/// connections. Dropping the last clone signs the replica out and delivers what its limits owe.
+/// That blocks until Redis has answered, for a second at most.
 #[derive(Clone)]
 pub struct Redis(Arc<Inner>);
 
@@ -35,12 +36,13 @@ struct Inner {
     member: Arc<Member>,
     /// By limit, the fleets' sizes when this handle was reconfigured from another.
     inherited_sizes: BTreeMap<String, u64>,
+    exit: Arc<ExitTasks>,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
         if self.store.census.remove(&self.member) {
-            self.store.sign_out();
+            self.store.sign_out(&self.exit);
         }
     }
 }
@@ -80,15 +82,29 @@ impl Redis {
     /// prefix changes, and the outage of any server that both use.
     pub(crate) fn reconfigured(&self, config: StoreConfig) -> Result<Self, ConfigError> {
         let store = shared_store(config.resolve()?, Some(&self.0.store))?;
-        let same_fleets = config.prefix == self.0.config.prefix;
-        Ok(Self::on(store, config, same_fleets.then_some(&self.0.member)))
+        Ok(Self::on(store, config, Some(&self.0)))
     }
 
-    /// A handle that is the same replica as `sibling`, or else a new one.
-    fn on(store: Arc<Store>, config: StoreConfig, sibling: Option<&Member>) -> Self {
-        let (member, topology) = (store.census.add(sibling), store.topology.clone());
+    /// A handle to the same store for a task in the background. It keeps no replica counted, and
+    /// does not take the wait at an exit away from this handle's last owner.
+    pub(crate) fn detached(&self) -> Self {
+        Self::on(self.0.store.clone(), self.0.config.clone(), None)
+    }
+
+    /// Runs `task` in the background. Dropping the replica's last handle waits for it.
+    pub(crate) fn finish_before_exit(&self, task: impl Future + Send + 'static) {
+        self.0.exit.spawn(task);
+    }
+
+    /// A handle that is the same replica as `previous` if that has the same prefix, or else a new one.
+    fn on(store: Arc<Store>, config: StoreConfig, previous: Option<&Inner>) -> Self {
+        let sibling = previous.filter(|old| old.config.prefix == config.prefix);
+        let member = store.census.add(sibling.map(|old| &*old.member));
+        let first = || Arc::new(ExitTasks::new(store.background.clone()));
+        let exit = previous.map_or_else(first, |old| old.exit.clone());
+        let topology = store.topology.clone();
         let inherited_sizes = member.replica.sizes();
-        Self(Arc::new(Inner { config, store, topology, member, inherited_sizes }))
+        Self(Arc::new(Inner { config, store, topology, member, inherited_sizes, exit }))
     }
 
     /// Tries a write on every master now, and counts the replicas.
@@ -132,9 +148,14 @@ impl Redis {
         self.0.topology.slot(key)
     }
 
-    /// Whether calls for `key` are being sent at all.
+    /// Whether the server of `key` is known and in use.
     pub(crate) fn is_up(&self, key: &[u8]) -> bool {
-        matches!(self.0.topology.owner(self.slot(key)), Some(Ok(node)) if node.health.check().is_ok())
+        matches!(self.check(key), Some(Ok(())))
+    }
+
+    /// Why the server of `key` is down, if it is; `None` until the masters are known.
+    pub(crate) fn check(&self, key: &[u8]) -> Option<Result<(), StoreError>> {
+        Some(self.0.topology.owner(self.slot(key))?.and_then(|node| node.health.check()))
     }
 
     /// Queues `request` at once, as [`Topology::send`] does.

@@ -6,6 +6,7 @@ mod buckets;
 mod buckets_tests;
 mod client;
 mod config;
+mod exit;
 mod fleet;
 mod handle;
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! What all handles with equal settings share: the servers, their health, and the census.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock, mpsc};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -9,6 +9,7 @@ use tokio::runtime::{self, Handle};
 
 use super::buckets::{Action, Op, Step, Steps};
 use super::client::{Slot, SlotRange, Topology, patience};
+use super::exit::ExitTasks;
 use super::fleet::Census;
 use super::key::{self, EncodedKey, StoredKey};
 use super::settings::Settings;
@@ -17,7 +18,7 @@ use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
 use crate::values::store_error::{StoreError, StoreErrorKind};
 
-/// How long dropping a replica's last handle blocks at most.
+/// How long an exit waits at most for its replica to be signed out.
 const SIGN_OUT_WAIT: Duration = Duration::from_millis(200);
 
 pub(super) struct Store {
@@ -71,16 +72,19 @@ impl Store {
             .collect()
     }
 
-    /// Tells Redis of the replicas that have departed. The process may be about to exit, so this
-    /// blocks until Redis has answered, unless no answer can be expected.
-    pub(super) fn sign_out(self: &Arc<Self>) {
-        let (store, (done, wait)) = (self.clone(), mpsc::sync_channel(1));
-        self.background
-            .spawn(async move { done.send(store.census.heartbeat(&store.topology).await) });
-        let in_background = Handle::try_current().is_ok_and(|own| own.id() == self.background.id());
-        let responsive = &self.census.responsive;
-        if !in_background && responsive.load(Relaxed) && wait.recv_timeout(SIGN_OUT_WAIT).is_err() {
-            responsive.store(false, Relaxed);
+    /// Tells Redis of the replicas that have departed. `exit` waits until Redis has answered, unless
+    /// no answer can be expected.
+    pub(super) fn sign_out(self: &Arc<Self>, exit: &ExitTasks) {
+        let store = self.clone();
+        let heartbeat =
+            self.background.spawn(async move { store.census.heartbeat(&store.topology).await });
+        let store = self.clone();
+        if store.census.responsive.load(Relaxed) {
+            exit.spawn(async move {
+                if tokio::time::timeout(SIGN_OUT_WAIT, heartbeat).await.is_err() {
+                    store.census.responsive.store(false, Relaxed);
+                }
+            });
         }
     }
 }
