@@ -3,7 +3,7 @@
 use std::io;
 
 use futures_util::FutureExt;
-use limiter_core::{Cache, CacheError, Filter, ManualClock, StoreErrorKind};
+use limiter_core::{Cache, CacheError, Filter, ManualClock, Redis, StoreErrorKind};
 use limiter_testkit::{Fault, FaultProxy, RedisServer, eventually_async};
 use tokio::time::sleep;
 
@@ -156,9 +156,9 @@ async fn sets_past_maxmemory_fail_and_an_invalidation_gets_through() {
     let replica = async || {
         let redis = connect(store(server.url())).await;
         let cache = Cache::builder("pages", HOUR).redis(&redis).recheck_after(HOUR);
-        (redis, cache.deadline(PATIENCE).build().unwrap())
+        cache.deadline(PATIENCE).build().unwrap()
     };
-    let ((redis, writer), (_, reader)) = (replica().await, replica().await);
+    let (writer, reader) = (replica().await, replica().await);
     let length = async || {
         let page = reader.get_or_load(0, async |_| io::Result::Ok(Some(String::new()))).await;
         page.unwrap().unwrap().len()
@@ -175,10 +175,51 @@ async fn sets_past_maxmemory_fail_and_an_invalidation_gets_through() {
         }
     }
     assert!((1..10).contains(&stored), "{stored} were stored");
-    // A probe that met one of the large requests has reported an outage.
-    eventually_async("Redis is in use", PATIENCE, async || redis.ready().await.is_ok()).await;
     writer.invalidate(&0).await.unwrap();
     eventually_async("the other replica hears of it", PATIENCE, async || length().await == 0).await;
+}
+
+/// Leaves the server no memory, and has `redis` count that as an outage.
+async fn fill(server: &RedisServer, redis: &Redis) {
+    server.run("CONFIG SET maxmemory 1");
+    assert_eq!(redis.ready().await.unwrap_err().kind(), StoreErrorKind::OutOfMemory);
+}
+
+on_server_and_cluster!(invalidations_get_through_a_server_that_counts_as_down_for_being_full);
+
+async fn invalidations_get_through_a_server_that_counts_as_down_for_being_full(redis: Deployment) {
+    let (db, time, own) = (Db::new(), ManualClock::new(), redis.connect().await);
+    let writer = shared(&own, HOUR).build().unwrap();
+    let [reader] = redis.replicas(HOUR, |c| c.stale_for(HOUR).clock(time.clock())).await;
+    break_log(&redis);
+    assert_eq!(db.count(&reader, 0..10, 1).await, 10);
+    for server in redis.masters() {
+        fill(server, &own).await;
+    }
+    // Only the reader's memory has these.
+    assert_eq!(db.count(&reader, 10..20, 1).await, 10);
+    db.write(2);
+    for id in 0..20 {
+        writer.invalidate(&id).await.unwrap();
+    }
+    time.advance(6 * SECOND);
+    assert_eq!(db.count(&reader, 0..20, 2).await, 20);
+}
+
+#[tokio::test]
+async fn changes_to_ever_new_keys_do_not_grow_a_full_server() {
+    let server = RedisServer::start();
+    let redis = connect(store(server.url())).await;
+    let filter = Filter::shared_bloom(&redis, "ids", 1_000, 0.01).unwrap();
+    let cache = shared(&redis, HOUR).filter(filter).build().unwrap();
+    fill(&server, &redis).await;
+    for id in 0..300 {
+        assert!(matches!(cache.set(id, 1).await, Err(CacheError::Store(_))));
+        cache.invalidate(&id).await.unwrap();
+    }
+    // They are the log and one marker.
+    assert_eq!(server.query::<Vec<String>>("KEYS *:cache*").len(), 2);
+    assert_eq!(server.query::<Vec<String>>("KEYS *:filter:*"), [""; 0]);
 }
 
 /// Waits until the log has not been read for half a second, which is five of its intervals.

@@ -104,7 +104,7 @@ impl<K, V> SharedSettings<K, V> {
 
 impl<K, V> SharedCache<K, V> {
     pub(in crate::cache) fn version(&self, key: &K) -> Version {
-        self.log.version(self.names(key).stripe)
+        self.log.version(stripe_of(&StoredKey::new(&self.entry_stem, &(self.codec.key)(key))))
     }
 
     #[inline]
@@ -129,15 +129,17 @@ impl<K, V> SharedCache<K, V> {
         let key = (self.codec.key)(key);
         let entry = StoredKey::new(&self.entry_stem, &key);
         KeyNames {
-            stripe: crc16::State::<crc16::XMODEM>::calculate(entry.as_bytes()),
+            stripe: stripe_of(&entry),
             lock: self.lock.stored(&key),
             changed: StoredKey::new(&self.changed_stem, &key),
+            slot_changed: StoredKey::in_slot(&self.changed_stem, self.redis.slot(entry.as_bytes())),
             entry,
         }
     }
 
     pub(super) async fn read(&self, names: &KeyNames) -> Result<Stored<V>, StoreError> {
-        let call = READ.call().key(names.entry.as_bytes()).key(names.changed.as_bytes());
+        let keys = [&names.entry, &names.changed, &names.slot_changed];
+        let call = keys.iter().fold(READ.call(), |call, key| call.key(key.as_bytes()));
         let reply: Option<(u8, u64, u64, Vec<u8>)> = self.redis.call(call).await?;
         let Some((kind, fresh, kept, bytes)) = reply else { return Ok(Stored::Missing) };
         let kept = Duration::from_millis(kept);
@@ -186,6 +188,10 @@ impl<K, V> SharedCache<K, V> {
         }
         unfit.map_or(changed.map_err(CacheError::Store), Err)
     }
+}
+
+fn stripe_of(entry: &StoredKey) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(entry.as_bytes())
 }
 
 impl<K, V> Drop for SharedCache<K, V> {

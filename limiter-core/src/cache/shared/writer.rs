@@ -38,6 +38,8 @@ pub(super) struct KeyNames {
     /// Marks a recent change. It outlives the entry, so that a replica can tell an entry that
     /// changed and expired from one that Redis lost.
     pub(super) changed: StoredKey,
+    /// Stands for `changed` of every key in the cluster slot, so that changes cannot grow a full server.
+    pub(super) slot_changed: StoredKey,
     pub(super) stripe: u16,
 }
 
@@ -93,7 +95,7 @@ impl Writer {
         token: &str,
         Record { kind, bytes, life }: Record,
     ) -> Result<bool, StoreError> {
-        let keys = [&names.entry, &names.lock, &names.changed];
+        let keys = [&names.entry, &names.lock, &names.changed, &names.slot_changed];
         let call = keys.iter().fold(WRITE.call(), |call, key| call.key(key.as_bytes()));
         let spans = [life.fresh, life.kept, CHANGE_REMEMBERED_FOR];
         let spans = spans.map(|span| millis(span.min(MAX_LIFETIME)));

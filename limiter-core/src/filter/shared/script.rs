@@ -24,13 +24,18 @@ impl FilterScript {
         Self { redis: redis.clone(), keys }
     }
 
-    /// Queues the call at once.
+    /// Queues the call at once, unless the server is down. That includes a full one: it would refuse
+    /// each add and then have to journal it as lost, which would grow it past its cap.
     pub(super) fn call<T: FromRedisValue + Send + 'static, A: ToRedisArgs>(
         &self,
         operation: &str,
         args: A,
     ) -> impl Future<Output = Result<T, StoreError>> + use<T, A> {
         let call = self.keys.iter().fold(SCRIPT.call(), |call, key| call.key(key));
-        self.redis.call(call.arg(operation).arg(args))
+        let sent = match self.redis.check(&self.keys[0]) {
+            Some(Err(outage)) => Err(outage),
+            _ => Ok(self.redis.call(call.arg(operation).arg(args))),
+        };
+        async { sent?.await }
     }
 }

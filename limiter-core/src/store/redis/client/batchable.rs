@@ -12,7 +12,7 @@ pub(crate) trait Batchable: Send + Sized + 'static {
     /// Whether calls are shared at all. Few are then kept in flight, so that they grow large.
     const SHARES_CALLS: bool;
     /// Whether an error reply begins an outage. A cache's missing permission must not take the limits
-    /// off Redis.
+    /// off Redis. Without this, requests also go to a full server, which still reads and deletes.
     const ERRORS_ARE_OUTAGES: bool;
 
     /// Its keys, which must share a cluster slot.

@@ -44,6 +44,10 @@ impl StoreError {
         Self::new(StoreErrorKind::Protocol, "the script's reply has the wrong shape")
     }
 
+    pub(super) fn is_full(&self) -> bool {
+        self.kind() == StoreErrorKind::OutOfMemory
+    }
+
     /// Whether a healthy server causes this now and then, so that once proves nothing.
     pub(super) fn is_transient(&self) -> bool {
         matches!(self.kind(), StoreErrorKind::Timeout | StoreErrorKind::Disconnected)

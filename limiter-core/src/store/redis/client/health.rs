@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
+use super::batchable::Batchable;
 use super::connection::Endpoint;
 use super::error::{StoreError, StoreErrorKind};
 use super::up_gauge::UpGauge;
@@ -34,7 +35,8 @@ pub(crate) struct Health {
     /// Whether [`State::outage`] or [`State::suspicion`] is set, for reading without the lock.
     unhealthy: AtomicBool,
     strikes: AtomicU32,
-    /// Counts outages; a connection from before the last one is not trusted.
+    /// Counts outages; a connection from before the last one is not trusted. A full server is not
+    /// counted, because its connections work and are still in use.
     epoch: AtomicU32,
     state: Mutex<State>,
     /// Wakes the calls that are deferred when a suspicion ends.
@@ -112,6 +114,14 @@ impl Health {
         }
     }
 
+    /// Why requests of the type `R` are not being sent, if they are not.
+    pub(super) fn check_for<R: Batchable>(&self) -> Result<(), StoreError> {
+        match self.check() {
+            Err(error) if error.is_full() && !R::ERRORS_ARE_OUTAGES => Ok(()),
+            verdict => verdict,
+        }
+    }
+
     /// Until when a new call is deferred, if the server is suspect.
     pub(super) fn defer_until(&self) -> Option<Instant> {
         if !self.unhealthy.load(Relaxed) {
@@ -178,9 +188,11 @@ impl Health {
         let before = state.outage.replace(error.clone());
         (state.suspicion, state.last_write) = (None, None);
         self.unhealthy.store(true, Relaxed);
+        if !error.is_full() && before.as_ref().is_none_or(StoreError::is_full) {
+            self.epoch.fetch_add(1, Relaxed);
+        }
         if before.is_none() {
             state.outage_began = Some(Instant::now());
-            self.epoch.fetch_add(1, Relaxed);
             self.set_up(false);
             metrics::STORE_OUTAGES.with(Labels::NONE).increment(1);
         }

@@ -71,7 +71,7 @@ impl Node {
         request: R,
         target: Target,
     ) -> impl Future<Output = JobResult<R>> + use<R> {
-        let queued = self.health.check().map(|()| {
+        let queued = self.health.check_for::<R>().map(|()| {
             let (result, receiver) = oneshot::channel();
             let job = Job { request, target, result };
             match self.health.defer_until() {
@@ -92,7 +92,7 @@ impl Node {
     /// Sends `job` if the server shows by `deadline` that its stall is over.
     async fn defer<R: Batchable>(self: Arc<Self>, job: Job<R>, deadline: Instant) {
         self.health.cleared_by(deadline).await;
-        match self.health.check() {
+        match self.health.check_for::<R>() {
             Ok(()) => self.enqueue(&Handle::current(), job),
             Err(error) => job.finish(Err(error)),
         }

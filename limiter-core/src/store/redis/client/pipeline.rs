@@ -100,7 +100,7 @@ impl<R: Batchable> Pipeline<R> {
         self.drive(cx);
         let inbox_closed = self.take_arrivals(cx);
         self.expire(now);
-        if let Err(outage) = self.health.check() {
+        if let Err(outage) = self.health.check_for::<R>() {
             self.fail_queue(&outage);
         }
         if !self.queue.is_empty() {
