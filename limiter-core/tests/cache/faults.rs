@@ -179,6 +179,22 @@ async fn sets_past_maxmemory_fail_and_an_invalidation_gets_through() {
     eventually_async("the other replica hears of it", PATIENCE, async || length().await == 0).await;
 }
 
+#[tokio::test]
+async fn small_values_fill_a_server_to_its_cap_and_no_further() {
+    let server = RedisServer::start_with(&["--maxmemory", "4mb"]);
+    let redis = connect(store(server.url())).await;
+    let cache = Cache::builder("pages", HOUR).redis(&redis).build().unwrap();
+    let mut refused = 0;
+    for id in 0..4_000_u64 {
+        refused += usize::from(cache.set(id, "x".repeat(10_000)).await.is_err());
+    }
+    // A probe now finds the server full, unless a buffer has just been freed.
+    drop(redis.ready().await);
+    cache.invalidate(&0).await.unwrap();
+    let keys: usize = server.query("DBSIZE");
+    assert!(refused > 3_500 && keys < 2_000, "{refused} were refused, and {keys} keys are left");
+}
+
 /// Leaves the server no memory, and has `redis` count that as an outage.
 async fn fill(server: &RedisServer, redis: &Redis) {
     server.run("CONFIG SET maxmemory 1");
