@@ -62,11 +62,8 @@ impl Lock {
     ///
     /// Unless `lease` is from 100 ms to a day.
     pub fn lease(self, lease: Duration) -> Result<Self, ConfigError> {
-        require(
-            (Duration::from_millis(100)..=DAY).contains(&lease),
-            "lease",
-            "must be from 100ms to a day",
-        )?;
+        let in_range = (Duration::from_millis(100)..=DAY).contains(&lease);
+        require(in_range, "lease", "must be from 100ms to a day")?;
         Ok(Self { lease, ..self })
     }
 
@@ -108,7 +105,7 @@ impl Lock {
         let (began, mut pause) = (Instant::now(), backoff());
         loop {
             let Token { key, value, .. } = &acquisition.token;
-            let call = ACQUIRE.call().key(key.as_bytes()).key(&counter).arg(value);
+            let call = ACQUIRE.call(&[key.as_bytes(), &counter]).arg(value);
             let call = call.arg(millis(self.lease)).arg(millis(self.fence_lifetime));
             let (asked, might_hold) =
                 (Instant::now(), std::mem::replace(&mut acquisition.may_hold, true));
@@ -160,7 +157,7 @@ struct Token {
 impl Token {
     /// Renews the lease, or with zero releases it, and says whether this token held the lock.
     fn set_lease(&self, lease: Duration) -> impl Future<Output = Result<bool, StoreError>> + use<> {
-        self.redis.call(RENEW.call().key(self.key.as_bytes()).arg(&self.value).arg(millis(lease)))
+        self.redis.call(RENEW.call(&[self.key.as_bytes()]).arg(&self.value).arg(millis(lease)))
     }
 }
 

@@ -139,7 +139,7 @@ impl<K, V> SharedCache<K, V> {
 
     pub(super) async fn read(&self, names: &KeyNames) -> Result<Stored<V>, StoreError> {
         let keys = [&names.entry, &names.changed, &names.slot_changed];
-        let call = keys.iter().fold(READ.call(), |call, key| call.key(key.as_bytes()));
+        let call = READ.call(&keys.map(StoredKey::as_bytes));
         let reply: Option<(u8, u64, u64, Vec<u8>)> = self.redis.call(call).await?;
         let Some((kind, fresh, kept, bytes)) = reply else { return Ok(Stored::Missing) };
         let kept = Duration::from_millis(kept);

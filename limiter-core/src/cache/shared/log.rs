@@ -75,7 +75,7 @@ impl ChangeLog {
     }
 
     pub(super) async fn announce(&self, stripe: u16) -> Result<(), StoreError> {
-        self.redis.call(LOG.call().key(&self.key).arg("add").arg(stripe)).await
+        self.redis.call(LOG.call(&[&self.key]).arg("add").arg(stripe)).await
     }
 
     /// Polls whenever the cache is in use, until the task is aborted.
@@ -98,7 +98,7 @@ impl ChangeLog {
 
     /// Takes in the changes after `last_id`, and returns their number.
     async fn poll(&self, last_id: &mut String) -> Result<usize, StoreError> {
-        let call = LOG.call().key(&self.key).arg("read").arg(&*last_id).arg(PAGE);
+        let call = LOG.call(&[&self.key]).arg("read").arg(&*last_id).arg(PAGE);
         let (id, stripes): (String, Vec<u16>) = self.redis.call(call).await?;
         *last_id = id;
         for stripe in &stripes {

@@ -96,7 +96,7 @@ impl Writer {
         Record { kind, bytes, life }: Record,
     ) -> Result<bool, StoreError> {
         let keys = [&names.entry, &names.lock, &names.changed, &names.slot_changed];
-        let call = keys.iter().fold(WRITE.call(), |call, key| call.key(key.as_bytes()));
+        let call = WRITE.call(&keys.map(StoredKey::as_bytes));
         let spans = [life.fresh, life.kept, CHANGE_REMEMBERED_FOR];
         let spans = spans.map(|span| millis(span.min(MAX_LIFETIME)));
         self.redis.call(call.arg(token).arg(kind).arg(&spans[..]).arg(bytes)).await

@@ -22,6 +22,12 @@ pub(super) struct LostAdd {
     pub(super) novelty: Novelty,
 }
 
+impl LostAdd {
+    fn args(&self) -> (Vec<u8>, u64, bool) {
+        (self.id.as_bytes().to_vec(), millis(self.commit_window), self.novelty == Novelty::New)
+    }
+}
+
 pub(super) struct LostAdds {
     script: FilterScript,
     /// The oldest add comes first. Only the holder of `reporting` takes any out.
@@ -76,16 +82,7 @@ impl LostAdds {
                     self.is_pending.store(false, Ordering::Release);
                     return Ok(());
                 }
-                let batch = lost.iter().take(LOST_PER_CALL);
-                let batch: Vec<_> = batch
-                    .map(|add| {
-                        (
-                            add.id.as_bytes().to_vec(),
-                            millis(add.commit_window),
-                            add.novelty == Novelty::New,
-                        )
-                    })
-                    .collect();
+                let batch = Vec::from_iter(lost.iter().take(LOST_PER_CALL).map(LostAdd::args));
                 (batch.len(), self.script.call::<(), _>("lost", batch))
             };
             report.await?;

@@ -31,10 +31,9 @@ impl FilterScript {
         operation: &str,
         args: A,
     ) -> impl Future<Output = Result<T, StoreError>> + use<T, A> {
-        let call = self.keys.iter().fold(SCRIPT.call(), |call, key| call.key(key));
         let sent = match self.redis.check(&self.keys[0]) {
             Some(Err(outage)) => Err(outage),
-            _ => Ok(self.redis.call(call.arg(operation).arg(args))),
+            _ => Ok(self.redis.call(SCRIPT.call(&self.keys).arg(operation).arg(args))),
         };
         async { sent?.await }
     }

@@ -16,7 +16,6 @@ use crate::values::time::Moment;
 /// One limit in Redis.
 #[derive(Debug)]
 pub(crate) struct SharedLimit {
-    name: Arc<str>,
     pub(super) binding: ArcSwap<Binding>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) outage_decisions: Counter,
@@ -43,7 +42,6 @@ impl SharedLimit {
     pub(crate) fn new(redis: &Redis, state: &Arc<LimitState>) -> Arc<Self> {
         let outbox = Outbox::new(redis, state);
         Arc::new(Self {
-            name: state.name.clone(),
             binding: ArcSwap::new(Binding::new(redis, &state.name)),
             outage_decisions: metrics::OUTAGE_DECISIONS.with(&state.labels),
             moved: (state.buckets.keys() > 0).then(|| (outbox.clock.now(), ExpiringMap::new())),
@@ -54,7 +52,7 @@ impl SharedLimit {
     /// Goes on under other store settings, with the same shares and debts.
     pub(crate) fn move_to(&self, redis: &Redis) {
         self.outbox.move_to(redis);
-        self.binding.store(Binding::new(redis, &self.name));
+        self.binding.store(Binding::new(redis, &self.outbox.name));
     }
 
     /// The size of the fleet that an outage divides the quota by.

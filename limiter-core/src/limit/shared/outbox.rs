@@ -27,7 +27,7 @@ const WARN_EVERY: Duration = Duration::from_secs(60);
 /// A ledger and its delivery. It outlasts its limit for as long as it has corrections and the store is in use.
 #[derive(Debug)]
 pub(super) struct Outbox {
-    name: Arc<str>,
+    pub(super) name: Arc<str>,
     /// Keeps its receipts apart from those of other replicas.
     id: u64,
     destination: ArcSwap<Destination>,

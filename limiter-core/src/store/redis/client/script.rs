@@ -18,8 +18,10 @@ impl Script {
         Self { source, hash: OnceLock::new() }
     }
 
-    pub(crate) fn call(&'static self) -> ScriptCall {
-        ScriptCall { script: self, keys: Vec::new(), args: Vec::new() }
+    /// The `keys` must share a cluster slot.
+    pub(crate) fn call(&'static self, keys: &[impl AsRef<[u8]>]) -> ScriptCall {
+        let keys = keys.iter().map(|key| key.as_ref().to_owned()).collect();
+        ScriptCall { script: self, keys, args: Vec::new() }
     }
 
     /// The first two words of a call.
@@ -29,7 +31,7 @@ impl Script {
     }
 }
 
-/// The keys and arguments of one call. The keys must share one hash tag.
+/// The keys and arguments of one call.
 #[derive(Debug)]
 pub(crate) struct ScriptCall {
     script: &'static Script,
@@ -38,11 +40,6 @@ pub(crate) struct ScriptCall {
 }
 
 impl ScriptCall {
-    pub(crate) fn key(mut self, key: impl AsRef<[u8]>) -> Self {
-        self.keys.push(key.as_ref().to_owned());
-        self
-    }
-
     pub(crate) fn arg(mut self, arg: impl ToRedisArgs) -> Self {
         arg.write_redis_args(&mut self.args);
         self
