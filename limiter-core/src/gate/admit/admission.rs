@@ -111,11 +111,15 @@ impl<'r> Admission<'r> {
     pub(crate) async fn admit(&mut self) -> Result<Grant<'r>, Denial<'r>> {
         let outage = self.charges.reserve(self.is_degradable).await.is_err();
         let taken = !self.charges.is_refused() && (!outage || self.is_degradable);
-        let decisions = self.claims.iter().zip(self.charges.decisions());
-        let tightest = Tightest::of(
-            decisions.filter_map(|(claim, decision)| Some((*claim, decision?))),
-            taken,
-        )?;
+        let mut tightest = None;
+        for (claim, decision) in self.claims.iter().zip(self.charges.decisions()) {
+            let Some(decision) = decision else { continue };
+            claim.count(decision.is_allowed(), taken);
+            tightest = Some(Tightest::of(tightest, claim, decision));
+        }
+        if let Some(refusal) = tightest.and_then(Tightest::refusal) {
+            return Err(Denial { tightest, ..refusal.into() });
+        }
         let unreachable = || Refusal::new(Reason::StoreUnavailable).retry_in(Refusal::SOON);
         if !taken {
             return Err(unreachable().into());

@@ -49,23 +49,19 @@ pub(crate) struct Tightest<'r> {
 }
 
 impl<'r> Tightest<'r> {
-    /// Counts `decisions`, and returns the tightest unless that is a refusal.
+    /// The tighter of `known` and the `decision` on `claim`.
     #[inline(always)]
-    pub(super) fn of(
-        decisions: impl Iterator<Item = (Claim<'r>, Decision)>,
-        taken: bool,
-    ) -> Result<Option<Self>, Denial<'r>> {
-        let mut tightest = None::<Self>;
-        for (claim, decision) in decisions {
-            claim.count(decision.is_allowed(), taken);
-            if tightest.is_none_or(|known| decision.is_tighter_than(&known.decision)) {
-                tightest = Some(Self { limit: claim.limit, level: claim.level, decision });
-            }
+    pub(super) fn of(known: Option<Self>, claim: &Claim<'r>, decision: Decision) -> Self {
+        match known {
+            Some(known) if !decision.is_tighter_than(&known.decision) => known,
+            _ => Self { limit: claim.limit, level: claim.level, decision },
         }
-        match tightest.and_then(|own| Some(own.decision.refusal()?.by(own.limit.name()))) {
-            Some(refusal) => Err(Denial { refusal, route: None, tightest, is_charged: false }),
-            None => Ok(tightest),
-        }
+    }
+
+    /// `None` if the limit has allowed the request.
+    #[inline(always)]
+    pub(super) fn refusal(self) -> Option<Refusal> {
+        Some(self.decision.refusal()?.by(self.limit.name()))
     }
 
     /// `None` if the gate sends no quota headers.

@@ -5,9 +5,9 @@ use smallvec::SmallVec;
 
 use super::claim::{Claim, Denial, Tightest};
 use crate::algorithms::bucket::Demand;
-use crate::gate::identity::{Caller, RequestView};
+use crate::gate::identity::{Caller, RequestKey, RequestView};
 use crate::gate::respond::{QuotaStatus, may_write};
-use crate::gate::routes::Matches;
+use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{Cost, RoutePolicy, Rules};
 use crate::store::memory::{BucketRef, Digest, Reservation, reserve_all};
 
@@ -17,39 +17,34 @@ pub(crate) enum AtOnce<'r> {
     Admitted(Option<QuotaStatus>),
     Denied(Denial<'r>),
     /// Nothing has been charged or counted: the request needs the guarded path.
-    Guarded(Matches),
+    Guarded,
 }
 
 impl Rules {
-    /// Charges all of the request's limits or none, if that is all there is to do.
+    /// Charges all of the request's limits or none, if that is all there is to do. The request's
+    /// routes are written to `matches`, because moving them would take a tenth of the time.
     #[inline(never)]
-    pub(crate) fn admit_at_once<'r>(&'r self, request: &impl RequestView) -> AtOnce<'r> {
+    pub(crate) fn admit_at_once<'r>(
+        &'r self,
+        request: &impl RequestView,
+        matches: &mut Matches,
+    ) -> AtOnce<'r> {
         if let Some(header) = self.clients.ignored_header() {
             self.context.hints.search_headers(request, header, false);
         }
-        let (matches, mut merged) = (self.router.find(|| (request.method(), request.path())), None);
-        let RoutePolicy { costs, options } = self.policy(&matches, &mut merged);
+        self.router.find(|| (request.method(), request.path()), matches);
+        let mut merged = None;
+        let RoutePolicy { costs, options } = self.policy(matches, &mut merged);
         // A write on any route can outdate a stale copy, so its answer is watched.
         if options.is_guarded || (self.stale.is_some() && may_write(request.method())) {
-            return AtOnce::Guarded(matches);
+            return AtOnce::Guarded;
         }
-        let caller = self.caller(request, &matches);
-        let decided = match &costs[..] {
+        let caller = self.caller(request, matches);
+        match &costs[..] {
             [cost] if self.limits[cost.limit as usize].has_one_key => {
-                self.reserve_one(&caller, cost)
+                self.reserve_one(&caller, cost, options.route)
             }
-            costs => self.reserve_several(&caller, costs),
-        };
-        match decided {
-            Some(Ok(quota)) => {
-                options.route.inspect(|id| self.route(*id).counters.admitted.increment(1));
-                AtOnce::Admitted(quota)
-            }
-            Some(Err(denial)) => AtOnce::Denied(Denial { route: options.route, ..denial }),
-            None => {
-                drop(caller);
-                AtOnce::Guarded(matches)
-            }
+            costs => self.reserve_several(&caller, costs, options.route),
         }
     }
 
@@ -59,15 +54,18 @@ impl Rules {
         &'r self,
         caller: &Caller<'_, impl RequestView>,
         cost: &Cost,
-    ) -> Decided<'r> {
+        route: Option<RouteId>,
+    ) -> AtOnce<'r> {
         let mut only = None;
-        if let Err(refusal) = self.resolve(caller, cost, |claim, key| {
-            only = Some((claim, claim.limit.store.state.digester.digest(key)))
-        }) {
-            return Some(Err(refusal.into()));
+        let resolved =
+            self.resolve(caller, cost, |claim, key| only = Some((claim, digest(&claim, key))));
+        match (resolved, only) {
+            (Ok(()), Some((claim, digest))) => {
+                self.reserve(&[claim], &mut [reservation(&claim, digest)], route)
+            }
+            (Ok(()), None) => self.reserve_several(caller, &[], route),
+            (Err(refusal), _) => AtOnce::Denied(Denial { route, ..refusal.into() }),
         }
-        let Some((claim, digest)) = only else { return Some(Ok(None)) };
-        self.reserve(&[claim], &mut [reservation(&claim, digest)])
     }
 
     #[inline(never)]
@@ -75,40 +73,55 @@ impl Rules {
         &'r self,
         caller: &Caller<'_, impl RequestView>,
         costs: &[Cost],
-    ) -> Decided<'r> {
+        route: Option<RouteId>,
+    ) -> AtOnce<'r> {
         let mut claims = SmallVec::<[Claim<'r>; 4]>::new();
         let mut reservations = SmallVec::<[Reservation<'r>; 4]>::new();
         for cost in costs {
             let resolved = self.resolve(caller, cost, |claim, key| {
-                reservations
-                    .push(reservation(&claim, claim.limit.store.state.digester.digest(key)));
+                reservations.push(reservation(&claim, digest(&claim, key)));
                 claims.push(claim);
             });
             if let Err(refusal) = resolved {
-                return Some(Err(refusal.into()));
+                return AtOnce::Denied(Denial { route, ..refusal.into() });
             }
         }
-        self.reserve(&claims, &mut reservations)
+        self.reserve(&claims, &mut reservations, route)
     }
 
+    /// `reservations` has one entry for each of `claims`.
     #[inline(always)]
     fn reserve<'r>(
         &'r self,
         claims: &[Claim<'r>],
         reservations: &mut [Reservation<'r>],
-    ) -> Decided<'r> {
+        route: Option<RouteId>,
+    ) -> AtOnce<'r> {
         let taken = reserve_all(reservations, self.context.clock.now());
+        // A leaky bucket may yet let the request pass after a wait.
         if !taken && claims.iter().any(|claim| claim.level.tier.quota.is_leaky()) {
-            return None;
+            return AtOnce::Guarded;
         }
-        let decisions = reservations.iter().map(|reservation| reservation.decision(taken));
-        let tightest = Tightest::of(claims.iter().copied().zip(decisions), taken);
-        Some(tightest.map(|tightest| tightest?.status(self)))
+        let mut tightest = None;
+        for (claim, reservation) in claims.iter().zip(reservations) {
+            claim.count(reservation.fits(), taken);
+            // A decision takes several divisions, and is of use only to a refusal or a header.
+            if !taken || self.header_styles.any() {
+                tightest = Some(Tightest::of(tightest, claim, reservation.decision(taken)));
+            }
+        }
+        if let Some(refusal) = tightest.and_then(Tightest::refusal) {
+            return AtOnce::Denied(Denial { refusal, route, tightest, is_charged: false });
+        }
+        self.count_admitted(route);
+        AtOnce::Admitted(tightest.and_then(|tightest| tightest.status(self)))
     }
 }
 
-/// `None` if a leaky bucket may let the request pass after a wait.
-type Decided<'r> = Option<Result<Option<QuotaStatus>, Denial<'r>>>;
+#[inline(always)]
+fn digest(claim: &Claim<'_>, key: RequestKey<'_>) -> Digest {
+    claim.limit.store.state.digester.digest(key)
+}
 
 /// The reservation of a request that does not wait.
 #[inline(always)]

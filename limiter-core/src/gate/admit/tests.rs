@@ -12,6 +12,7 @@ use crate::algorithms::breaker::{BreakerState, Outcome};
 use crate::backend::Backend;
 use crate::config::Config;
 use crate::gate::identity::{GateHints, Identity, Peer, RequestView};
+use crate::gate::routes::Matches;
 use crate::gate::rules::{Context, Hooks, Registry, Rules};
 use crate::metrics::Labels;
 use crate::values::refusal::Reason;
@@ -56,8 +57,8 @@ impl Rig {
         path: &'static str,
         is_degradable: bool,
     ) -> Result<Grant<'_>, Denial<'_>> {
-        let (matches, mut admission) =
-            (self.rules.router.find(|| ("GET", path)), Admission::new(&self.rules));
+        let (mut matches, mut admission) = (Matches::default(), Admission::new(&self.rules));
+        self.rules.router.find(|| ("GET", path), &mut matches);
         admission.resolve(&Get(path), &matches, self.rules.policy(&matches, &mut None), || {
             is_degradable
         })?;
@@ -93,10 +94,10 @@ impl Rig {
 fn both_paths_charge_all_limits_or_none_and_describe_the_tightest() {
     let rig =
         Rig::new("limits = { a.rate = '9/day', b.rate = '2/day' }\nroutes.'*'.limits = ['a', 'b']");
-    let at_once = || match rig.rules.admit_at_once(&Get("/")) {
+    let at_once = || match rig.rules.admit_at_once(&Get("/"), &mut Matches::default()) {
         AtOnce::Admitted(quota) => Ok(quota.unwrap().remaining),
         AtOnce::Denied(denial) => Err(denial.refusal.to_string()),
-        AtOnce::Guarded(_) => panic!("nothing makes it wait"),
+        AtOnce::Guarded => panic!("nothing makes it wait"),
     };
     assert_eq!(at_once(), Ok(1));
     assert_eq!(rig.grant("/").tightest.unwrap().decision.remaining(), 0);

@@ -16,7 +16,7 @@ pub fn serve<A: Adapter, B>(
     request: A::Request,
     boxed: impl FnOnce(Guarded<A>) -> B,
 ) -> GateFuture<A, B> {
-    serve::serve(&gate.0.rules.load(), service, request, boxed)
+    serve::serve(&gate.0.rules, service, request, boxed)
 }
 
 /// For frameworks that build their app once per worker: called on the worker's thread, it warns if

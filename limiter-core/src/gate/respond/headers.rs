@@ -69,6 +69,11 @@ impl HeaderStyles {
         let x_ratelimit = list.contains(&QuotaHeaders::XRateLimit);
         Self { x_ratelimit, ietf: list.contains(&QuotaHeaders::IetfDraft12) }
     }
+
+    #[inline]
+    pub(crate) fn any(self) -> bool {
+        self.x_ratelimit || self.ietf
+    }
 }
 
 /// The `RateLimit-Policy` of a limit. Its window is whole seconds, so 1/2.5s is 2 in 5.
@@ -111,7 +116,7 @@ impl QuotaStatus {
             Box::new([format!("\"{name}\";a={remaining};w={window}").into(), policy.clone()])
         }
         let window = || decision.retry_after().unwrap_or(Duration::from_nanos(decision.next_token));
-        (styles.x_ratelimit || styles.ietf).then(|| Self {
+        styles.any().then(|| Self {
             x_ratelimit: styles.x_ratelimit,
             limit: decision.limit,
             remaining: decision.remaining,

@@ -90,17 +90,19 @@ impl Router {
         self.routes[id.index()].1
     }
 
-    /// The rules for a request. `target` gives its method and path.
+    /// Writes the rules for a request to `found`, which is empty. `target` gives its method and path.
     #[inline(always)]
-    pub(crate) fn find<'t>(&self, target: impl FnOnce() -> (&'t str, &'t str)) -> Matches {
-        let mut found = Matches::default();
+    pub(crate) fn find<'t>(
+        &self,
+        target: impl FnOnce() -> (&'t str, &'t str),
+        found: &mut Matches,
+    ) {
         if self.is_catch_all {
             found.0.push(Match { route: RouteId(0), empties: 0 });
         } else {
             let (method, path) = target();
-            self.search(method, path, &mut found);
+            self.search(method, path, found);
         }
-        found
     }
 
     /// The rules that apply to every request that `pattern` matches.

@@ -10,6 +10,7 @@ use crate::backend::{BackendConfig, BackendState};
 use crate::gate::identity::Clients;
 use crate::gate::respond::{HeaderStyles, StalePolicy};
 use crate::gate::routes::{Matches, RouteId, Router};
+use crate::metrics;
 use crate::store::redis::Redis;
 use crate::values::problem;
 use crate::values::refusal::{Reason, Refusal};
@@ -44,6 +45,13 @@ impl Rules {
     #[inline]
     pub(crate) fn route(&self, id: RouteId) -> &RouteRule {
         &self.routes[id.index()]
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_admitted(&self, route: Option<RouteId>) {
+        if let Some(id) = route.filter(|_| metrics::is_recorded()) {
+            self.route(id).counters.admitted.increment(1);
+        }
     }
 
     /// What all of `matches` ask for together. `merged` is used unless there is exactly one.

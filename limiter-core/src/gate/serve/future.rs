@@ -3,9 +3,9 @@
 use std::fmt;
 use std::future::Future;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use arc_swap::ArcSwap;
 use pin_project_lite::pin_project;
 
 use super::adapter::Adapter;
@@ -13,6 +13,7 @@ use super::guarded::Guarded;
 use super::response::{refuse, write_quota};
 use crate::gate::admit::AtOnce;
 use crate::gate::respond::QuotaStatus;
+use crate::gate::routes::Matches;
 use crate::gate::rules::Rules;
 
 pin_project! {
@@ -36,25 +37,29 @@ pin_project! {
 /// Runs `request` through `rules` to `service`, which must be ready.
 #[inline(always)]
 pub(crate) fn serve<A: Adapter, B>(
-    rules: &Arc<Rules>,
+    rules: &ArcSwap<Rules>,
     service: &mut A::Service,
     request: A::Request,
     boxed: impl FnOnce(Guarded<A>) -> B,
 ) -> GateFuture<A, B> {
-    let at_once = rules.admit_at_once(&A::view(&request));
-    let state = match at_once {
-        AtOnce::Admitted(quota) => State::Admitted { future: A::call(service, request), quota },
-        AtOnce::Denied(denial) => {
-            State::Refused { output: Some(refuse::<A>(rules, request, &denial)) }
-        }
-        AtOnce::Guarded(matches) => {
-            let service = std::mem::replace(service, service.clone());
-            State::Guarded {
-                future: boxed(Guarded { rules: rules.clone(), matches, service, request }),
+    // The rules are let go before the service is called, which lets its future be made in place.
+    let quota = {
+        let (rules, mut matches) = (rules.load(), Matches::default());
+        let at_once = rules.admit_at_once(&A::view(&request), &mut matches);
+        match at_once {
+            AtOnce::Admitted(quota) => quota,
+            AtOnce::Denied(denial) => {
+                let output = Some(refuse::<A>(&rules, request, &denial));
+                return GateFuture { state: State::Refused { output } };
+            }
+            AtOnce::Guarded => {
+                let service = std::mem::replace(service, service.clone());
+                let future = boxed(Guarded { rules: rules.clone(), matches, service, request });
+                return GateFuture { state: State::Guarded { future } };
             }
         }
     };
-    GateFuture { state }
+    GateFuture { state: State::Admitted { future: A::call(service, request), quota } }
 }
 
 impl<A: Adapter, B: Future<Output = A::Output>> Future for GateFuture<A, B> {

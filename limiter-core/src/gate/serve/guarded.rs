@@ -60,7 +60,7 @@ impl<A: Adapter> Guarded<A> {
         };
 
         // The handler, under the backend's timeout.
-        route.inspect(|id| rules.route(*id).counters.admitted.increment(1));
+        rules.count_admitted(route);
         let head =
             degrader.needs_head().then(|| Box::new(RequestHead::of(&A::view(&self.request))));
 

@@ -274,7 +274,7 @@ impl<'a> Reservation<'a> {
     }
 
     #[inline]
-    fn fits(&self) -> bool {
+    pub(crate) fn fits(&self) -> bool {
         self.demand.is_some_and(|demand| demand.fits(self.found.backlog))
     }
 }
