@@ -14,8 +14,10 @@ use actix_web::{Error, HttpMessage, HttpResponse};
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 
-use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, GateFuture, Upload};
-use limiter_core::{Gate, Reply, RequestView, header_name};
+use limiter_core::adapter::{
+    self, Adapter, Asker, BodyWatch, Field, FieldValue, GateFuture, Upload,
+};
+use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
 
 use crate::body::GateBody;
 use crate::request::{Stub, View};
@@ -180,22 +182,27 @@ where
     fn set_headers<const N: usize>(
         output: &mut Self::Output,
         fields: [Field; N],
-        values: [Bytes; N],
+        values: [FieldValue; N],
     ) {
         for (field, value) in fields.into_iter().zip(values) {
-            let Ok(value) = HeaderValue::from_maybe_shared(value) else { continue };
             let name = header_name!(HeaderName, field);
-            match output {
+            with_header_value!(value as HeaderValue => match output {
                 Ok(response) => drop(response.headers_mut().insert(name, value)),
-                Err(error) => error.add_response_mapper(move |mut response| {
-                    if !response.headers().contains_key(&name) {
-                        response.headers_mut().insert(name.clone(), value.clone());
-                    }
-                    response
-                }),
-            }
+                Err(error) => add_to_error(error, name, value),
+            });
         }
     }
+}
+
+/// Sets a header of the response that `error` will become, unless that has it already.
+#[cold]
+fn add_to_error(error: &mut Error, name: HeaderName, value: HeaderValue) {
+    error.add_response_mapper(move |mut response| {
+        if !response.headers().contains_key(&name) {
+            response.headers_mut().insert(name.clone(), value.clone());
+        }
+        response
+    });
 }
 
 /// Turns a [`Reply`], such as a refusal from [`Gate::limit`], into a response for a handler to return.

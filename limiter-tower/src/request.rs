@@ -25,7 +25,7 @@ impl<B: 'static> RequestView for View<'_, B> {
         self.0.uri().query()
     }
 
-    #[inline]
+    #[inline(always)]
     fn peer(&self) -> Option<Peer> {
         let extensions = self.0.extensions();
         Axum::peer(extensions).or_else(|| other_peer(extensions))

@@ -43,7 +43,7 @@ impl Server for Axum {
         extensions.get::<axum::extract::OriginalUri>().map(|original| &original.0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn peer(extensions: &Extensions) -> Option<Peer> {
         use std::net::SocketAddr;
 

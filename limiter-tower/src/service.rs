@@ -5,12 +5,13 @@ use std::pin::Pin;
 use std::sync::OnceLock;
 use std::task::{Context, Poll};
 
-use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body;
-use limiter_core::adapter::{self, Adapter, Asker, BodyWatch, Field, GateFuture, Upload};
-use limiter_core::{Gate, Reply, RequestView, header_name};
+use limiter_core::adapter::{
+    self, Adapter, Asker, BodyWatch, Field, FieldValue, GateFuture, Upload,
+};
+use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -180,24 +181,25 @@ where
     fn set_headers<const N: usize>(
         output: &mut Self::Output,
         fields: [Field; N],
-        values: [Bytes; N],
+        values: [FieldValue; N],
     ) {
         let Ok(response) = output else { return };
         let headers = response.headers_mut();
-        let values = values.into_iter().map(HeaderValue::from_maybe_shared);
+
         if N > 1
             && headers.is_empty()
             && let Some(blank) = blank_headers(fields)
         {
             *headers = blank.clone();
             for (place, value) in headers.values_mut().zip(values) {
-                *place = value.unwrap_or_else(|_| place.clone());
+                with_header_value!(value as HeaderValue => *place = value);
             }
             return;
         }
         for (field, value) in fields.into_iter().zip(values) {
+            let name = header_name!(HeaderName, field);
             // Inserting fails only in a map that is at its limit of 32,768 headers.
-            drop(value.map(|value| headers.try_insert(header_name!(HeaderName, field), value)));
+            with_header_value!(value as HeaderValue => drop(headers.try_insert(name, value)));
         }
     }
 }

@@ -27,7 +27,7 @@ pub use self::rules::Answer;
 /// For those who connect the gate to another web framework. It changes between releases.
 pub mod adapter {
     pub use super::control::{serve, start_worker};
-    pub use super::respond::Field;
+    pub use super::respond::{Field, FieldValue, digits};
     pub use super::serve::{Adapter, Asker, BodyShape, BodyWatch, Drain, GateFuture, Guarded};
     pub use crate::backend::Upload;
 }

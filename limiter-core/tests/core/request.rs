@@ -4,9 +4,8 @@ use std::any::Any;
 use std::future::{Ready, ready};
 use std::task::{Context, Poll};
 
-use bytes::Bytes;
 use futures_util::FutureExt;
-use limiter_core::adapter::{Adapter, Asker, BodyWatch, Field, Upload, serve};
+use limiter_core::adapter::{Adapter, Asker, BodyWatch, Field, FieldValue, Upload, serve};
 use limiter_core::{Gate, Identity, Peer, Reply, RequestView};
 
 /// From the peer 10.0.0.1.
@@ -108,10 +107,11 @@ impl Adapter for Bare {
     fn set_headers<const N: usize>(
         response: &mut Response,
         fields: [Field; N],
-        values: [Bytes; N],
+        values: [FieldValue; N],
     ) {
         if let Some(at) = fields.iter().position(|field| *field == Field::Remaining) {
-            response.remaining = Some(str::from_utf8(&values[at]).unwrap().parse().unwrap());
+            let FieldValue::Number(remaining) = values[at] else { panic!("it is a number") };
+            response.remaining = Some(remaining);
         }
     }
 }

@@ -57,6 +57,41 @@ macro_rules! header_name {
     };
 }
 
+/// The value of a [`Field`].
+#[derive(Debug)]
+pub enum FieldValue {
+    /// To be written in decimal, for which [`digits`] helps.
+    Number(u64),
+    /// It may hold bytes that HTTP forbids, and is then not sent.
+    Text(Bytes),
+}
+
+/// Runs `$set` with a [`FieldValue`] as `$value`, of one of `http`'s versions of `HeaderValue`. Each
+/// arm has its own copy, because a value that passes through memory stalls the CPU.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_header_value {
+    ($value:ident as $type:ty => $set:expr) => {
+        match $value {
+            $crate::adapter::FieldValue::Number(number) => match $crate::adapter::digits(number) {
+                Some(digits) => {
+                    let $value = <$type>::from_static(digits);
+                    $set
+                }
+                None => {
+                    let $value = <$type>::from(number);
+                    $set
+                }
+            },
+            $crate::adapter::FieldValue::Text(text) => {
+                if let Ok($value) = <$type>::from_maybe_shared(text) {
+                    $set
+                }
+            }
+        }
+    };
+}
+
 /// Which styles of quota headers are sent.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct HeaderStyles {
@@ -89,8 +124,8 @@ pub(crate) fn policy(name: &str, rate: Rate) -> Bytes {
 /// The state of a request's tightest limit, as the quota headers tell it.
 #[derive(Debug)]
 pub(crate) struct QuotaStatus {
-    x_ratelimit: bool,
-    limit: u64,
+    /// `None` if the `X-RateLimit` headers are not sent.
+    limit: Option<u64>,
     pub(crate) remaining: u64,
     /// Seconds until full.
     pub(crate) reset: u64,
@@ -111,70 +146,66 @@ impl QuotaStatus {
         decision: &Decision,
     ) -> Option<Self> {
         #[inline(never)]
-        fn ietf(name: &str, policy: &Bytes, remaining: u64, window: Duration) -> Box<[Bytes; 2]> {
-            let window = seconds_up(window).max(1);
+        fn ietf(name: &str, policy: &Bytes, decision: Decision) -> Box<[Bytes; 2]> {
+            let window =
+                decision.retry_after().unwrap_or(Duration::from_nanos(decision.next_token));
+            let (remaining, window) = (decision.remaining, seconds_up(window).max(1));
             Box::new([format!("\"{name}\";a={remaining};w={window}").into(), policy.clone()])
         }
-        let window = || decision.retry_after().unwrap_or(Duration::from_nanos(decision.next_token));
-        styles.any().then(|| Self {
-            x_ratelimit: styles.x_ratelimit,
-            limit: decision.limit,
+        if !styles.any() {
+            return None;
+        }
+        Some(Self {
+            limit: styles.x_ratelimit.then_some(decision.limit),
             remaining: decision.remaining,
             reset: decision.reset.div_ceil(1_000_000_000),
-            ietf: styles.ietf.then(|| ietf(name, policy, decision.remaining, window())),
+            ietf: if styles.ietf { Some(ietf(name, policy, *decision)) } else { None },
         })
     }
 
     /// The values of [`Self::X_RATELIMIT`], if those are sent.
     #[inline(always)]
-    pub(crate) fn x_ratelimit(&self) -> Option<[Bytes; 3]> {
-        self.x_ratelimit.then(|| [number(self.limit), number(self.remaining), number(self.reset)])
+    pub(crate) fn x_ratelimit(&self) -> Option<[u64; 3]> {
+        Some([self.limit?, self.remaining, self.reset])
     }
 
     /// What is left to send besides [`Self::X_RATELIMIT`], if anything.
     #[inline]
     pub(crate) fn without_x_ratelimit(self) -> Option<Self> {
-        self.ietf.is_some().then_some(Self { x_ratelimit: false, ..self })
+        self.ietf.is_some().then_some(Self { limit: None, ..self })
     }
 
     /// Every header that is sent.
     pub(crate) fn fields(self) -> impl Iterator<Item = (Field, Bytes)> {
-        let numbers =
-            self.x_ratelimit().into_iter().flat_map(|all| Self::X_RATELIMIT.into_iter().zip(all));
+        let numbers = self.x_ratelimit().into_iter().flat_map(|all| {
+            Self::X_RATELIMIT.into_iter().zip(all.map(|number| number.to_string().into()))
+        });
         numbers.chain(self.ietf.into_iter().flat_map(|pair| Self::IETF.into_iter().zip(*pair)))
     }
 }
 
-/// Decimal text. Up to about a million it is a slice of a table, which saves an allocation per
-/// header. The table's pages of 8 KiB are written when first needed.
+/// The decimal text of a number up to about a million. It comes from a table, which saves an
+/// allocation per header. The table's pages of 8 KiB are written when first needed.
 #[inline(always)]
-pub(crate) fn number(value: u64) -> Bytes {
-    const PAGE: u64 = 1_024;
-    /// Each number's digits, and in the last byte how many they are.
-    static PAGES: [OnceLock<Box<[[u8; 8]]>>; 1_024] = [const { OnceLock::new() }; 1_024];
+pub fn digits(number: u64) -> Option<&'static str> {
+    const PAGE: usize = 1_024;
+    const ENTRY: usize = 8;
+    /// An entry is the number's digits, padding, and a byte that says how many digits there are.
+    static PAGES: [OnceLock<Box<str>>; 1_024] = [const { OnceLock::new() }; 1_024];
 
     #[cold]
-    fn write_page(page: u64) -> Box<[[u8; 8]]> {
-        let write = |value| {
-            let (mut entry, mut buffer) = ([0; 8], itoa::Buffer::new());
-            let digits = buffer.format(value).as_bytes();
-            entry[..digits.len()].copy_from_slice(digits);
-            entry[7] = digits.len() as u8;
-            entry
+    fn write_page(page: usize) -> Box<str> {
+        let entry = |number: usize| {
+            let count = number.checked_ilog10().unwrap_or(0) as u8 + 1;
+            format!("{number:<7}{}", char::from(count))
         };
-        (page * PAGE..(page + 1) * PAGE).map(write).collect()
+        (page * PAGE..(page + 1) * PAGE).map(entry).collect()
     }
 
-    #[inline(never)]
-    fn allocate(value: u64) -> Bytes {
-        Bytes::copy_from_slice(itoa::Buffer::new().format(value).as_bytes())
-    }
-
-    let Some(page) = usize::try_from(value / PAGE).ok().and_then(|page| PAGES.get(page)) else {
-        return allocate(value);
-    };
-    let entry = &page.get_or_init(|| write_page(value / PAGE))[(value % PAGE) as usize];
-    Bytes::from_static(&entry[..entry[7].into()])
+    let number = usize::try_from(number).ok()?;
+    let page = PAGES.get(number / PAGE)?.get_or_init(|| write_page(number / PAGE));
+    let start = number % PAGE * ENTRY;
+    page.get(start..start + usize::from(*page.as_bytes().get(start + ENTRY - 1)?))
 }
 
 #[cfg(test)]
@@ -182,10 +213,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn numbers_are_decimal_on_both_sides_of_the_table() {
-        for value in (0..3_000).chain(1_048_000..1_049_000).chain([u64::MAX]) {
-            assert_eq!(number(value), value.to_string());
+    fn the_table_has_decimal_numbers_up_to_its_end() {
+        for number in (0..3_000).chain(1_048_000..1_048_576) {
+            assert_eq!(digits(number), Some(&*number.to_string()));
         }
+        assert_eq!([1_048_576, u64::MAX].map(digits), [None; 2]);
     }
 
     #[test]

@@ -5,7 +5,7 @@ mod headers;
 mod stale;
 mod storable;
 
-pub use self::headers::Field;
-pub(super) use self::headers::{HeaderStyles, QuotaStatus, number, policy};
+pub use self::headers::{Field, FieldValue, digits};
+pub(super) use self::headers::{HeaderStyles, QuotaStatus, policy};
 pub(super) use self::stale::{Capture, StaleCache, StalePolicy, StaleWatch};
 pub(super) use self::storable::may_write;

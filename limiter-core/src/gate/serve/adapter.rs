@@ -3,12 +3,10 @@
 use std::future::Future;
 use std::task::{Context, Poll};
 
-use bytes::Bytes;
-
 use super::body::BodyWatch;
 use crate::backend::Upload;
 use crate::gate::identity::RequestView;
-use crate::gate::respond::Field;
+use crate::gate::respond::{Field, FieldValue};
 use crate::values::reply::Reply;
 
 /// What is left of a request when the gate answers it.
@@ -71,7 +69,7 @@ pub trait Adapter {
     fn set_headers<const N: usize>(
         output: &mut Self::Output,
         fields: [Field; N],
-        values: [Bytes; N],
+        values: [FieldValue; N],
     );
     /// Has the body of the service's response report to `watch`.
     fn watch_body(output: Self::Output, watch: BodyWatch) -> Self::Output;

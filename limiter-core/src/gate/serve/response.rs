@@ -2,7 +2,8 @@
 
 use super::adapter::{Adapter, Asker, header};
 use crate::gate::admit::Denial;
-use crate::gate::respond::{Field, QuotaStatus, grpc, number};
+use crate::gate::respond::FieldValue::{Number, Text};
+use crate::gate::respond::{Field, QuotaStatus, grpc};
 use crate::gate::rules::Rules;
 use crate::values::reply::Reply;
 
@@ -47,7 +48,8 @@ pub(super) fn respond<A: Adapter>(
     let mut output = match (numbers, reply.retry_after, reply.content_type.take()) {
         (Some([limit, remaining, reset]), Some(wait), Some(content_type)) => {
             let mut output = A::respond(asker, Reply { retry_after: None, ..reply });
-            let values = [content_type, number(wait), limit, remaining, reset];
+            let values =
+                [Text(content_type), Number(wait), Number(limit), Number(remaining), Number(reset)];
             A::set_headers(&mut output, [ContentType, RetryAfter, Limit, Remaining, Reset], values);
             quota = quota.and_then(QuotaStatus::without_x_ratelimit);
             output
@@ -70,7 +72,7 @@ pub(super) fn write_quota<A: Adapter>(output: &mut A::Output, quota: QuotaStatus
     if is_tightest(output, Field::Remaining)
         && let Some(values) = quota.x_ratelimit()
     {
-        A::set_headers(output, QuotaStatus::X_RATELIMIT, values);
+        A::set_headers(output, QuotaStatus::X_RATELIMIT, values.map(Number));
     }
     // The draft warns that a client may take these for the quota of a redirect's target.
     if quota.ietf.is_some()
@@ -78,7 +80,7 @@ pub(super) fn write_quota<A: Adapter>(output: &mut A::Output, quota: QuotaStatus
         && is_tightest(output, Field::RateLimit)
         && let Some(values) = quota.ietf
     {
-        A::set_headers(output, QuotaStatus::IETF, *values);
+        A::set_headers(output, QuotaStatus::IETF, values.map(Text));
     }
 }
 
