@@ -54,8 +54,12 @@ impl Demand {
     }
 
     /// The tokens that a bucket with `backlog` must regain before this fits.
+    #[inline]
     pub(crate) fn shortfall(&self, quota: &Quota, backlog: Ticks) -> u64 {
-        quota.tokens_in(backlog.saturating_sub(self.tolerance) + quota.ticks_of(1) - 1)
+        if self.fits(backlog) {
+            return 0;
+        }
+        quota.tokens_in(backlog - self.tolerance + quota.ticks_of(1) - 1)
     }
 }
 

@@ -1,11 +1,12 @@
 //! One request's charge to one limit, in whichever store counts that limit.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 
 use super::holds::Hold;
-use super::local::{self, LocalCharge};
+use super::local::LocalCharge;
 use super::shared::{RemoteCharge, SharedLimit};
 use super::state::LimitState;
 use crate::algorithms::bucket::Demand;
@@ -28,10 +29,21 @@ pub(crate) struct LimitStore {
 }
 
 impl LimitStore {
-    /// A charge that is yet to be made. A `demand` of `None` is a cost that can never fit.
-    #[inline]
-    pub(crate) fn charge(&self, tier: Tier, key: impl Key, demand: Option<Demand>) -> Charge {
+    /// A charge that is yet to be made. A `demand` of `None` is a cost that can never fit. `held`
+    /// is the cost if that is provisional, so that other requests for the key may wait for its settlement.
+    #[inline(always)]
+    pub(crate) fn charge(
+        &self,
+        tier: Tier,
+        key: impl Key,
+        demand: Option<Demand>,
+        held: Option<u64>,
+    ) -> Charge {
         let (state, digest) = (self.state.clone(), self.state.digester.digest(&key));
+        // A leaky bucket's places seldom come back, so nobody waits for those.
+        let hold = held
+            .filter(|_| !tier.quota.is_leaky())
+            .map(|tokens| Hold::new(state.holds.clone(), digest, tokens));
         let local = LocalCharge { state, tier, digest, demand, found: None, taken: false };
         let store = match &self.shared {
             None => Store::Memory(local),
@@ -43,7 +55,7 @@ impl LimitStore {
                 Store::Redis(Box::new(shared.charge(local, key, self.on_outage, self.has_plans)))
             }
         };
-        Charge { store, hold: None, is_final: false }
+        Charge { store, hold, is_final: false }
     }
 }
 
@@ -64,16 +76,6 @@ pub(crate) struct Charge {
 }
 
 impl Charge {
-    /// Marks the cost as provisional, so that other requests for the key may wait for its settlement.
-    /// A leaky bucket's places seldom come back, so nobody waits for those.
-    #[inline]
-    pub(crate) fn provisional(mut self, tokens: u64) -> Self {
-        let LocalCharge { state, digest, tier, .. } = self.local();
-        let hold = || Hold::new(state.holds.clone(), *digest, tokens);
-        self.hold = (!tier.quota.is_leaky()).then(hold);
-        self
-    }
-
     /// The charge itself if it is in memory, or else the one to this replica's share.
     #[inline]
     pub(super) fn local(&self) -> &LocalCharge {
@@ -89,6 +91,15 @@ impl Charge {
         match &self.store {
             Store::Memory(local) => local.decision(),
             Store::Redis(remote) => remote.decision(),
+        }
+    }
+
+    /// The wait for the request's turn, if it has one.
+    #[inline]
+    pub(super) fn delay(&self) -> Option<Duration> {
+        match &self.store {
+            Store::Memory(local) if local.demand?.tolerance == local.demand?.free => None,
+            _ => self.decision()?.delay(),
         }
     }
 
@@ -108,7 +119,7 @@ impl Charge {
     /// For a charge to Redis, a runtime on which it can be made in the background.
     pub(crate) fn reserve_now(&mut self) -> Result<bool, Handle> {
         match &mut self.store {
-            Store::Memory(charge) => Ok(local::reserve(&mut [charge])),
+            Store::Memory(charge) => Ok(charge.reserve()),
             Store::Redis(remote) => Err(remote.runtime()),
         }
     }

@@ -31,15 +31,15 @@ impl From<Charge> for Charges {
 }
 
 impl Charges {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, charge: Charge) {
         self.charges.push(charge);
     }
 
-    /// Takes the charges out, in the order pushed.
+    /// The charges, in the order pushed.
     #[inline]
-    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Charge> + use<> {
-        std::mem::take(&mut self.charges).into_iter()
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Charge> {
+        self.charges.iter_mut()
     }
 
     /// The decision on each charge, in the order pushed; `None` where no store answered.
@@ -100,6 +100,11 @@ impl Charges {
     /// Makes the charges at once if all of them are in memory; `None` if one is not.
     #[inline]
     fn reserve_in_memory(&mut self) -> Option<()> {
+        if let [only] = &mut self.charges[..]
+            && let Store::Memory(only) = &mut only.store
+        {
+            return Some(_ = only.reserve());
+        }
         let count = self.charges.len();
         let mut local = self.local(|_| true);
         (local.len() == count).then(|| _ = local::reserve(&mut local))
@@ -171,14 +176,13 @@ impl Charges {
     /// The wait until every leaky bucket lets the request go.
     #[inline]
     pub(crate) fn delay(&self) -> Option<Duration> {
-        self.charges.iter().filter_map(|charge| charge.decision()?.delay()).max()
+        self.charges.iter().filter_map(Charge::delay).max()
     }
 
     /// Waits out [`Self::delay`]. Dropping the charges meanwhile gives their places back.
     pub(crate) async fn wait(&self, delay: Duration) {
         for charge in &self.charges {
-            let own = charge.decision().and_then(|decision| decision.delay());
-            own.inspect(|own| charge.local().state.waits.record(*own));
+            charge.delay().inspect(|own| charge.local().state.waits.record(*own));
         }
         if let Some(clock) = self.charges.first().map(|charge| &charge.local().state.clock) {
             clock.timer(clock.now() + delay).await;

@@ -37,9 +37,19 @@ impl LocalCharge {
     }
 
     /// The tokens that the bucket lacked for this charge.
+    #[inline]
     pub(super) fn shortfall(&self) -> u64 {
         let backlog = self.found.unwrap_or_default().backlog;
         self.demand.map_or(u64::MAX, |demand| demand.shortfall(&self.tier.quota, backlog))
+    }
+
+    /// Takes this charge alone, and returns whether it fits.
+    #[inline]
+    pub(super) fn reserve(&mut self) -> bool {
+        let mut own = [Reservation::new(self.bucket(), self.demand)];
+        let taken = reserve_all(&mut own, self.state.clock.now());
+        (self.found, self.taken) = (Some(own[0].found), taken);
+        taken
     }
 
     /// Reads the bucket without charging it.
@@ -65,7 +75,6 @@ impl LocalCharge {
 }
 
 /// Takes all of `charges` or none, and returns which.
-#[inline]
 pub(super) fn reserve(charges: &mut [&mut LocalCharge]) -> bool {
     let Some(now) = charges.first().map(|charge| charge.state.clock.now()) else { return true };
     let reservations =

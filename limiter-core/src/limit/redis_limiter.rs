@@ -121,7 +121,7 @@ impl RedisLimiter {
         if let Some(delay) = decision.delay() {
             Box::pin(charges.wait(delay)).await;
         }
-        charges.drain().for_each(|mut charge| charge.keep());
+        charges.iter_mut().for_each(Charge::keep);
         Ok(decision)
     }
 
@@ -133,6 +133,6 @@ impl RedisLimiter {
     fn charge(&self, key: impl Key, cost: u64, patience: Duration) -> Charge {
         let quota = &self.tier.quota;
         let demand = Demand::new(quota, cost).map(|demand| demand.waiting(quota, patience));
-        self.store.charge(self.tier, key, demand)
+        self.store.charge(self.tier, key, demand, None)
     }
 }

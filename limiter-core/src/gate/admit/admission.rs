@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::claim::{Claim, Denial, Tightest};
 use super::grant::Grant;
-use super::settlement::{Account, Settlement};
+use super::settlement::{Open, Settlement, Shadow};
 use super::usage::{Decisions, Usage};
 use crate::backend::Call;
 use crate::gate::identity::RequestView;
@@ -96,12 +96,12 @@ impl<'r> Admission<'r> {
     /// Adds a charge of `claim` to `key`. A `provisional` one is settled by the handler's answer.
     #[inline]
     pub(crate) fn add(&mut self, claim: Claim<'r>, key: impl Key, provisional: bool) {
-        let charge = claim.limit.store.charge(claim.level.tier, key, claim.demand());
+        let charge = |held| claim.limit.store.charge(claim.level.tier, key, claim.demand(), held);
         if claim.limit.shadow {
-            self.shadows.push((claim, charge));
+            self.shadows.push((claim, charge(None)));
         } else {
             self.claims.push(claim);
-            self.charges.push(if provisional { charge.provisional(claim.cost) } else { charge });
+            self.charges.push(charge(provisional.then_some(claim.cost)));
         }
     }
 
@@ -173,24 +173,25 @@ impl<'r> Admission<'r> {
     #[inline]
     fn keep(&mut self) -> Option<Box<Settlement>> {
         let mut settlement = self.usage.take().map(|usage| Settlement::new(Some(usage)));
-        let mut open =
-            |account| settlement.get_or_insert_with(|| Settlement::new(None)).open(account);
+        let mut open = |claim: &Claim<'_>, charge| {
+            settlement.get_or_insert_with(|| Settlement::new(None)).open(claim, charge);
+        };
         // A handler's own check has no answer to wait for.
-        let is_routed = self.options.route.is_some();
-        for (claim, mut charge) in self.claims.iter().zip(self.charges.drain()) {
-            if is_routed && claim.limit.is_settled_later() {
-                open(Account::new(claim, charge))
+        let stays_open =
+            |claim: &Claim<'_>| self.options.route.is_some() && claim.limit.is_settled_later();
+        for (at, (claim, charge)) in self.claims.iter().zip(self.charges.iter_mut()).enumerate() {
+            if stays_open(claim) { open(claim, Open::Own(at)) } else { charge.keep() }
+        }
+        for (claim, charge) in std::mem::take(&mut self.shadows) {
+            let shadow = Shadow::reserve(&claim, charge);
+            if stays_open(&claim) {
+                open(&claim, Open::Shadow(shadow))
             } else {
-                charge.keep()
+                shadow.settle(claim.cost)
             }
         }
-        for (claim, charge) in self.shadows.drain(..) {
-            let account = Account::of_shadow(&claim, charge);
-            if is_routed && claim.limit.is_settled_later() {
-                open(account)
-            } else {
-                account.close(claim.cost)
-            }
+        if let Some(settlement) = &mut settlement {
+            std::mem::swap(&mut settlement.charges, &mut self.charges);
         }
         settlement
     }

@@ -10,61 +10,55 @@ use super::usage::Usage;
 use crate::limit::{Charge, Charges};
 
 /// One charge that awaits its final cost.
-pub(super) struct Account {
+struct Account {
     limit: Arc<str>,
     estimate: u64,
     charge_on: Option<Arc<[u16]>>,
-    owner: Owner,
+    charge: Open,
 }
 
-/// Who has the charge.
-#[allow(clippy::large_enum_variant, reason = "the large one is the usual one")]
-enum Owner {
-    Request(Charge),
-    /// The task that charges a shadow limit in Redis. It waits for the final cost.
+/// Where the charge of an account is.
+pub(super) enum Open {
+    /// At this place among the request's charges.
+    Own(usize),
+    Shadow(Shadow),
+}
+
+/// A shadow limit's charge.
+pub(super) enum Shadow {
+    Memory(Box<Charge>),
+    /// The task that makes the charge in Redis. It waits for the final cost.
     Task(oneshot::Sender<u64>),
 }
 
-impl Account {
-    #[inline]
-    pub(super) fn new(claim: &Claim<'_>, charge: Charge) -> Self {
-        Self::owned_by(claim, Owner::Request(charge))
-    }
-
-    /// Makes a shadow limit's charge. Its request waits neither for a leaky bucket nor for Redis.
-    pub(super) fn of_shadow(claim: &Claim<'_>, mut charge: Charge) -> Self {
+impl Shadow {
+    /// Makes the charge. Its request waits neither for a leaky bucket nor for Redis.
+    pub(super) fn reserve(claim: &Claim<'_>, mut charge: Charge) -> Self {
         let runtime = match charge.reserve_now() {
             Ok(allowed) => {
                 claim.count(allowed, true);
-                return Self::new(claim, charge);
+                return Self::Memory(Box::new(charge));
             }
             Err(runtime) => runtime,
         };
         let mut charges = Charges::from(charge);
         let (state, counters) = (claim.limit.store.state.clone(), claim.counters.clone());
-        let (owner, cost) = oneshot::channel();
+        let (task, cost) = oneshot::channel();
         runtime.spawn(async move {
             if charges.reserve(false).await.is_ok() {
                 counters.count(&state, !charges.is_refused());
             }
             let cost = cost.await.unwrap_or(0);
-            charges.drain().for_each(|mut charge| charge.settle(cost));
+            charges.iter_mut().for_each(|charge| charge.settle(cost));
         });
-        Self::owned_by(claim, Owner::Task(owner))
+        Self::Task(task)
     }
 
-    #[inline]
-    fn owned_by(claim: &Claim<'_>, owner: Owner) -> Self {
-        let (limit, charge_on) = (claim.limit.name().clone(), claim.limit.charge_on.clone());
-        Self { limit, estimate: claim.cost, charge_on, owner }
-    }
-
-    #[inline]
-    pub(super) fn close(self, cost: u64) {
-        match self.owner {
-            Owner::Request(mut charge) => charge.settle(cost),
+    pub(super) fn settle(self, cost: u64) {
+        match self {
+            Self::Memory(mut charge) => charge.settle(cost),
             // The task has ended only if its runtime has.
-            Owner::Task(task) => _ = task.send(cost),
+            Self::Task(task) => _ = task.send(cost),
         }
     }
 }
@@ -79,6 +73,8 @@ enum Progress {
 
 /// Settles a request's accounts when it is dropped, by how far the request got.
 pub(crate) struct Settlement {
+    /// All of the request's charges. Those without an account are final.
+    pub(super) charges: Charges,
     accounts: SmallVec<[Account; 1]>,
     usage: Option<Usage>,
     progress: Progress,
@@ -87,12 +83,24 @@ pub(crate) struct Settlement {
 impl Settlement {
     #[inline]
     pub(super) fn new(usage: Option<Usage>) -> Box<Self> {
-        Box::new(Self { accounts: SmallVec::new(), usage, progress: Progress::Unserved })
+        let (charges, accounts) = Default::default();
+        Box::new(Self { charges, accounts, usage, progress: Progress::Unserved })
     }
 
     #[inline]
-    pub(super) fn open(&mut self, account: Account) {
-        self.accounts.push(account);
+    pub(super) fn open(&mut self, claim: &Claim<'_>, charge: Open) {
+        let (limit, charge_on) = (claim.limit.name().clone(), claim.limit.charge_on.clone());
+        self.accounts.push(Account { limit, estimate: claim.cost, charge_on, charge });
+    }
+
+    #[inline]
+    fn close(&mut self, charge: Open, cost: u64) {
+        match charge {
+            Open::Own(at) => {
+                self.charges.iter_mut().skip(at).take(1).for_each(|own| own.settle(cost))
+            }
+            Open::Shadow(shadow) => shadow.settle(cost),
+        }
     }
 
     /// Takes note that the request is reaching its handler, and returns the [`Usage`] to give it.
@@ -108,7 +116,8 @@ impl Settlement {
         let is_spared =
             |account: &Account| account.charge_on.as_ref().is_some_and(|on| !on.contains(&status));
         while let Some(at) = self.accounts.iter().position(is_spared) {
-            self.accounts.swap_remove(at).close(0);
+            let spared = self.accounts.swap_remove(at);
+            self.close(spared.charge, 0);
         }
         self.usage.is_some() && !self.accounts.is_empty()
     }
@@ -130,7 +139,7 @@ impl Drop for Settlement {
                 Progress::Running => reported.unwrap_or(0).max(account.estimate),
                 Progress::Ended => reported.unwrap_or(account.estimate),
             };
-            account.close(cost);
+            self.close(account.charge, cost);
         }
     }
 }

@@ -82,6 +82,7 @@ impl NamedLimit {
             claim.level.tier,
             respell(&rules, &claim, key, false),
             claim.demand(),
+            None,
         );
         charge.peek().await
     }
@@ -100,7 +101,7 @@ impl NamedLimit {
         let keys = [false, true].map(|as_addresses| respell(&rules, &claim, &key, as_addresses));
         let are_same =
             store.state.digester.digest(&keys[0]) == store.state.digester.digest(&keys[1]);
-        let charges = keys.map(|key| store.charge(claim.level.tier, key, claim.demand()));
+        let charges = keys.map(|key| store.charge(claim.level.tier, key, claim.demand(), None));
         for charge in charges.into_iter().take(if are_same { 1 } else { 2 }) {
             charge.reset().await?;
         }
