@@ -29,7 +29,7 @@ pub(super) fn rows() -> Vec<Row> {
     vec![
         row("api: time added, a plain limit", || beside_governor(ours(&gate(limit(LOAD))))),
         row("api: time added, on a plan", on_a_plan),
-        row("api: time added, metered", metered),
+        Row::new("api: time added, metered", Unit::Nanoseconds, Target::Ratio(0.7), metered),
         row("api: time added, with a metrics recorder", recorded),
         row("api: time added, a reload every 10 ms", while_reloading),
         row("api: one reload, same quota", || one_reload(LOAD)),

@@ -28,16 +28,17 @@ const OUTER_PROXY: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 const INNER_PROXY: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
 
 pub(super) fn rows() -> Vec<Row> {
-    let row = |name, measure: fn() -> Vec<Score>| {
-        Row::new(format!("gate: time added, {name}"), Unit::Nanoseconds, Target::None, measure)
+    let row = |name, target, measure: fn() -> Vec<Score>| {
+        Row::new(format!("gate: time added, {name}"), Unit::Nanoseconds, target, measure)
     };
+    let even = Target::Ratio(1.0);
     vec![
-        row("a leaky bucket", leaky_bucket),
-        row("three limits", three_limits),
-        row("1 route", || routes(1)),
-        row("1,000 routes", || routes(1_000)),
-        row("behind two proxies", behind_proxies),
-        row("a header key", header_key),
+        row("a leaky bucket", even, leaky_bucket),
+        row("three limits", Target::None, three_limits),
+        row("1 route", even, || routes(1)),
+        row("1,000 routes", even, || routes(1_000)),
+        row("behind two proxies", Target::None, behind_proxies),
+        row("a header key", Target::None, header_key),
     ]
 }
 

@@ -41,8 +41,9 @@ pub(super) enum Tail {
 }
 
 /// One segment as a handler sees it. Bytes that are not UTF-8 all reach it as one character.
+#[inline]
 pub(crate) fn decode(segment: &str) -> Cow<'_, str> {
-    if segment.contains('%') {
+    if segment.bytes().any(|byte| byte == b'%') {
         percent_decode_str(segment).decode_utf8_lossy()
     } else {
         segment.into()

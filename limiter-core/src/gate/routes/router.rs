@@ -34,15 +34,26 @@ pub(crate) struct Router {
     root: Node,
     /// Whether the only pattern is `*`, so that no request need be looked at.
     is_catch_all: bool,
+    has_exemptions: bool,
 }
 
-/// The lists start with the most specific method.
+/// One segment of some patterns. Short names and lists are inline, because with many routes the time
+/// of a search goes to cache misses.
 #[derive(Debug, Default)]
 struct Node {
-    literals: AHashMap<Vec<u8>, Node>,
+    literals: AHashMap<SmallVec<[u8; 16]>, Node>,
     param: Option<Box<Node>>,
-    ends_here: Vec<RouteId>,
-    takes_rest: Vec<RouteId>,
+    ends_here: Leaves,
+    takes_rest: Leaves,
+}
+
+/// Rules with one path, starting with the most specific method.
+type Leaves = SmallVec<[Leaf; 1]>;
+
+#[derive(Debug, Clone, Copy)]
+struct Leaf {
+    route: RouteId,
+    method: Option<&'static str>,
 }
 
 #[derive(Clone, Copy)]
@@ -59,20 +70,23 @@ pub(crate) struct Matches(SmallVec<[Match; 6]>);
 impl Router {
     pub(crate) fn add(&mut self, pattern: Pattern, exempt: bool) -> Result<RouteId, ConfigError> {
         let node = pattern.segments.iter().fold(&mut self.root, |node, segment| match segment {
-            Segment::Literal { decoded, .. } => node.literals.entry(decoded.clone()).or_default(),
+            Segment::Literal { decoded, .. } => {
+                node.literals.entry(decoded[..].into()).or_default()
+            }
             Segment::Param(_) => node.param.get_or_insert_default(),
         });
         let list = if pattern.has_rest() { &mut node.takes_rest } else { &mut node.ends_here };
-        let mut others = list.iter().map(|id| &self.routes[id.index()].0);
+        let mut others = list.iter().map(|leaf| &self.routes[leaf.route.index()].0);
         if let Some(twin) = others.find(|other| other.method == pattern.method) {
             let message = format_args!("matches the same requests as {:?}; merge them", twin.text);
             return Err(ConfigError::new("", message));
         }
         let id = RouteId(self.routes.len() as u16);
         self.is_catch_all = self.routes.is_empty() && pattern.text == "*";
+        self.has_exemptions |= exempt;
+        list.push(Leaf { route: id, method: pattern.method });
         self.routes.push((pattern, exempt));
-        list.push(id);
-        list.sort_by_key(|id| self.routes[id.index()].0.method_breadth());
+        list.sort_by_key(|leaf| self.routes[leaf.route.index()].0.method_breadth());
         Ok(id)
     }
 
@@ -122,9 +136,11 @@ impl Router {
         // Over HTTP/2 a WebSocket is a CONNECT with a path, where HTTP/1.1 has a GET.
         let as_get =
             method.eq_ignore_ascii_case("HEAD") || (method == "CONNECT" && !path.is_empty());
-        Search { router: self, method, as_get, found }.visit(&self.root, path, 0, 0);
+        Search { method, as_get, found }.visit(&self.root, path, 0, 0);
         let mut index = 0;
-        while let Some(&Match { route, .. }) = found.0.get(index) {
+        while self.has_exemptions
+            && let Some(&Match { route, .. }) = found.0.get(index)
+        {
             index += 1;
             if self.is_exempt(route) && self.pattern(route).is_spelled_by(path) {
                 found.0.retain(|other| !self.drops(route, other.route));
@@ -153,10 +169,11 @@ impl Router {
         while let Some((node, depth)) = nodes.pop().filter(|_| found.len() < count) {
             let segment = pattern.segments.get(depth);
             let ends_here = node.ends_here.iter().filter(|_| segment.is_none());
-            found.extend(node.takes_rest.iter().chain(ends_here).copied().filter(|id| wanted(*id)));
+            let routes = node.takes_rest.iter().chain(ends_here).map(|leaf| leaf.route);
+            found.extend(routes.filter(|id| wanted(*id)));
             let literals: Vec<_> = match segment {
                 Some(Segment::Literal { decoded, .. }) => {
-                    node.literals.get(decoded).into_iter().collect()
+                    node.literals.get(&decoded[..]).into_iter().collect()
                 }
                 None if !pattern.has_rest() => continue,
                 _ => node.literals.values().collect(),
@@ -176,8 +193,8 @@ impl Router {
         items_of: &impl Fn(RouteId) -> I,
     ) -> usize {
         fn below<I: Iterator<Item = u32>>(node: &Node, items_of: &impl Fn(RouteId) -> I) -> usize {
-            let count = |list: &[RouteId]| {
-                list.iter().copied().flat_map(items_of).collect::<AHashSet<_>>().len()
+            let count = |list: &[Leaf]| {
+                list.iter().flat_map(|leaf| items_of(leaf.route)).collect::<AHashSet<_>>().len()
             };
             let literal = node.literals.values().map(|next| below(next, items_of)).max();
             let param = node.param.as_ref().map(|next| below(next, items_of));
@@ -208,7 +225,6 @@ impl Router {
 }
 
 struct Search<'s> {
-    router: &'s Router,
     method: &'s str,
     /// Whether rules for GET apply too.
     as_get: bool,
@@ -218,13 +234,15 @@ struct Search<'s> {
 impl Search<'_> {
     /// Literal before parameter before wildcard, so rules are found most specific first.
     fn visit(&mut self, node: &Node, path: &str, depth: u32, empties: u32) {
-        let trimmed = path.trim_start_matches('/');
+        let trimmed = &path[path.bytes().take_while(|byte| *byte == b'/').count()..];
         if trimmed.is_empty() {
             self.collect(&node.ends_here, empties);
         } else if !node.literals.is_empty() || node.param.is_some() {
             let end = trimmed.bytes().position(|byte| byte == b'/').unwrap_or(trimmed.len());
             let (segment, rest) = trimmed.split_at(end);
-            if let Some(next) = node.literals.get(decode(segment).as_bytes()) {
+            if !node.literals.is_empty()
+                && let Some(next) = node.literals.get(decode(segment).as_bytes())
+            {
                 self.visit(next, rest, depth + 1, empties);
             }
             if let Some(next) = &node.param {
@@ -237,12 +255,12 @@ impl Search<'_> {
         self.collect(&node.takes_rest, empties);
     }
 
-    #[inline]
-    fn collect(&mut self, list: &[RouteId], empties: u32) {
-        for &route in list {
+    #[inline(always)]
+    fn collect(&mut self, list: &[Leaf], empties: u32) {
+        for &Leaf { route, method } in list {
             let allows =
                 |own: &str| own.eq_ignore_ascii_case(self.method) || (self.as_get && own == "GET");
-            if self.router.pattern(route).method.is_none_or(allows) {
+            if method.is_none_or(allows) {
                 self.found.0.push(Match { route, empties });
             }
         }
