@@ -3,7 +3,7 @@
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use limiter_testkit::{Fault, FaultProxy, RedisServer, eventually_async};
-use limiter_tower::{Gate, StoreConfig};
+use limiter_tower::{Config, Gate, StoreConfig};
 
 use crate::harness::{PATIENCE, Rig, SECOND, Server, Site, build, one_limit, until_left};
 
@@ -17,6 +17,8 @@ cases!(redis:
     debts_outlast_their_limit,
     a_clean_exit_delivers_what_it_can,
     the_last_request_under_old_rules_does_not_wait_for_redis,
+        the_last_request_under_a_removed_store_does_not_wait_for_it,
+    a_debt_from_memory_outlasts_a_refill_time_in_redis,
     a_move_from_memory_forgives_nothing,
     a_burst_that_was_spent_in_memory_stays_spent_in_redis,
     a_refusal_in_memory_tells_the_longer_wait_in_redis,
@@ -261,6 +263,44 @@ async fn the_last_request_under_old_rules_does_not_wait_for_redis(rig: &Rig) {
     }
     assert!(fastest < SECOND, "{fastest:?}");
     until_left(&service.observer, "ann", 10_000).await;
+}
+
+async fn the_last_request_under_a_removed_store_does_not_wait_for_it(rig: &Rig) {
+    let redis = RedisServer::start();
+    let store = format!("store = {{ url = '{}', prefix = 'gone', timeout = '20s' }}", redis.url());
+    let (shared, alone) = (format!("{store}\n{METERED}"), METERED);
+    let gate = Gate::from_toml(alone).unwrap();
+    let (server, mut fastest) = (rig.serve_site(Site::behind(&gate)), PATIENCE);
+    for name in ["first", "second", "third"] {
+        gate.reload(Config::from_toml(&shared).unwrap()).unwrap();
+        gate.ready().await.unwrap();
+        let request = server.get("/").user(name).stream(name).used_later(30_000);
+        let mut stream = request.open().await.unwrap();
+        stream.chunk().await;
+        gate.reload(Config::from_toml(alone).unwrap()).unwrap();
+        redis.freeze();
+        let began = std::time::Instant::now();
+        server.handler.release(name);
+        stream.finish().await.unwrap();
+        fastest = fastest.min(began.elapsed());
+        redis.thaw();
+    }
+    assert!(fastest < SECOND, "{fastest:?}");
+}
+
+async fn a_debt_from_memory_outlasts_a_refill_time_in_redis(rig: &Rig) {
+    let rules = |store| {
+        one_limit(&format!("rate = '10/s', burst = 1, key = 'user', metered = true{store}"))
+    };
+    let (server, gate) = rig.serve_gate(&rules(", store = 'memory'"));
+    assert_eq!(server.get("/").user("ann").used(36_000).await.status, 200);
+    let limit = gate.limit("only").unwrap();
+    let is_settled = async || limit.peek("ann").await.unwrap().retry_after() > Some(60 * SECOND);
+    eventually_async("the cost is settled", PATIENCE, is_settled).await;
+    gate.reload(rig.config(&rules(""))).unwrap();
+    rig.wait(SECOND / 4).await;
+    let refused = server.get("/").user("ann").await;
+    assert_eq!((refused.status, refused.number("retry-after").div_ceil(600)), (429, 6));
 }
 
 async fn a_move_from_memory_forgives_nothing(rig: &Rig) {

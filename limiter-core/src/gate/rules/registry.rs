@@ -9,7 +9,7 @@ use crate::config::Limit;
 use crate::gate::identity::LimitHints;
 use crate::gate::respond::StaleCache;
 use crate::limit::{LimitState, SharedLimit};
-use crate::store::redis::{Redis, StoreConfig};
+use crate::store::redis::{ExitTasks, Redis, StoreConfig};
 use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
 
@@ -17,6 +17,8 @@ use crate::values::quota::Quota;
 #[derive(Default)]
 pub(crate) struct Registry {
     redis: Option<Redis>,
+    /// Those of the latest store that a reload removed. Otherwise its last request would wait for them.
+    removed_store: Option<Arc<ExitTasks>>,
     limits: HashMap<String, LimitEntry>,
     /// A backend lives while a rule or a handle of the app's uses it, so that a kept handle and the
     /// routes never have a breaker each.
@@ -66,6 +68,9 @@ impl Draft<'_> {
             None => Redis::new(config.clone()),
         };
         self.next.redis = config.map(connect).transpose().map_err(|error| error.within("store"))?;
+        let removed = self.current.redis.as_ref().filter(|_| config.is_none());
+        self.next.removed_store =
+            removed.map(Redis::exit_tasks).or_else(|| self.current.removed_store.clone());
         Ok(self.next.redis.clone())
     }
 

@@ -19,7 +19,8 @@ pub(crate) struct SharedLimit {
     pub(super) binding: ArcSwap<Binding>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) outage_decisions: Counter,
-    /// If the limit has counted in memory before: until when, and the keys that have come since.
+    /// If the limit has counted in memory before: when its deepest debt there is paid, and the keys
+    /// that have come since.
     moved: Option<(Moment, ExpiringMap<bool>)>,
 }
 
@@ -41,10 +42,11 @@ impl Binding {
 impl SharedLimit {
     pub(crate) fn new(redis: &Redis, state: &Arc<LimitState>) -> Arc<Self> {
         let outbox = Outbox::new(redis, state);
+        let paid = || outbox.clock.now() + state.buckets.longest_backlog(state.clock.now());
         Arc::new(Self {
             binding: ArcSwap::new(Binding::new(redis, &state.name)),
             outage_decisions: metrics::OUTAGE_DECISIONS.with(&state.labels),
-            moved: (state.buckets.keys() > 0).then(|| (outbox.clock.now(), ExpiringMap::new())),
+            moved: (state.buckets.keys() > 0).then(|| (paid(), ExpiringMap::new())),
             outbox,
         })
     }
@@ -71,8 +73,9 @@ impl SharedLimit {
         now: Moment,
         report: impl FnOnce(),
     ) -> bool {
-        let Some((moved, seen)) = &self.moved else { return false };
-        let refilled = *moved + quota.duration_of(quota.room);
+        let Some((paid, seen)) = &self.moved else { return false };
+        // The same reload may have brought a slower quota.
+        let refilled = *paid + quota.duration_of(quota.room);
         let once = |seen: &mut bool| {
             if !std::mem::replace(seen, true) {
                 report();

@@ -1,6 +1,7 @@
 //! Token and leaky buckets in a table.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
@@ -134,6 +135,19 @@ impl Buckets {
         let tier = Tier { quota, id: TierId(tiers.len().try_into().map_err(spent)?) };
         tiers.push((tier, tier.id));
         Ok(tier)
+    }
+
+    /// The time until every bucket is full again.
+    pub(crate) fn longest_backlog(&self, now: Moment) -> Duration {
+        let mut longest = Duration::ZERO;
+        self.for_each_shard(now, |shard| {
+            let (tiers, now) = (self.context.read(), shard.now);
+            let backlog = |state: &mut StoredBucket| {
+                tiers.get(state.tier).quota.duration_of(state.backlog(&tiers, now))
+            };
+            longest = shard.states().map(backlog).fold(longest, Duration::max);
+        });
+        longest
     }
 
     /// Puts the tiers `in_force` in force. Every bucket under the first tier of a pair in `moves`

@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 const EXIT_WAIT: Duration = Duration::from_secs(1);
 
 /// Shared by a handle and those that were reconfigured from it. Dropping it waits for its tasks.
-pub(super) struct ExitTasks {
+pub(crate) struct ExitTasks {
     background: Handle,
     /// For each task, a channel that closes when it ends, and the time after which nobody waits.
     running: Mutex<Vec<(Receiver<()>, Instant)>>,

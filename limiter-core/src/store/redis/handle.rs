@@ -96,6 +96,11 @@ impl Redis {
         self.0.exit.spawn(task);
     }
 
+    /// Whoever keeps these is the one to wait for this handle's last calls.
+    pub(crate) fn exit_tasks(&self) -> Arc<ExitTasks> {
+        self.0.exit.clone()
+    }
+
     /// A handle that is the same replica as `previous` if that has the same prefix, or else a new one.
     fn on(store: Arc<Store>, config: StoreConfig, previous: Option<&Inner>) -> Self {
         let sibling = previous.filter(|old| old.config.prefix == config.prefix);

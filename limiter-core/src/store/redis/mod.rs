@@ -21,6 +21,7 @@ pub(crate) use self::buckets::{Action, Op, Step, Steps};
 pub(crate) use self::client::{Failure, Script, Slot};
 pub(crate) use self::config::{Location, Secret};
 pub use self::config::{OnOutage, StoreConfig, TlsConfig};
+pub(crate) use self::exit::ExitTasks;
 pub(crate) use self::fleet::Fleet;
 pub use self::handle::Redis;
 pub(crate) use self::handle::WeakRedis;
