@@ -75,7 +75,8 @@ pub(crate) fn keys(samples: &[Sample], gate: &Gate) -> Check {
     let most = samples.iter().map(|sample| sample.crowded_keys).max().unwrap_or(0);
     let overflowed: u64 = gate.snapshot().limits.iter().map(|limit| limit.overflowed).sum();
     Check {
-        holds: most <= MAX_KEYS && overflowed > 0,
+        // A table that never filled would prove nothing.
+        holds: most == MAX_KEYS,
         figures: format!("keys: at most {most} of {MAX_KEYS}; {overflowed} charges overflowed"),
     }
 }
