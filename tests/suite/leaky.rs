@@ -1,9 +1,16 @@
 //! The leaky bucket delays requests and releases them evenly.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
+use axum::{Router, body::Body, http::Request};
+use futures_util::FutureExt;
 use futures_util::future::join_all;
-use limiter_tower::Clock;
+use limiter_tower::{Clock, Config, Gate, GateLayer, ManualClock, Peer};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tower::ServiceExt;
 
 use crate::harness::{Rig, SECOND, one_limit};
 
@@ -13,6 +20,7 @@ cases!(memory:
     a_waiter_that_leaves_frees_its_place,
     a_waiter_meets_the_breaker_as_it_is_after_the_wait,
     the_wait_does_not_count_against_the_timeout,
+    hooks_run_once_for_a_request_that_finds_the_bucket_busy,
 );
 cases!(redis: requests_that_redis_refuses_take_no_place_in_a_queue);
 cases!(both_stores: requests_are_paced_in_real_time, a_full_queue_refuses);
@@ -41,6 +49,47 @@ async fn waiters_leave_one_per_interval_in_order(rig: &Rig) {
         assert_eq!(waiter.response().await.status, 200);
     }
     assert_eq!(server.handler.paths(), ["/0", "/free", "/1", "/free", "/2", "/free", "/3"]);
+}
+
+async fn hooks_run_once_for_a_request_that_finds_the_bucket_busy(rig: &Rig) {
+    let rules = "limits.paced = { algorithm = 'leaky_bucket', rate = '1/s', queue = 1 }
+                 limits.other = { rate = '9/day', key = 'custom:tenant' }
+                 routes = { '*'.limits = ['other'], '/'.limits = ['paced'] }";
+    let calls = Arc::new([0, 0].map(AtomicU32::new));
+    let (keys, costs) = (calls.clone(), calls.clone());
+    let builder = rig.builder(rules).key_fn("tenant", move |_| {
+        keys[0].fetch_add(1, Relaxed);
+        None
+    });
+    let server = rig.serve_built(builder.cost_fn("paced", move |_| {
+        costs[1].fetch_add(1, Relaxed);
+        None
+    }));
+    assert_eq!(server.get("/").status().await, 200);
+    let waiter = server.begin(server.get("/")).await;
+    assert_eq!(server.get("/").status().await, 429);
+    rig.time.advance(SECOND);
+    assert_eq!(waiter.response().await.status, 200);
+    assert_eq!(calls.each_ref().map(|count| count.load(Relaxed)), [3, 3]);
+}
+
+#[test]
+fn an_unreadable_address_counts_once_for_a_request_that_finds_the_bucket_busy() {
+    let rules = leaky("rate = '1/s', queue = 1") + "client.trusted_proxies = '127.0.0.1'";
+    let builder = Gate::builder().config(Config::from_toml(&rules).unwrap());
+    let gate = builder.clock(ManualClock::new().clock()).build().unwrap();
+    let app = Router::new().fallback(async || ()).layer(GateLayer::new(&gate));
+    let is_served_at_once = || {
+        let request = Request::get("/").header("x-forwarded-for", "unknown");
+        let request = request.extension(Peer::Ip([127, 0, 0, 1].into())).body(Body::empty());
+        app.clone().oneshot(request.unwrap()).now_or_never().is_some()
+    };
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || {
+        assert_eq!([is_served_at_once(), is_served_at_once()], [true, false]);
+    });
+    let page = recorder.handle().render();
+    assert!(page.contains("limiter_unreadable_addresses_total 2\n"), "{page}");
 }
 
 async fn requests_are_paced_in_real_time(rig: &Rig) {

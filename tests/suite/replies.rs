@@ -18,6 +18,7 @@ cases!(memory:
     retry_after_is_that_of_the_slowest_limit,
     each_family_of_headers_is_sent_only_if_asked_for,
     the_handlers_own_errors_carry_the_quota_too,
+    a_content_type_that_http_forbids_is_not_sent,
 );
 
 fn quota_headers(response: &Response) -> Vec<String> {
@@ -152,6 +153,15 @@ async fn a_hook_replaces_the_reply(rig: &Rig) {
     let amended = server.get("/?k=1&k=2").await;
     amended.assert_problem(400, "ambiguous_key");
     assert_eq!(amended.header("x-help"), Some("/docs"));
+}
+
+async fn a_content_type_that_http_forbids_is_not_sent(rig: &Rig) {
+    let builder = rig.builder(&one_limit("rate = '1/day'"));
+    let server = rig.serve_built(builder.reply_fn(|_, usual| usual.with_body("a\nb", "slow down")));
+    assert_eq!(server.get("/").status().await, 200);
+    let refused = server.get("/").await;
+    assert_eq!((refused.status, refused.header("content-type")), (429, None));
+    assert_eq!((refused.left_of(), refused.number("retry-after")), ((0, 1), 86_400));
 }
 
 /// Six by address, then authentication, then two by user.

@@ -73,6 +73,9 @@ impl<'r> Admission<'r> {
         available.or_else(|refusal| if has_degraded_answer() { Ok(()) } else { Err(refusal) })?;
 
         let (caller, mut needs_redis) = (rules.caller(request, matches), false);
+        if !rules.skips_short_path(&policy.options, request) {
+            caller.skip_counting();
+        }
         for cost in &policy.costs {
             let limit = &rules.limits[cost.limit as usize];
             needs_redis |= limit.store.shared.is_some();

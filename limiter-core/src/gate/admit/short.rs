@@ -8,7 +8,7 @@ use crate::algorithms::bucket::Demand;
 use crate::gate::identity::{Caller, RequestKey, RequestView};
 use crate::gate::respond::{QuotaStatus, may_write};
 use crate::gate::routes::{Matches, RouteId};
-use crate::gate::rules::{Cost, RoutePolicy, Rules};
+use crate::gate::rules::{Cost, RouteOptions, RoutePolicy, Rules};
 use crate::store::memory::{BucketRef, Digest, Reservation, reserve_all};
 
 /// What the short path makes of a request.
@@ -35,8 +35,7 @@ impl Rules {
         self.router.find(|| (request.method(), request.path()), matches);
         let mut merged = None;
         let RoutePolicy { costs, options } = self.policy(matches, &mut merged);
-        // A write on any route can outdate a stale copy, so its answer is watched.
-        if options.is_guarded || (self.stale.is_some() && may_write(request.method())) {
+        if self.skips_short_path(options, request) {
             return AtOnce::Guarded;
         }
         let caller = self.caller(request, matches);
@@ -46,6 +45,17 @@ impl Rules {
             }
             costs => self.reserve_several(&caller, costs, options.route),
         }
+    }
+
+    /// Whether a request goes to the guarded path before any of its limits is looked at.
+    #[inline(always)]
+    pub(super) fn skips_short_path(
+        &self,
+        options: &RouteOptions,
+        request: &impl RequestView,
+    ) -> bool {
+        // A write on any route can outdate a stale copy, so its answer is watched.
+        options.is_guarded || (self.stale.is_some() && may_write(request.method()))
     }
 
     /// Like [`Self::reserve_several`], without the lists.

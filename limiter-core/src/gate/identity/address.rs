@@ -149,11 +149,11 @@ impl Clients {
     }
 
     /// Walks the header from the right. Each entry was written by the hop after it, so the walk ends
-    /// at the first untrusted one, or before an entry that is not an address.
+    /// at the first untrusted one, or before an entry that is not an address, which `hints` counts.
     pub(super) fn forwarded(
         &self,
         request: &dyn RequestView,
-        hints: &GateHints,
+        hints: Option<&GateHints>,
     ) -> Option<Address> {
         let mut lines = SmallVec::<[&[u8]; 4]>::new();
         request.header_lines(&self.header, &mut |line| lines.push(line));
@@ -163,7 +163,7 @@ impl Clients {
         for hop in lines.iter().rev().flat_map(|line| self.syntax.hops_from_right(line)).take(count)
         {
             let Some(hop) = hop.map(Address::new) else {
-                hints.unreadable_entry(&self.header);
+                hints.inspect(|hints| hints.unreadable_entry(&self.header));
                 break;
             };
             client = Some(hop);

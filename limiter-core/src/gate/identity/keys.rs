@@ -92,12 +92,19 @@ impl<'a, R: RequestView> Caller<'a, R> {
 
     #[inline(always)]
     pub(crate) fn address(&self) -> Result<Address, Reason> {
-        let forwarded =
-            || *self.forwarded.get_or_init(|| self.clients.forwarded(self.request, self.hints));
+        let forwarded = || {
+            *self.forwarded.get_or_init(|| self.clients.forwarded(self.request, Some(self.hints)))
+        };
         self.clients.address(self.request.peer(), forwarded).ok_or_else(|| {
             self.hints.no_address();
             Reason::NoClientAddress
         })
+    }
+
+    /// For a request that the short path has already resolved: keeps an unreadable forwarding
+    /// header from being counted a second time.
+    pub(crate) fn skip_counting(&self) {
+        self.forwarded.get_or_init(|| self.clients.forwarded(self.request, None));
     }
 
     pub(crate) fn identity(&self) -> Option<&Identity> {

@@ -62,7 +62,7 @@ macro_rules! header_name {
 pub enum FieldValue {
     /// To be written in decimal, for which [`digits`] helps.
     Number(u64),
-    /// It may hold bytes that HTTP forbids, and is then not sent.
+    /// Text that the gate has made itself, and so is valid in a header.
     Text(Bytes),
 }
 

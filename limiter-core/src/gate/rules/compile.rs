@@ -181,7 +181,9 @@ impl Rules {
                 || backend.is_some()
                 || route.degraded == Some(true)
                 || route.expose == Some(true)
-                || !policy.costs.iter().all(|cost| self.limits[cost.limit as usize].is_immediate()),
+                || !policy.costs.iter().all(|cost| {
+                    self.limits[cost.limit as usize].suits_short_path(&self.context.hooks)
+                }),
         };
         self.routes.push(RouteRule {
             policy,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::context::{Context, CostFn};
+use super::context::{Context, CostFn, Hooks};
 use super::counters::LimitCounters;
 use super::registry::{Draft, LimitEntry};
 use crate::config::{KeyPart, Limit, Plan, Route, Size};
@@ -127,9 +127,13 @@ impl LimitRule {
         &self.store.state.name
     }
 
-    /// Whether it answers every request from memory, and for good.
-    pub(super) fn is_immediate(&self) -> bool {
-        !self.shadow && !self.is_settled_later() && self.store.shared.is_none()
+    /// Whether the short path can charge this limit: it is in memory, and its charges are final.
+    pub(super) fn suits_short_path(&self, hooks: &Hooks) -> bool {
+        // A request that finds a leaky bucket busy is resolved again on the guarded path, which
+        // would run the key and cost hooks of all its limits twice.
+        let repeats_hooks =
+            self.base.tier.quota.is_leaky() && !(hooks.keys.is_empty() && hooks.costs.is_empty());
+        !self.shadow && !self.is_settled_later() && self.store.shared.is_none() && !repeats_hooks
     }
 
     /// Whether the handler's answer can change the charge.

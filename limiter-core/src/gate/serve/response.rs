@@ -42,9 +42,10 @@ pub(super) fn respond<A: Adapter>(
     let mut quota = denial.tightest.and_then(|tightest| tightest.status(rules));
     // Marking a response as a refusal allocates, and a 429 has to be cheap.
     reply.is_refusal &= reply.status != 429;
-    // The usual 429 gets all its headers at once, which takes half the time.
-    let numbers =
-        quota.as_ref().filter(|_| reply.headers.is_empty()).and_then(QuotaStatus::x_ratelimit);
+    // The usual 429 gets all its headers at once, which takes half the time. A hook's headers and
+    // content type do not, because they may be invalid and must then be left out.
+    let is_usual = reply.headers.is_empty() && reply.has_problem_body;
+    let numbers = quota.as_ref().filter(|_| is_usual).and_then(QuotaStatus::x_ratelimit);
     let mut output = match (numbers, reply.retry_after, reply.content_type.take()) {
         (Some([limit, remaining, reset]), Some(wait), Some(content_type)) => {
             let mut output = A::respond(asker, Reply { retry_after: None, ..reply });
