@@ -23,7 +23,7 @@ pin_project! {
     #[project = Projection]
     enum Kind<B> {
         Inner { #[pin] body: B, watch: Option<Box<BodyWatch>> },
-        // The body ends only once the request's has been read away.
+        // The body ends only once the request's has been drained.
 Own { bytes: Bytes, draining: Option<Draining> },
     }
 }

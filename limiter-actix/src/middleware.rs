@@ -15,7 +15,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 
 use limiter_core::adapter::{
-    self, Adapter, Asker, BodyWatch, Field, FieldValue, GateFuture, Upload,
+    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, ReplyTo, Upload,
 };
 use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
 
@@ -84,6 +84,7 @@ where
     }
 }
 
+/// The [`Adapter`] for actix. It is never constructed.
 #[derive(Debug)]
 pub struct Actix<S, B>(PhantomData<(S, B)>);
 
@@ -138,11 +139,11 @@ where
         result.map(|response| response.map_body(|_, body| GateBody::inner(body)))
     }
 
-    fn respond(asker: Asker<Self>, reply: Reply) -> Self::Output {
-        let (request, unread) = match asker {
-            Asker::Request(request) => request.into_parts(),
-            Asker::Output(mut stub, Ok(response)) => (response.into_parts().0, stub.unread()),
-            Asker::Stub(mut stub) | Asker::Output(mut stub, Err(_)) => {
+    fn respond(reply_to: ReplyTo<Self>, reply: Reply) -> Self::Output {
+        let (request, unread) = match reply_to {
+            ReplyTo::Request(request) => request.into_parts(),
+            ReplyTo::Output(mut stub, Ok(response)) => (response.into_parts().0, stub.unread()),
+            ReplyTo::Stub(mut stub) | ReplyTo::Output(mut stub, Err(_)) => {
                 let unread = stub.unread();
                 (stub.into_request(), unread)
             }

@@ -23,7 +23,8 @@ pub(crate) fn watched(payload: Rc<RefCell<Payload>>, upload: Upload) -> Payload 
     Payload::Stream { payload: Box::pin(watched) }
 }
 
-/// It keeps the payload when it is done: actix would read a dropped one on without a bound.
+/// A request body that is being drained. The future keeps the payload when it is done, because actix
+/// would go on reading a dropped one without a bound.
 pub(crate) type Draining = Pin<Box<MaybeDone<LocalBoxFuture<'static, Payload>>>>;
 
 /// What reads the `unread` body of a request that the gate answers. Once an answer has ended, actix

@@ -5,7 +5,7 @@ use std::any::Any;
 use http::{Extensions, Uri};
 use limiter_core::Peer;
 
-use crate::watched::Progress;
+use crate::watched::UploadWatch;
 
 pub(crate) trait Server {
     /// The whole URI, if a nested router has shortened the request's.
@@ -25,7 +25,7 @@ pub(crate) trait Server {
     }
 
     /// Has a body of this server's type report to `progress`, and otherwise hands that back.
-    fn watch(_body: &mut dyn Any, progress: Progress) -> Option<Progress> {
+    fn watch(_body: &mut dyn Any, progress: UploadWatch) -> Option<UploadWatch> {
         Some(progress)
     }
 }
@@ -60,7 +60,7 @@ impl Server for Axum {
         usual.or_else(|| unusual(extensions))
     }
 
-    fn watch(body: &mut dyn Any, progress: Progress) -> Option<Progress> {
+    fn watch(body: &mut dyn Any, progress: UploadWatch) -> Option<UploadWatch> {
         let Some(body) = body.downcast_mut::<axum::body::Body>() else { return Some(progress) };
         *body = axum::body::Body::new(progress.of(body));
         None
@@ -85,7 +85,7 @@ impl Server for Tonic {
         body.is::<tonic::body::Body>()
     }
 
-    fn watch(body: &mut dyn Any, progress: Progress) -> Option<Progress> {
+    fn watch(body: &mut dyn Any, progress: UploadWatch) -> Option<UploadWatch> {
         let Some(body) = body.downcast_mut::<tonic::body::Body>() else { return Some(progress) };
         *body = tonic::body::Body::new(progress.of(body));
         None

@@ -9,7 +9,7 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body;
 use limiter_core::adapter::{
-    self, Adapter, Asker, BodyWatch, Field, FieldValue, GateFuture, Upload,
+    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, ReplyTo, Upload,
 };
 use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
 use tower_layer::Layer;
@@ -83,6 +83,7 @@ where
     }
 }
 
+/// The [`Adapter`] for tower. It is never constructed.
 #[derive(Debug)]
 pub struct Tower<S, In, Out>(PhantomData<fn(S, In, Out)>);
 
@@ -140,15 +141,15 @@ where
     }
 
     #[inline]
-    fn respond(asker: Asker<Self>, reply: Reply) -> Self::Output {
+    fn respond(reply_to: ReplyTo<Self>, reply: Reply) -> Self::Output {
         let mut response = own_response(reply);
-        let is_head = match asker {
-            Asker::Request(request) => {
+        let is_head = match reply_to {
+            ReplyTo::Request(request) => {
                 let is_head = request.method() == Method::HEAD;
                 upload::discard(request, response.headers_mut());
                 is_head
             }
-            Asker::Stub(method) | Asker::Output(method, _) => method == Method::HEAD,
+            ReplyTo::Stub(method) | ReplyTo::Output(method, _) => method == Method::HEAD,
         };
         // Over HTTP/2, hyper would send a body in answer to HEAD, which is a protocol error.
         if is_head {

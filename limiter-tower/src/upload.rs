@@ -9,9 +9,9 @@ use limiter_core::adapter::{Drain, Upload};
 
 use crate::request::View;
 use crate::servers::{Axum, Server, Tonic};
-use crate::watched::{Progress, read_away};
+use crate::watched::{UploadWatch, drain_in_background};
 
-/// Drops a request that the gate answers itself. Its body is read away, so that the answer arrives.
+/// Drops a request that the gate answers itself. Its body is drained, so that the answer arrives.
 #[inline]
 pub(crate) fn discard<B: Body + Send + 'static>(request: Request<B>, answer: &mut HeaderMap) {
     if !request.body().is_end_stream()
@@ -21,11 +21,12 @@ pub(crate) fn discard<B: Body + Send + 'static>(request: Request<B>, answer: &mu
         if drain.expects_continue {
             drop(answer.try_insert(CONNECTION, HeaderValue::from_static("close")));
         }
-        read_away(request.into_body(), drain);
+        drain_in_background(request.into_body(), drain);
     }
 }
 
-/// HTTP/2 needs none: it can end one stream without harm to its answer.
+/// The permission to drain the body. HTTP/2 needs no draining: it can end
+/// one stream without harm to its answer.
 fn drain_of<B: 'static>(request: &Request<B>) -> Option<Drain> {
     (request.version() < Version::HTTP_2).then(|| Drain::of(&View(request)))?
 }
@@ -33,7 +34,7 @@ fn drain_of<B: 'static>(request: &Request<B>) -> Option<Drain> {
 /// Has the request's body report to `upload`. The service expects its own type of body, so only a
 /// type that can hold another is watched.
 pub(crate) fn watch<B: Body + 'static>(request: &mut Request<B>, upload: Upload) {
-    let progress = Progress { drain: drain_of(request), upload };
+    let progress = UploadWatch { drain: drain_of(request), upload };
     let body: &mut dyn Any = request.body_mut();
     let unwatched = Axum::watch(body, progress).and_then(|progress| Tonic::watch(body, progress));
     if let Some(progress) = unwatched.filter(|_| !body.is::<String>()) {

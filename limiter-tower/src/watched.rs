@@ -10,7 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use limiter_core::adapter::{Drain, Upload};
 
 /// Reads `body` to its end in the background.
-pub(crate) fn read_away(body: impl Body + Send + 'static, drain: Drain) {
+pub(crate) fn drain_in_background(body: impl Body + Send + 'static, drain: Drain) {
     let mut body = Box::pin(body);
     drain.spawn(move |cx| {
         body.as_mut()
@@ -19,22 +19,24 @@ pub(crate) fn read_away(body: impl Body + Send + 'static, drain: Drain) {
     });
 }
 
-pub(crate) struct Progress {
+/// What a request body reports its progress to, and the permission to drain it.
+pub(crate) struct UploadWatch {
     pub(crate) upload: Upload,
     /// `None` once the body has ended.
     pub(crate) drain: Option<Drain>,
 }
 
-impl Progress {
+impl UploadWatch {
     pub(crate) fn of<B: Body + Default + Send>(self, body: &mut B) -> Watched<B> {
         Watched { body: std::mem::take(body), progress: self }
     }
 }
 
-/// If it is dropped unfinished, as at a timeout, the rest of it is read away.
+/// A request body that reports to an [`UploadWatch`]. If it is dropped unfinished, as at a timeout,
+/// the rest of it is drained.
 pub(crate) struct Watched<B: Body + Default + Send + 'static> {
     body: B,
-    progress: Progress,
+    progress: UploadWatch,
 }
 
 impl<B: Body + Default + Send + Unpin + 'static> Body for Watched<B> {
@@ -63,7 +65,7 @@ impl<B: Body + Default + Send + Unpin + 'static> Body for Watched<B> {
 impl<B: Body + Default + Send + 'static> Drop for Watched<B> {
     fn drop(&mut self) {
         if let Some(drain) = self.progress.drain.filter(|_| !self.body.is_end_stream()) {
-            read_away(std::mem::take(&mut self.body), drain);
+            drain_in_background(std::mem::take(&mut self.body), drain);
         }
     }
 }

@@ -28,6 +28,6 @@ pub use self::rules::Answer;
 pub mod adapter {
     pub use super::control::{serve, start_worker};
     pub use super::respond::{Field, FieldValue, digits};
-    pub use super::serve::{Adapter, Asker, BodyShape, BodyWatch, Drain, GateFuture, Guarded};
+    pub use super::serve::{Adapter, BodyShape, BodyWatch, Drain, GateFuture, Guarded, ReplyTo};
     pub use crate::backend::Upload;
 }

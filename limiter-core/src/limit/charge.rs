@@ -16,7 +16,7 @@ use crate::values::decision::Decision;
 use crate::values::key::Key;
 use crate::values::store_error::StoreError;
 
-/// Where one limit counts.
+/// The store of one limit: its buckets in memory and, if it is shared, its link to Redis.
 #[derive(Debug, Clone)]
 pub(crate) struct LimitStore {
     pub(crate) state: Arc<LimitState>,
@@ -29,8 +29,10 @@ pub(crate) struct LimitStore {
 }
 
 impl LimitStore {
-    /// A charge that is yet to be made. A `demand` of `None` is a cost that can never fit. `held`
-    /// is the cost if that is provisional, so that other requests for the key may wait for its settlement.
+    /// A charge that is yet to be made. A `demand` of `None` is a cost that can never fit.
+    ///
+    /// `held` is the cost in tokens of a charge that will be settled later. Other requests for the
+    /// key may then wait for those tokens to come back.
     #[inline(always)]
     pub(crate) fn charge(
         &self,
@@ -66,17 +68,18 @@ pub(super) enum Store {
     Redis(Box<RemoteCharge>),
 }
 
-/// Dropping a charge gives it back, unless it has been kept or settled.
+/// One request's charge to one bucket. Dropping it gives it back, unless it has been kept or settled.
 #[derive(Debug)]
 pub(crate) struct Charge {
     pub(super) store: Store,
-    /// Set if the cost is provisional.
+    /// Tells other requests for the key that these tokens may come back. `None` if the cost is final.
     pub(super) hold: Option<Hold>,
     is_final: bool,
 }
 
 impl Charge {
-    /// The charge itself if it is in memory, or else the one to this replica's share.
+    /// The charge itself if it is in memory. For a charge to Redis, it is the charge to this replica's
+    /// share of the quota, which stands in during an outage.
     #[inline]
     pub(super) fn local(&self) -> &LocalCharge {
         match &self.store {
@@ -94,10 +97,11 @@ impl Charge {
         }
     }
 
-    /// The wait for the request's turn, if it has one.
+    /// How long a leaky bucket delays the request, if it does.
     #[inline]
     pub(super) fn delay(&self) -> Option<Duration> {
         match &self.store {
+            // A demand that tolerates no wait needs no decision, which takes several divisions.
             Store::Memory(local) if local.demand?.tolerance == local.demand?.free => None,
             _ => self.decision()?.delay(),
         }
@@ -116,7 +120,8 @@ impl Charge {
     ///
     /// # Errors
     ///
-    /// For a charge to Redis, a runtime on which it can be made in the background.
+    /// If the charge is to Redis, which cannot answer at once. The value is a runtime on which to
+    /// make the charge in the background.
     pub(crate) fn reserve_now(&mut self) -> Result<bool, Handle> {
         match &mut self.store {
             Store::Memory(charge) => Ok(charge.reserve()),

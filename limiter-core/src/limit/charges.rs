@@ -16,11 +16,11 @@ use crate::values::time::nanos;
 /// How long a request waits for tokens that others hold, and then what it is told to wait.
 const HOLD_WAIT: Duration = Duration::from_secs(1);
 
-/// Charges to different buckets.
+/// The charges of one request, each to a different bucket.
 #[derive(Debug, Default)]
 pub(crate) struct Charges {
     charges: SmallVec<[Charge; 1]>,
-    /// Set if the refusal is only for tokens that may yet come back.
+    /// Whether the request was refused only for tokens that other requests hold and may give back.
     kept_out_by_holds: bool,
 }
 
@@ -40,6 +40,14 @@ impl Charges {
     #[inline]
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Charge> {
         self.charges.iter_mut()
+    }
+
+    /// Makes the charge at `index` final at `cost`.
+    #[inline]
+    pub(crate) fn settle(&mut self, index: usize, cost: u64) {
+        if let Some(charge) = self.charges.get_mut(index) {
+            charge.settle(cost);
+        }
     }
 
     /// The decision on each charge, in the order pushed; `None` where no store answered.
@@ -64,8 +72,9 @@ impl Charges {
     ///
     /// # Errors
     ///
-    /// If Redis is unreachable and a limit refuses then. The other charges are then made only
-    /// `despite_outage`.
+    /// If Redis is unreachable and a limit has `on_outage = "refuse"`. The other charges are then
+    /// made if `despite_outage` is set, and otherwise none is. A refusal is no error: see
+    /// [`Self::is_refused`].
     pub(crate) async fn reserve(&mut self, despite_outage: bool) -> Result<(), StoreError> {
         let (mut deadline, mut may_wait) = (None, true);
         loop {

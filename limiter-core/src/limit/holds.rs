@@ -1,6 +1,6 @@
 //! The tokens that this replica's requests hold until their real cost is known.
 //!
-//! A bucket cannot tell a hold from a final charge, so it would send a request away for minutes
+//! A bucket cannot tell a hold from a final charge, so it would tell a request to wait for minutes
 //! although the tokens are about to come back. The counts here let such a request wait for them.
 
 use std::sync::Arc;
@@ -58,7 +58,8 @@ enum Stage {
     New,
     Attempting(u64),
     Held,
-    /// It has the number of the latest attempt, anyone's, that may have come before this one.
+    /// The number is that of the key's latest attempt, by any request, when the refusal was heard.
+    /// Attempts up to it may have taken their tokens first.
     Refused(u64),
 }
 
@@ -67,7 +68,7 @@ impl Hold {
         Self { holds, digest, tokens, stage: Stage::New, is_waiter: false, settled_before: 0 }
     }
 
-    /// To be called before each attempt to charge the bucket.
+    /// Takes note that an attempt to charge the bucket begins. Each attempt must call this first.
     #[inline]
     pub(super) fn attempt(&mut self) {
         let is_new = matches!(self.stage, Stage::New);

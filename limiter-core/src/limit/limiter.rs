@@ -95,9 +95,10 @@ impl Limiter {
         let found = bucket.reserve(demand.as_ref(), now);
         let decision = bucket::decide(&tier.quota, demand.as_ref(), found.backlog, true);
         if let (Some(delay), Some(demand)) = (decision.delay(), demand) {
-            let leave = bucket::settle(&tier.quota, &demand, found, 0);
-            let queued =
-                OnCancel::new(|| leave.into_iter().for_each(|c| bucket.correct(c, clock.now())));
+            let give_back = bucket::settle(&tier.quota, &demand, found, 0);
+            let queued = OnCancel::new(|| {
+                give_back.into_iter().for_each(|c| bucket.correct(c, clock.now()))
+            });
             clock.timer(now + delay).await;
             queued.disarm();
         }

@@ -74,7 +74,7 @@ impl LocalCharge {
     }
 }
 
-/// Takes all of `charges` or none, and returns which.
+/// Takes all of `charges` or none. Returns whether they were taken.
 pub(super) fn reserve(charges: &mut [&mut LocalCharge]) -> bool {
     let Some(now) = charges.first().map(|charge| charge.state.clock.now()) else { return true };
     let reservations =

@@ -50,7 +50,8 @@ impl RedisLimiter {
         Ok(Self::named(redis, name, quota, DEFAULT_MAX_KEYS, None))
     }
 
-    /// A cache's budget, which has to hold most of all while Redis is unreachable. No limit can have its name.
+    /// The limiter for a cache's load budget, which stays in force while Redis is unreachable. Its name
+    /// is one that no limit can have.
     pub(crate) fn for_cache(redis: &Redis, name: &str, quota: Quota) -> Self {
         Self::named(redis, &format!("cache:{name}"), quota, 1, Some(OnOutage::Local))
     }
@@ -71,7 +72,7 @@ impl RedisLimiter {
     ///
     /// # Errors
     ///
-    /// If Redis is unreachable and the store refuses then.
+    /// If Redis is unreachable and the store has [`OnOutage::Refuse`](crate::OnOutage::Refuse).
     pub async fn check(&self, key: impl Key) -> Result<Decision, StoreError> {
         self.wait(key, 1, Duration::ZERO).await
     }
@@ -80,7 +81,7 @@ impl RedisLimiter {
     ///
     /// # Errors
     ///
-    /// If Redis is unreachable and the store refuses then.
+    /// If Redis is unreachable and the store has [`OnOutage::Refuse`](crate::OnOutage::Refuse).
     pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, StoreError> {
         self.wait(key, cost, Duration::ZERO).await
     }
@@ -107,7 +108,7 @@ impl RedisLimiter {
     ///
     /// # Errors
     ///
-    /// If Redis is unreachable and the store refuses then.
+    /// If Redis is unreachable and the store has [`OnOutage::Refuse`](crate::OnOutage::Refuse).
     pub async fn wait(
         &self,
         key: impl Key,

@@ -5,7 +5,7 @@ use std::future::{Ready, ready};
 use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
-use limiter_core::adapter::{Adapter, Asker, BodyWatch, Field, FieldValue, Upload, serve};
+use limiter_core::adapter::{Adapter, BodyWatch, Field, FieldValue, ReplyTo, Upload, serve};
 use limiter_core::{Gate, Identity, Peer, Reply, RequestView};
 
 /// From the peer 10.0.0.1.
@@ -88,7 +88,7 @@ impl Adapter for Bare {
     fn output(response: Response) -> Response {
         response
     }
-    fn respond(_: Asker<Self>, reply: Reply) -> Response {
+    fn respond(_: ReplyTo<Self>, reply: Reply) -> Response {
         Response { status: reply.status(), remaining: None }
     }
 

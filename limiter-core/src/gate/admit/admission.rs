@@ -1,4 +1,4 @@
-//! The pipeline for whatever may have to wait, or holds something while its handler runs.
+//! Admission on the guarded path, and for checks from a handler: `resolve`, then `admit`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::claim::{Claim, Denial, Tightest};
 use super::grant::Grant;
-use super::settlement::{Open, Settlement, Shadow};
+use super::settlement::{ChargeRef, Settlement, ShadowCharge};
 use super::usage::{Decisions, Usage};
 use crate::backend::Call;
 use crate::gate::identity::RequestView;
@@ -17,12 +17,12 @@ use crate::limit::{Charge, Charges};
 use crate::values::key::Key;
 use crate::values::refusal::{Reason, Refusal};
 
-/// The keys of one request, over all its limits. It is what one call to Redis takes.
+/// A request has at most this many keys over all its limits, which is what one call to Redis takes.
 const MAX_CHARGES: usize = 128;
-/// An operator's decision lasts longer than a hiccup.
+/// The `Retry-After` under `degraded = true`. It is long, because only an operator turns that off.
 const SWITCHED_OFF_WAIT: Duration = Duration::from_secs(5);
 
-/// A request that has been resolved, and is yet to be charged.
+/// Collects what one request asks of its limits and its backend, and then asks for it.
 pub(crate) struct Admission<'r> {
     rules: &'r Arc<Rules>,
     options: RouteOptions,
@@ -31,11 +31,12 @@ pub(crate) struct Admission<'r> {
     charges: Charges,
     /// Charges that are made once the others have been, and whose verdicts are only counted.
     shadows: Vec<(Claim<'r>, Charge)>,
-    /// For all metered limits of the route, also those that leave this request alone: its handler
-    /// expects a [`Usage`] either way.
+    /// Takes the handler's reports. It covers every metered limit of the route, even one that does
+    /// not apply to this caller, because the handler expects a [`Usage`] either way.
     usage: Option<Usage>,
-    /// Whether there is an answer for this request should Redis be unreachable.
-    is_degradable: bool,
+    /// Whether a limit is in Redis and the request has a degraded answer to get in an outage. It
+    /// has no bearing on the breaker or the slots.
+    degrades_in_outage: bool,
 }
 
 impl<'r> Admission<'r> {
@@ -43,15 +44,15 @@ impl<'r> Admission<'r> {
     #[inline]
     pub(crate) fn new(rules: &'r Arc<Rules>) -> Self {
         let (options, claims, charges, shadows, usage) = Default::default();
-        Self { rules, options, claims, charges, shadows, usage, is_degradable: false }
+        Self { rules, options, claims, charges, shadows, usage, degrades_in_outage: false }
     }
 
     /// Adds what `policy` asks of a request. `has_degraded_answer` is called only if that matters.
     ///
     /// # Errors
     ///
-    /// If a key cannot be read, or the request is certain to get neither its handler nor a degraded
-    /// answer. It is then not charged.
+    /// If a key cannot be read. Also if the route is switched off, its breaker is open or its backend
+    /// is full, and the request has no degraded answer. Nothing has been charged in either case.
     #[inline]
     pub(crate) fn resolve(
         &mut self,
@@ -70,6 +71,8 @@ impl<'r> Admission<'r> {
             available =
                 available.and_then(|()| backend.state.check(priority, rules.context.clock.now()));
         }
+        // A request with a degraded answer goes on, so that its limits throttle that answer too.
+        // `admit` then meets the same refusal, after it has charged them.
         available.or_else(|refusal| if has_degraded_answer() { Ok(()) } else { Err(refusal) })?;
 
         let (caller, mut needs_redis) = (rules.caller(request, matches), false);
@@ -88,7 +91,7 @@ impl<'r> Admission<'r> {
             // Not even a key that cannot be read lets a shadow limit affect the response.
             resolved.or_else(|refusal| if limit.shadow { Ok(()) } else { Err(refusal) })?;
         }
-        self.is_degradable = needs_redis && has_degraded_answer();
+        self.degrades_in_outage = needs_redis && has_degraded_answer();
         if self.claims.len() > MAX_CHARGES {
             Err(Refusal::new(Reason::AmbiguousKey))
         } else {
@@ -99,7 +102,7 @@ impl<'r> Admission<'r> {
     /// Adds a charge of `claim` to `key`. A `provisional` one is settled by the handler's answer.
     #[inline]
     pub(crate) fn add(&mut self, claim: Claim<'r>, key: impl Key, provisional: bool) {
-        let charge = |held| claim.limit.store.charge(claim.level.tier, key, claim.demand(), held);
+        let charge = |held| claim.limit.store.charge(claim.plan.tier, key, claim.demand(), held);
         if claim.limit.shadow {
             self.shadows.push((claim, charge(None)));
         } else {
@@ -109,11 +112,16 @@ impl<'r> Admission<'r> {
     }
 
     /// Reserves all charges or none, waits for the request's turn, and takes its backend's slot and
-    /// permit. Dropping the future before that turn gives the charges back.
+    /// permit. The charges are given back if the admission is dropped before that turn.
+    ///
+    /// # Errors
+    ///
+    /// If a limit refuses, Redis is unreachable under `on_outage = "refuse"`, or the handler is
+    /// unavailable. Only a denial that [is charged](Denial::is_charged) may get a degraded answer.
     #[inline]
     pub(crate) async fn admit(&mut self) -> Result<Grant<'r>, Denial<'r>> {
-        let outage = self.charges.reserve(self.is_degradable).await.is_err();
-        let taken = !self.charges.is_refused() && (!outage || self.is_degradable);
+        let outage = self.charges.reserve(self.degrades_in_outage).await.is_err();
+        let taken = !self.charges.is_refused() && (!outage || self.degrades_in_outage);
         let mut tightest = None;
         for (claim, decision) in self.claims.iter().zip(self.charges.decisions()) {
             let Some(decision) = decision else { continue };
@@ -132,14 +140,11 @@ impl<'r> Admission<'r> {
             Box::pin(self.charges.wait(delay)).await;
         }
         let decisions = (self.options.expose == Some(true)).then(|| self.decisions());
-        let settlement = self.keep();
+        // From here on a denial leaves the plain limits charged. It drops `settlement`, which gives
+        // back what is held for `metered` and `charge_on`, as the handler never ran.
+        let settlement = self.commit();
         if outage {
-            return Err(Denial {
-                refusal: unreachable(),
-                route: None,
-                tightest: None,
-                is_charged: true,
-            });
+            return Err(Denial { is_charged: true, ..unreachable().into() });
         }
 
         let deny = |refusal| Denial { refusal, route: None, tightest, is_charged: true };
@@ -171,24 +176,24 @@ impl<'r> Admission<'r> {
         )
     }
 
-    /// Makes the charges final, but for those that the handler's answer may change, and makes the
-    /// shadow charges.
+    /// Charges the shadow limits, and makes every charge final unless the handler's answer may change
+    /// it. Those that stay open move to the settlement, which is returned.
     #[inline]
-    fn keep(&mut self) -> Option<Box<Settlement>> {
+    fn commit(&mut self) -> Option<Box<Settlement>> {
         let mut settlement = self.usage.take().map(|usage| Settlement::new(Some(usage)));
         let mut open = |claim: &Claim<'_>, charge| {
-            settlement.get_or_insert_with(|| Settlement::new(None)).open(claim, charge);
+            settlement.get_or_insert_with(|| Settlement::new(None)).add(claim, charge);
         };
-        // A handler's own check has no answer to wait for.
+        // A check from a handler has no route, and no answer that could settle it.
         let stays_open =
             |claim: &Claim<'_>| self.options.route.is_some() && claim.limit.is_settled_later();
         for (at, (claim, charge)) in self.claims.iter().zip(self.charges.iter_mut()).enumerate() {
-            if stays_open(claim) { open(claim, Open::Own(at)) } else { charge.keep() }
+            if stays_open(claim) { open(claim, ChargeRef::Index(at)) } else { charge.keep() }
         }
         for (claim, charge) in std::mem::take(&mut self.shadows) {
-            let shadow = Shadow::reserve(&claim, charge);
+            let shadow = ShadowCharge::reserve(&claim, charge);
             if stays_open(&claim) {
-                open(&claim, Open::Shadow(shadow))
+                open(&claim, ChargeRef::Shadow(shadow))
             } else {
                 shadow.settle(claim.cost)
             }

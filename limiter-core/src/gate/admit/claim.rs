@@ -4,7 +4,7 @@ use crate::algorithms::bucket::Demand;
 use crate::gate::identity::{Caller, Identity, RequestKey, RequestView};
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::{Matches, RouteId};
-use crate::gate::rules::{Cost, Level, LimitCounters, LimitRule, Rules};
+use crate::gate::rules::{Cost, LimitCounters, LimitRule, PlanRule, Rules};
 use crate::values::decision::Decision;
 use crate::values::refusal::{Reason, Refusal};
 
@@ -13,7 +13,7 @@ use crate::values::refusal::{Reason, Refusal};
 pub(crate) struct Claim<'r> {
     pub(crate) limit: &'r LimitRule,
     /// The quota of the request's plan.
-    pub(crate) level: &'r Level,
+    pub(crate) plan: &'r PlanRule,
     pub(crate) cost: u64,
     pub(crate) counters: &'r LimitCounters,
     /// For a request to a limit that is keyed by `user`: whether it has an `Identity`.
@@ -24,11 +24,11 @@ impl Claim<'_> {
     /// `None` if the cost can never fit.
     #[inline(always)]
     pub(crate) fn demand(&self) -> Option<Demand> {
-        Demand::new(&self.level.tier.quota, self.cost)
+        Demand::new(&self.plan.tier.quota, self.cost)
     }
 
-    /// Counts the limit's decision. One that would have allowed a request which another limit
-    /// refused has done nothing, so `taken` is whether all were charged.
+    /// Counts the limit's decision in the metrics. `taken` is whether all of the request's limits
+    /// were charged: a limit that allowed a request which another refused is not counted.
     #[inline(always)]
     pub(super) fn count(&self, allowed: bool, taken: bool) {
         if taken || !allowed {
@@ -40,11 +40,12 @@ impl Claim<'_> {
     }
 }
 
-/// The limit that a response describes, and its decision.
+/// The limit that came closest to refusing a request, or refused it, and its decision. The quota
+/// headers describe this one.
 #[derive(Clone, Copy)]
 pub(crate) struct Tightest<'r> {
     pub(crate) limit: &'r LimitRule,
-    level: &'r Level,
+    plan: &'r PlanRule,
     pub(crate) decision: Decision,
 }
 
@@ -54,7 +55,7 @@ impl<'r> Tightest<'r> {
     pub(super) fn of(known: Option<Self>, claim: &Claim<'r>, decision: Decision) -> Self {
         match known {
             Some(known) if !decision.is_tighter_than(&known.decision) => known,
-            _ => Self { limit: claim.limit, level: claim.level, decision },
+            _ => Self { limit: claim.limit, plan: claim.plan, decision },
         }
     }
 
@@ -67,18 +68,24 @@ impl<'r> Tightest<'r> {
     /// `None` if the gate sends no quota headers.
     #[inline(always)]
     pub(crate) fn status(&self, rules: &Rules) -> Option<QuotaStatus> {
-        QuotaStatus::new(rules.header_styles, self.limit.name(), &self.level.policy, &self.decision)
+        QuotaStatus::new(
+            rules.header_styles,
+            self.limit.name(),
+            &self.plan.ietf_policy,
+            &self.decision,
+        )
     }
 }
 
-/// A request that may not reach its handler.
+/// A [`Refusal`], with what its response needs: the route to count it on, and the quota to report.
 pub(crate) struct Denial<'r> {
     pub(crate) refusal: Refusal,
     /// The request's most specific rule.
     pub(crate) route: Option<RouteId>,
     pub(crate) tightest: Option<Tightest<'r>>,
-    /// Only a request that its limits have counted may get a degraded answer, which would otherwise
-    /// be unthrottled.
+    /// Whether the request has passed its limits, and so may get a degraded answer, which would
+    /// otherwise be unthrottled. Limits with `metered` or `charge_on` are given back all the same if
+    /// the handler never ran.
     pub(crate) is_charged: bool,
 }
 
@@ -99,7 +106,7 @@ impl Rules {
     }
 
     /// Calls `visit` with what `cost` asks of its limit for this caller, once for each key. It is
-    /// not called if the limit leaves the caller alone.
+    /// not called for a caller in the limit's `except`, or on an unlimited plan.
     #[inline(always)]
     pub(super) fn resolve<'r>(
         &'r self,
@@ -114,12 +121,12 @@ impl Rules {
         }
         let plan =
             if limit.plans.is_empty() { None } else { caller.identity().and_then(Identity::plan) };
-        let Some(level) = plan.map_or(Some(&limit.base), |plan| limit.level_of(plan)) else {
+        let Some(plan) = plan.map_or(Some(&limit.base), |plan| limit.plan_named(plan)) else {
             return Ok(());
         };
         let claim = Claim {
             limit,
-            level,
+            plan,
             cost: limit
                 .cost_fn
                 .as_ref()

@@ -19,7 +19,7 @@ pub(crate) struct Grant<'r> {
 }
 
 impl Grant<'_> {
-    /// Takes note of the answer's status, and settles what the body cannot change any more.
+    /// Applies `charge_on` to the answer's status, and settles now unless a report may still come.
     #[inline]
     pub(crate) fn answered(&mut self, status: u16) {
         self.settlement.take_if(|settlement| !settlement.answered(status));

@@ -4,8 +4,8 @@
 //! resolve (claim.rs) -> reserve -> wait -> slot and permit (admission.rs) -> Grant
 //! ```
 //!
-//! Limits that answer at once from memory need only the first two steps, and take them in `short.rs`
-//! without allocating.
+//! Limits that answer at once from memory need only the first two steps. The *short path* takes those
+//! in `short.rs`, without allocating. Every other request takes the *guarded path*, in `admission.rs`.
 
 mod admission;
 mod claim;

@@ -1,4 +1,4 @@
-//! Reserve, then settle: charges that the handler's answer changes.
+//! Charges that stay open until the handler's status or its report gives their real cost.
 
 use std::sync::Arc;
 
@@ -10,28 +10,28 @@ use super::usage::Usage;
 use crate::limit::{Charge, Charges};
 
 /// One charge that awaits its final cost.
-struct Account {
+struct OpenCharge {
     limit: Arc<str>,
     estimate: u64,
     charge_on: Option<Arc<[u16]>>,
-    charge: Open,
+    charge: ChargeRef,
 }
 
-/// Where the charge of an account is.
-pub(super) enum Open {
-    /// At this place among the request's charges.
-    Own(usize),
-    Shadow(Shadow),
+/// Where an [`OpenCharge`] finds the charge itself.
+pub(super) enum ChargeRef {
+    /// An index into [`Settlement::charges`].
+    Index(usize),
+    Shadow(ShadowCharge),
 }
 
 /// A shadow limit's charge.
-pub(super) enum Shadow {
+pub(super) enum ShadowCharge {
     Memory(Box<Charge>),
     /// The task that makes the charge in Redis. It waits for the final cost.
     Task(oneshot::Sender<u64>),
 }
 
-impl Shadow {
+impl ShadowCharge {
     /// Makes the charge. Its request waits neither for a leaky bucket nor for Redis.
     pub(super) fn reserve(claim: &Claim<'_>, mut charge: Charge) -> Self {
         let runtime = match charge.reserve_now() {
@@ -66,16 +66,20 @@ impl Shadow {
 /// How far a request has got.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Progress {
+    /// The request has not reached its handler.
     Unserved,
+    /// The handler has the request, or its response body is unfinished.
     Running,
+    /// The handler's reports are complete.
     Ended,
 }
 
-/// Settles a request's accounts when it is dropped, by how far the request got.
+/// A request's charges to limits with `metered` or `charge_on`. Dropping it settles them: at nothing
+/// if the handler never ran, and otherwise by its reports and the route's estimate.
 pub(crate) struct Settlement {
-    /// All of the request's charges. Those without an account are final.
+    /// All of the request's charges. Those that `open` does not refer to are final.
     pub(super) charges: Charges,
-    accounts: SmallVec<[Account; 1]>,
+    open: SmallVec<[OpenCharge; 1]>,
     usage: Option<Usage>,
     progress: Progress,
 }
@@ -83,23 +87,21 @@ pub(crate) struct Settlement {
 impl Settlement {
     #[inline]
     pub(super) fn new(usage: Option<Usage>) -> Box<Self> {
-        let (charges, accounts) = Default::default();
-        Box::new(Self { charges, accounts, usage, progress: Progress::Unserved })
+        let (charges, open) = Default::default();
+        Box::new(Self { charges, open, usage, progress: Progress::Unserved })
     }
 
     #[inline]
-    pub(super) fn open(&mut self, claim: &Claim<'_>, charge: Open) {
+    pub(super) fn add(&mut self, claim: &Claim<'_>, charge: ChargeRef) {
         let (limit, charge_on) = (claim.limit.name().clone(), claim.limit.charge_on.clone());
-        self.accounts.push(Account { limit, estimate: claim.cost, charge_on, charge });
+        self.open.push(OpenCharge { limit, estimate: claim.cost, charge_on, charge });
     }
 
     #[inline]
-    fn close(&mut self, charge: Open, cost: u64) {
+    fn close(&mut self, charge: ChargeRef, cost: u64) {
         match charge {
-            Open::Own(at) => {
-                self.charges.iter_mut().skip(at).take(1).for_each(|own| own.settle(cost))
-            }
-            Open::Shadow(shadow) => shadow.settle(cost),
+            ChargeRef::Index(at) => self.charges.settle(at, cost),
+            ChargeRef::Shadow(shadow) => shadow.settle(cost),
         }
     }
 
@@ -110,19 +112,20 @@ impl Settlement {
         self.usage.clone()
     }
 
-    /// Gives back what is charged only on other statuses. Returns whether the body matters too.
+    /// Gives back each charge whose `charge_on` does not list `status`. Returns whether a report
+    /// made while the body is sent could still change a charge.
     #[inline]
     pub(crate) fn answered(&mut self, status: u16) -> bool {
         let is_spared =
-            |account: &Account| account.charge_on.as_ref().is_some_and(|on| !on.contains(&status));
-        while let Some(at) = self.accounts.iter().position(is_spared) {
-            let spared = self.accounts.swap_remove(at);
+            |open: &OpenCharge| open.charge_on.as_ref().is_some_and(|on| !on.contains(&status));
+        while let Some(at) = self.open.iter().position(is_spared) {
+            let spared = self.open.swap_remove(at);
             self.close(spared.charge, 0);
         }
-        self.usage.is_some() && !self.accounts.is_empty()
+        self.usage.is_some() && !self.open.is_empty()
     }
 
-    /// Takes note that the handler has said all that it will.
+    /// Takes note that the handler's reports are complete, so that a cost below the estimate counts.
     #[inline]
     pub(crate) fn end(&mut self) {
         self.progress = Progress::Ended;
@@ -132,14 +135,14 @@ impl Settlement {
 impl Drop for Settlement {
     #[inline]
     fn drop(&mut self) {
-        while let Some(account) = self.accounts.pop() {
-            let reported = self.usage.as_ref().and_then(|usage| usage.reported(&account.limit));
+        while let Some(open) = self.open.pop() {
+            let reported = self.usage.as_ref().and_then(|usage| usage.reported(&open.limit));
             let cost = match self.progress {
                 Progress::Unserved => 0,
-                Progress::Running => reported.unwrap_or(0).max(account.estimate),
-                Progress::Ended => reported.unwrap_or(account.estimate),
+                Progress::Running => reported.unwrap_or(0).max(open.estimate),
+                Progress::Ended => reported.unwrap_or(open.estimate),
             };
-            self.close(account.charge, cost);
+            self.close(open.charge, cost);
         }
     }
 }

@@ -16,13 +16,13 @@ use crate::store::memory::{BucketRef, Digest, Reservation, reserve_all};
 pub(crate) enum AtOnce<'r> {
     Admitted(Option<QuotaStatus>),
     Denied(Denial<'r>),
-    /// Nothing has been charged or counted: the request needs the guarded path.
+    /// Nothing has been charged, and no decision counted: the request needs the guarded path.
     Guarded,
 }
 
 impl Rules {
-    /// Charges all of the request's limits or none, if that is all there is to do. The request's
-    /// routes are written to `matches`, because moving them would take a tenth of the time.
+    /// Routes the request, and charges all of its limits or none unless it needs the guarded path.
+    /// Its routes are written to `matches`, because returning them would take a tenth of the time.
     #[inline(never)]
     pub(crate) fn admit_at_once<'r>(
         &'r self,
@@ -58,7 +58,7 @@ impl Rules {
         options.is_guarded || (self.stale.is_some() && may_write(request.method()))
     }
 
-    /// Like [`Self::reserve_several`], without the lists.
+    /// [`Self::reserve_several`] for one limit with one key, which needs no lists.
     #[inline(always)]
     fn reserve_one<'r>(
         &'r self,
@@ -109,7 +109,7 @@ impl Rules {
     ) -> AtOnce<'r> {
         let taken = reserve_all(reservations, self.context.clock.now());
         // A leaky bucket may yet let the request pass after a wait.
-        if !taken && claims.iter().any(|claim| claim.level.tier.quota.is_leaky()) {
+        if !taken && claims.iter().any(|claim| claim.plan.tier.quota.is_leaky()) {
             return AtOnce::Guarded;
         }
         let mut tightest = None;
@@ -137,7 +137,7 @@ fn digest(claim: &Claim<'_>, key: RequestKey<'_>) -> Digest {
 #[inline(always)]
 fn reservation<'r>(claim: &Claim<'r>, digest: Digest) -> Reservation<'r> {
     let bucket =
-        BucketRef { buckets: &claim.limit.store.state.buckets, tier: &claim.level.tier, digest };
+        BucketRef { buckets: &claim.limit.store.state.buckets, tier: &claim.plan.tier, digest };
     Reservation::new(
         bucket,
         claim.demand().map(|demand| Demand { tolerance: demand.free, ..demand }),

@@ -11,11 +11,11 @@ use crate::values::decision::Decision;
 /// extensions; clone it into the response body to report from there.
 ///
 /// The last report before the body ends counts. If the client leaves or the handler panics first,
-/// the larger of that and the route's estimate does.
+/// the larger of that report and the route's cost counts.
 #[derive(Debug, Clone)]
 pub struct Usage {
     reports: Arc<Mutex<SmallVec<[Reported; 1]>>>,
-    /// That of a gate further out, whose place in the extensions this took.
+    /// The usage of an outer gate, which this one replaced in the extensions and passes reports to.
     outer: Option<Arc<Usage>>,
 }
 
@@ -83,7 +83,7 @@ impl Decisions {
         self
     }
 
-    /// `None` if that limit was not charged.
+    /// The decision of `limit`; `None` if that limit was not charged.
     pub fn get(&self, limit: &str) -> Option<Decision> {
         self.iter().find(|(name, _)| name.eq_ignore_ascii_case(limit)).map(|(_, decision)| decision)
     }

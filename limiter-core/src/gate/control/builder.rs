@@ -80,7 +80,7 @@ pub struct GateBuilder {
 
 impl GateBuilder {
     /// Starts from `config`, such as one from [`Config::from_file`]. What the other methods set, before
-    /// or after this, lies over it and outlasts every reload.
+    /// or after this, takes precedence and outlasts every reload.
     pub fn config(self, config: Config) -> Self {
         Self { config: Some(config), ..self }
     }

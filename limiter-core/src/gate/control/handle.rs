@@ -73,8 +73,8 @@ impl Gate {
 
     /// The limit `name`, to check, peek or reset from a handler.
     pub fn limit(&self, name: &str) -> Option<NamedLimit> {
-        let taken = self.0.rules.load().limit_named(name)?.clone();
-        Some(NamedLimit { rulebook: self.0.clone(), taken, plan: None })
+        let original = self.0.rules.load().limit_named(name)?.clone();
+        Some(NamedLimit { rulebook: self.0.clone(), original, plan: None })
     }
 
     /// The gate's usual reply to `refusal`, for the adapter's `respond`.

@@ -13,14 +13,15 @@ use crate::values::reply::Reply;
 use crate::values::store_error::StoreError;
 
 /// One of a gate's limits, from [`Gate::limit`](crate::Gate::limit). It follows the settings in
-/// force. While a reload has removed the limit, it enforces those that it was taken with.
+/// force. While a reload has removed the limit, it enforces those that it was made with.
 ///
 /// The buckets are those that routes charge. For `key = "user"` pass the user, for `"ip"` an address
 /// or its text, for `"global"` pass `()`, and for a list a tuple.
 #[derive(Clone)]
 pub struct NamedLimit {
     pub(super) rulebook: Arc<Rulebook>,
-    pub(super) taken: Arc<LimitRule>,
+    /// The limit as it was when this handle was made, for use while a reload has removed it.
+    pub(super) original: Arc<LimitRule>,
     pub(super) plan: Option<Box<str>>,
 }
 
@@ -55,7 +56,7 @@ impl NamedLimit {
         admission.add(claim, respell(&rules, &claim, key, false), false);
         match admission.admit().await {
             Ok(grant) => {
-                let untouched = Decision::untouched(claim.level.tier.quota.burst());
+                let untouched = Decision::untouched(claim.plan.tier.quota.burst());
                 Ok(grant.tightest.map_or(untouched, |tightest| tightest.decision))
             }
             Err(denial) => {
@@ -79,7 +80,7 @@ impl NamedLimit {
             return Ok(Decision::UNLIMITED);
         };
         let charge = claim.limit.store.charge(
-            claim.level.tier,
+            claim.plan.tier,
             respell(&rules, &claim, key, false),
             claim.demand(),
             None,
@@ -101,7 +102,7 @@ impl NamedLimit {
         let keys = [false, true].map(|as_addresses| respell(&rules, &claim, &key, as_addresses));
         let are_same =
             store.state.digester.digest(&keys[0]) == store.state.digester.digest(&keys[1]);
-        let charges = keys.map(|key| store.charge(claim.level.tier, key, claim.demand(), None));
+        let charges = keys.map(|key| store.charge(claim.plan.tier, key, claim.demand(), None));
         for charge in charges.into_iter().take(if are_same { 1 } else { 2 }) {
             charge.reset().await?;
         }
@@ -110,9 +111,9 @@ impl NamedLimit {
 
     /// `None` if the plan is unlimited.
     fn claim<'r>(&'r self, rules: &'r Rules, plan: Option<&str>, cost: u64) -> Option<Claim<'r>> {
-        let limit = rules.limit_named(self.taken.name()).unwrap_or(&self.taken);
-        let level = plan.map_or(Some(&limit.base), |plan| limit.level_of(plan))?;
-        Some(Claim { limit, level, cost, counters: &limit.handler_counters, has_identity: None })
+        let limit = rules.limit_named(self.original.name()).unwrap_or(&self.original);
+        let plan = plan.map_or(Some(&limit.base), |plan| limit.plan_named(plan))?;
+        Some(Claim { limit, plan, cost, counters: &limit.handler_counters, has_identity: None })
     }
 }
 
@@ -127,6 +128,6 @@ fn respell<'r, K>(
 
 impl fmt::Debug for NamedLimit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("NamedLimit").field(self.taken.name()).finish()
+        f.debug_tuple("NamedLimit").field(self.original.name()).finish()
     }
 }

@@ -6,7 +6,7 @@ use super::handle::Gate;
 use crate::algorithms::breaker::BreakerState;
 use crate::backend::{Backend, Load};
 
-/// From [`Gate::snapshot`]. It holds no key, user or password.
+/// A gate's state at one moment, from [`Gate::snapshot`]. It holds no key, user or password.
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct Snapshot {
@@ -26,11 +26,11 @@ pub struct Snapshot {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct LimitSnapshot {
-    /// Its name.
+    /// The name in the configuration.
     pub name: String,
-    /// Its base quota, in words.
+    /// The limit's base quota, in words.
     pub quota: String,
-    /// Whether it only reports.
+    /// Whether the limit has `shadow = true`, and so refuses nothing.
     pub shadow: bool,
     /// The requests that it has refused in this process or, as a shadow, would have.
     pub refused: u64,
@@ -38,7 +38,7 @@ pub struct LimitSnapshot {
     pub keys: usize,
     /// The charges that went to an overflow bucket.
     pub overflowed: u64,
-    /// The fleet size, if it is counted in Redis.
+    /// The number of replicas that share the limit; `None` unless it is in Redis.
     pub replicas: Option<u64>,
 }
 
@@ -46,11 +46,11 @@ pub struct LimitSnapshot {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct BackendSnapshot {
-    /// Its name.
+    /// The name in the configuration.
     pub name: String,
-    /// Its breaker.
+    /// The state of the backend's breaker.
     pub breaker: BreakerState,
-    /// Its slots.
+    /// The use of the backend's slots.
     #[serde(flatten)]
     pub load: Load,
 }
@@ -59,9 +59,9 @@ pub struct BackendSnapshot {
 #[derive(Debug, Clone, Serialize)]
 #[non_exhaustive]
 pub struct StoreSnapshot {
-    /// Whether every master is in use.
+    /// Whether every master is healthy.
     pub up: bool,
-    /// Why a master is not in use, if one is not.
+    /// Why a master is unhealthy, if one is.
     pub error: Option<String>,
 }
 

@@ -43,7 +43,7 @@ pub(super) fn watch(rulebook: &Weak<Rulebook>, path: &Path, version: u64) {
                 .and_then(|text| Config::from_text_of(path, &text)?.require_content(had_routes));
             if !(may_grow && config.is_ok()) {
                 handled = true;
-                // A mistake has been reported.
+                // The reload itself logs and counts a mistake.
                 drop(rulebook.reload(config, Replaces::File));
             }
         }

@@ -10,7 +10,7 @@ use super::request::RequestView;
 use crate::metrics::{self, Counter, Labels};
 use crate::values::problem::NO_ADDRESS;
 
-/// Something that is done by one caller only.
+/// A flag that lets something, such as a warning, happen only once.
 #[derive(Debug, Default)]
 pub(crate) struct Once(AtomicBool);
 
@@ -20,8 +20,8 @@ impl Once {
         self.0.load(Relaxed)
     }
 
-    /// True for the first caller.
-    pub(crate) fn claim(&self) -> bool {
+    /// Sets the flag, and returns whether this call was the first to do so.
+    pub(crate) fn is_first(&self) -> bool {
         !self.is_done() && !self.0.swap(true, Relaxed)
     }
 }
@@ -45,7 +45,7 @@ impl GateHints {
     }
 
     pub(super) fn no_address(&self) {
-        if self.no_address.claim() {
+        if self.no_address.is_first() {
             tracing::error!("{NO_ADDRESS}");
         }
     }
@@ -54,7 +54,7 @@ impl GateHints {
     /// header that was named by mistake may hold anything.
     pub(super) fn unreadable_entry(&self, header: &str) {
         self.unreadable_entries.increment(1);
-        if self.unreadable_entry.claim() {
+        if self.unreadable_entry.is_first() {
             tracing::warn!(
                 header,
                 "a trusted proxy sent an entry that is no address, so such requests share the \
@@ -84,7 +84,7 @@ impl GateHints {
         self.searched[usize::from(refused)].fetch_add(1, Relaxed);
         let mut names = ["x-forwarded-for", "forwarded", "x-real-ip", configured].into_iter();
         if let Some(header) = names.find(|name| request.header(name).is_some())
-            && self.untrusted_header.claim()
+            && self.untrusted_header.is_first()
         {
             tracing::warn!(
                 header,
@@ -114,7 +114,7 @@ impl LimitHints {
         }
         let is_clear =
             has_identity || refused || self.anonymous.fetch_add(1, Relaxed) + 1 >= SUSPICIOUS;
-        if is_clear && self.identity_checked.claim() && !has_identity {
+        if is_clear && self.identity_checked.is_first() && !has_identity {
             tracing::warn!(
                 limit,
                 "a limit keyed by user has not seen an Identity, so it counts by address; have \

@@ -67,7 +67,8 @@ pub enum FieldValue {
 }
 
 /// Runs `$set` with a [`FieldValue`] as `$value`, of one of `http`'s versions of `HeaderValue`. Each
-/// arm has its own copy, because a value that passes through memory stalls the CPU.
+/// arm repeats `$set`, because merging the arms first would copy the value through the stack, which
+/// stalls the CPU.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! with_header_value {
@@ -112,7 +113,7 @@ impl HeaderStyles {
 }
 
 /// The `RateLimit-Policy` of a limit. Its window is whole seconds, so 1/2.5s is 2 in 5.
-pub(crate) fn policy(name: &str, rate: Rate) -> Bytes {
+pub(crate) fn ietf_policy(name: &str, rate: Rate) -> Bytes {
     const SECOND: u64 = 1_000_000_000;
     const MAX_INTEGER: u64 = 999_999_999_999_999;
     let common = gcd(nanos(rate.period), SECOND);
@@ -222,7 +223,7 @@ mod tests {
 
     #[test]
     fn a_policy_has_a_window_of_whole_seconds() {
-        let of = |rate: &str| policy("api", rate.parse().unwrap());
+        let of = |rate: &str| ietf_policy("api", rate.parse().unwrap());
         assert_eq!(of("20/min"), r#""api";q=20;w=60"#);
         assert_eq!(of("1/2.5s"), r#""api";q=2;w=5"#);
         assert_eq!(of("10/100ms"), r#""api";q=100;w=1"#);

@@ -39,7 +39,7 @@ enum CacheKey {
 enum Cached {
     /// Newest first.
     Copies(Vec<Arc<StaleCopy>>),
-    /// The event with which the marker was made.
+    /// The value of [`StaleCache::events`] when the marker was made.
     Marker(u64),
 }
 
@@ -54,7 +54,7 @@ struct StaleCopy {
     /// When its request began.
     made: Moment,
     max_age: Duration,
-    /// The event with which it was stored.
+    /// The value of [`StaleCache::events`] when the copy was stored.
     stored: u64,
 }
 
@@ -140,7 +140,7 @@ impl StaleCache {
 pub(crate) struct StalePolicy {
     pub(crate) cache: Arc<StaleCache>,
     pub(crate) max_bytes: u64,
-    /// The headers that make a request someone's, in lower case.
+    /// The headers that count as credentials, in lower case.
     pub(crate) credentials: Vec<String>,
 }
 
@@ -187,7 +187,7 @@ pub(crate) struct StaleWatch<'a> {
 
 impl StaleWatch<'_> {
     /// Drops the copies that the handler's answer outdates. If the answer can be kept, the result
-    /// collects its body. `route` is the rule's pattern, and its right to log that copies are forbidden.
+    /// collects its body. `route` is the rule's pattern, and a `Once` for logging that copies are forbidden.
     pub(crate) fn answered<'h>(
         mut self,
         status: u16,
@@ -224,7 +224,7 @@ impl StaleWatch<'_> {
             .then(|| Storable::new(audience, headers))?;
         if let Err(Unstorable::Forbidden(directive)) = &head {
             own.remove(&key);
-            if let Some((route, _)) = route.filter(|(_, once)| once.claim()) {
+            if let Some((route, _)) = route.filter(|(_, once)| once.is_first()) {
                 tracing::warn!(
                     route,
                     directive,

@@ -48,7 +48,7 @@ impl Parts {
     }
 
     /// The audience, host, path and query. A copy skips the handler and every check in it, so who
-    /// may see it is part of its key. `None` if the request may neither leave nor get a copy.
+    /// may see it is part of its key. `None` if the request may neither store nor get a copy.
     pub(super) fn key_of(
         request: &dyn RequestView,
         audience: Audience,

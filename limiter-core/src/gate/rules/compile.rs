@@ -238,8 +238,8 @@ impl Rules {
     }
 }
 
-/// `None` if no route keeps stale copies. A request is someone's if it has one of the usual
-/// credentials, one of those `named` so, or a header that a limit is keyed by.
+/// `None` if no route keeps stale copies. Its credentials are the usual headers, those that
+/// are `named`, and those that a limit is keyed by.
 fn stale_policy(
     settings: &Settings,
     named: &[String],

@@ -14,7 +14,7 @@ use crate::values::refusal::Refusal;
 use crate::values::reply::Reply;
 use crate::values::time::Clock;
 
-/// The same for every version of a gate's rules.
+/// The parts of a gate that no reload changes.
 pub(crate) struct Context {
     pub(crate) clock: Clock,
     pub(crate) hooks: Hooks,

@@ -42,7 +42,7 @@ impl Outcomes {
     #[inline(never)]
     fn record(&self, allowed: bool) {
         if allowed { &self.allowed } else { &self.refused }.increment(1);
-        if self.announced.claim() {
+        if self.announced.is_first() {
             self.refused.announce();
         }
     }

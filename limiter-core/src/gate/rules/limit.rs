@@ -10,7 +10,7 @@ use super::counters::LimitCounters;
 use super::registry::{Draft, LimitEntry};
 use crate::config::{KeyPart, Limit, Plan, Route, Size};
 use crate::gate::identity::{KeySource, LimitHints, Networks};
-use crate::gate::respond::policy;
+use crate::gate::respond::ietf_policy;
 use crate::gate::routes::RouteId;
 use crate::limit::{LimitStore, Plans};
 use crate::store::memory::{Tier, require_max_keys};
@@ -24,9 +24,9 @@ const MAX_PLANS: usize = 100;
 
 pub(crate) struct LimitRule {
     pub(crate) store: LimitStore,
-    pub(crate) base: Level,
+    pub(crate) base: PlanRule,
     /// By name; `None` for an unlimited plan.
-    pub(crate) plans: Vec<(String, Option<Level>)>,
+    pub(crate) plans: Vec<(String, Option<PlanRule>)>,
     pub(crate) key: Vec<KeySource>,
     /// False if a request can have several keys, as it can send a cookie several times.
     pub(crate) has_one_key: bool,
@@ -36,7 +36,7 @@ pub(crate) struct LimitRule {
     pub(crate) charge_on: Option<Arc<[u16]>>,
     pub(crate) cost_fn: Option<CostFn>,
     max_keys: u64,
-    /// For checks from a handler.
+    /// Counts the checks from a handler, which have no route.
     pub(crate) handler_counters: LimitCounters,
     /// The body of its 429, made once because a flood is when speed matters.
     pub(super) problem: Bytes,
@@ -44,12 +44,12 @@ pub(crate) struct LimitRule {
     pub(crate) is_keyed_by_user: bool,
 }
 
-/// The quota of one plan, and how it is told to clients.
-pub(crate) struct Level {
+/// The quota of one of a limit's plans, or its base quota.
+pub(crate) struct PlanRule {
     pub(crate) tier: Tier,
     rate: Rate,
     /// The value of `RateLimit-Policy`.
-    pub(crate) policy: Bytes,
+    pub(crate) ietf_policy: Bytes,
 }
 
 impl LimitRule {
@@ -71,26 +71,30 @@ impl LimitRule {
             .collect::<Result<_, _>>()?;
         let except = Networks::parse("except", &limit.except)?;
         let LimitEntry { state, shared, hints } = registry.limit(name, limit, quota);
-        let level = |size: &Size| {
+        let rule = |size: &Size| {
             let (queue, max_wait) =
                 (size.queue.or(limit.size.queue), size.max_wait.or(limit.size.max_wait));
             let (rate, quota) = Size { queue, max_wait, ..size.clone() }.quota(limit.algorithm)?;
-            Ok(Level { tier: state.buckets.tier(quota)?, rate, policy: policy(name, rate) })
+            Ok(PlanRule {
+                tier: state.buckets.tier(quota)?,
+                rate,
+                ietf_policy: ietf_policy(name, rate),
+            })
         };
         let mut plans = Vec::<(String, _)>::new();
         require(limit.plans.len() <= MAX_PLANS, "plans", "must have at most 100 entries")?;
         for (plan, Plan(size)) in &limit.plans {
             let is_new = plans.iter().all(|(known, _)| !known.eq_ignore_ascii_case(plan));
-            let level = require(is_new, "", "is defined twice; letter case makes no difference")
-                .and_then(|()| size.as_ref().map(level).transpose());
-            plans.push((plan.clone(), level.map_err(|error| error.within(field("plans", plan)))?));
+            let rule = require(is_new, "", "is defined twice; letter case makes no difference")
+                .and_then(|()| size.as_ref().map(rule).transpose());
+            plans.push((plan.clone(), rule.map_err(|error| error.within(field("plans", plan)))?));
         }
         let statuses = limit.charge_on.as_ref();
         let valid = statuses
             .is_none_or(|all| !all.is_empty() && all.iter().all(|s| (100..600).contains(s)));
         require(valid, "charge_on", "must list statuses from 100 to 599, such as [401, 403]")?;
         Ok(Self {
-            base: level(&limit.size)?,
+            base: rule(&limit.size)?,
             key,
             has_one_key: !limit.key.iter().any(|part| matches!(part, KeyPart::Cookie(_))),
             except,
@@ -113,10 +117,10 @@ impl LimitRule {
         })
     }
 
-    /// Puts its quotas in force in its state, once all rules are known to be good.
+    /// Applies the limit's quotas to its buckets. It is called once all rules are known to be valid.
     pub(super) fn activate(&self) {
         let named =
-            self.plans.iter().map(|(name, level)| (name.clone(), level.as_ref().map(|l| l.tier)));
+            self.plans.iter().map(|(name, rule)| (name.clone(), rule.as_ref().map(|l| l.tier)));
         self.store
             .state
             .configure(Plans { base: self.base.tier, named: named.collect() }, self.max_keys);
@@ -142,20 +146,20 @@ impl LimitRule {
         self.metered || self.charge_on.is_some()
     }
 
-    /// The quota of `plan`; `None` if it is unlimited.
-    pub(crate) fn level_of(&self, plan: &str) -> Option<&Level> {
-        let Some((_, level)) = self.plans.iter().find(|(name, _)| name.eq_ignore_ascii_case(plan))
+    /// The quota of `plan`, or the base quota if the plan is unknown; `None` if it is unlimited.
+    pub(crate) fn plan_named(&self, plan: &str) -> Option<&PlanRule> {
+        let Some((_, rule)) = self.plans.iter().find(|(name, _)| name.eq_ignore_ascii_case(plan))
         else {
             self.hints.unknown_plan(self.name(), plan);
             return Some(&self.base);
         };
-        level.as_ref()
+        rule.as_ref()
     }
 
     pub(super) fn check_cost(&self, cost: u64) -> Result<(), ConfigError> {
-        let levels = self.plans.iter().filter_map(|(_, level)| level.as_ref()).chain([&self.base]);
+        let rules = self.plans.iter().filter_map(|(_, rule)| rule.as_ref()).chain([&self.base]);
         let (name, burst) =
-            (self.name(), levels.map(|level| level.tier.quota.burst()).min().unwrap_or(0));
+            (self.name(), rules.map(|rule| rule.tier.quota.burst()).min().unwrap_or(0));
         require(cost > 0, "limits", format_args!("the cost for `{name}` must be at least 1"))?;
         let fix = "lower the cost or make the bucket larger";
         let never =
@@ -164,7 +168,8 @@ impl LimitRule {
     }
 }
 
-/// `routes` are in the order of their ids.
+/// Checks one part of the key of `limit`, and readies it for requests. `routes` are in the order of
+/// their ids.
 fn source(
     part: &KeyPart,
     limit: &str,
@@ -200,9 +205,9 @@ impl fmt::Display for LimitRule {
         let key: Vec<_> = self.key.iter().map(|source| source.part.to_string()).collect();
         let store = if self.store.shared.is_some() { "Redis" } else { "memory" };
         write!(f, "{}: {}, by {}, in {store}", self.name(), self.base, key.join(" + "))?;
-        for (plan, level) in &self.plans {
-            match level {
-                Some(level) => write!(f, "; {plan}: {level}")?,
+        for (plan, rule) in &self.plans {
+            match rule {
+                Some(rule) => write!(f, "; {plan}: {rule}")?,
                 None => write!(f, "; {plan}: unlimited")?,
             }
         }
@@ -214,7 +219,7 @@ impl fmt::Display for LimitRule {
     }
 }
 
-impl fmt::Display for Level {
+impl fmt::Display for PlanRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let quota = &self.tier.quota;
         if quota.is_leaky() {

@@ -12,7 +12,7 @@ mod set;
 pub use self::context::Answer;
 pub(super) use self::context::{Context, FallbackFn, Hooks};
 pub(super) use self::counters::LimitCounters;
-pub(super) use self::limit::{Level, LimitRule};
+pub(super) use self::limit::{LimitRule, PlanRule};
 pub(super) use self::registry::Registry;
 pub(super) use self::route::{Cost, RouteOptions, RoutePolicy, RouteRule};
 pub(super) use self::set::Rules;

@@ -18,7 +18,7 @@ pub(crate) struct RouteRule {
     /// Used for the requests whose most specific rule this is.
     pub(crate) stale: Option<Stale>,
     pub(crate) counters: RouteCounters,
-    /// The right to log that the route's answers forbid stale copies.
+    /// Ensures that only the first answer which forbids a stale copy is logged.
     pub(crate) forbids_copies: Once,
 }
 
@@ -48,6 +48,7 @@ pub(crate) struct RouteOptions {
     /// An index into [`Rules::backends`](super::Rules::backends).
     pub(crate) backend: Option<u16>,
     pub(crate) priority: Option<Priority>,
+    /// The manual switch, `degraded = true`, which keeps requests from the handler.
     pub(crate) degraded: Option<bool>,
     pub(crate) expose: Option<bool>,
     /// Whether some rule asks for more than limits that answer at once from memory. If none does,

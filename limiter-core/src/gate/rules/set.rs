@@ -54,7 +54,8 @@ impl Rules {
         }
     }
 
-    /// What all of `matches` ask for together. `merged` is used unless there is exactly one.
+    /// What all of `matches` ask for together. `merged` is room for the result, unless exactly
+    /// one rule matches.
     #[inline(always)]
     pub(crate) fn policy<'a>(
         &'a self,

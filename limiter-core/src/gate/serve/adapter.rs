@@ -9,9 +9,9 @@ use crate::gate::identity::RequestView;
 use crate::gate::respond::{Field, FieldValue};
 use crate::values::reply::Reply;
 
-/// What is left of a request when the gate answers it.
+/// What an adapter has left of a request when the gate answers that request itself.
 #[allow(missing_debug_implementations, reason = "a framework's types need not have it")]
-pub enum Asker<A: Adapter + ?Sized> {
+pub enum ReplyTo<A: Adapter + ?Sized> {
     /// The handler never got the request.
     Request(A::Request),
     /// The handler took the request and gave nothing back.
@@ -35,13 +35,13 @@ pub trait Adapter {
 
     /// The gate's view of `request`.
     fn view(request: &Self::Request) -> impl RequestView;
-    /// Readies a request for its handler, and keeps what [`Asker::Stub`] needs. If the request has a
+    /// Readies a request for its handler, and keeps what [`ReplyTo::Stub`] needs. If the request has a
     /// body and `upload` gives an [`Upload`], the body reports to that.
     fn hand_over(
         request: &mut Self::Request,
         upload: impl FnOnce() -> Option<Upload>,
     ) -> Self::Stub;
-    /// Replaces the request's extension of this type, if it has one, by `make` of it.
+    /// Sets the request's extension of type `T` to the result of `make`, which gets the old one.
     fn extend<T: Clone + Send + Sync + 'static>(
         request: &mut Self::Request,
         make: impl FnOnce(Option<T>) -> T,
@@ -58,14 +58,15 @@ pub trait Adapter {
     fn output(result: <Self::Future as Future>::Output) -> Self::Output;
 
     /// A response of the gate's own.
-    fn respond(asker: Asker<Self>, reply: Reply) -> Self::Output;
+    fn respond(reply_to: ReplyTo<Self>, reply: Reply) -> Self::Output;
     /// Whether the response was made from a reply that [is a refusal](Reply::is_refusal).
     fn is_refusal(output: &Self::Output) -> bool;
     /// The response's status; `None` for an error that will not become a response.
     fn status(output: &Self::Output) -> Option<u16>;
     /// The name, in lower case, and the value of each of a response's header lines.
     fn headers(output: &Self::Output) -> impl Iterator<Item = (&str, &[u8])>;
-    /// Replaces headers. `fields` are in their declared order, each once.
+    /// Sets headers, replacing any of the same names. `fields` are distinct, and in the order in which
+    /// [`Field`] declares them.
     fn set_headers<const N: usize>(
         output: &mut Self::Output,
         fields: [Field; N],

@@ -24,7 +24,7 @@ pub struct BodyWatch {
     slot: Option<Slot>,
     capture: Option<Box<Capture>>,
     settlement: Option<Box<Settlement>>,
-    /// A gRPC call, which its trailers judge.
+    /// The breaker's permit, kept only for a gRPC call whose outcome is in its trailers.
     call: Option<Box<Call<Arc<BackendState>>>>,
     pub(super) web_trailers: Option<Box<grpc::WebTrailers>>,
     /// The bytes still to come, if known: a server may stop reading there.
@@ -50,7 +50,7 @@ impl BodyWatch {
         }
     }
 
-    /// Lets go of whatever a body of this shape does not need. `None` if that is everything.
+    /// Releases whatever a body of this shape does not need. `None` if nothing is left to watch.
     #[inline]
     pub fn follow(mut self, shape: BodyShape) -> Option<Box<Self>> {
         /// A body that knows its size is nearly always in memory, and if this small cannot keep a
@@ -101,12 +101,12 @@ impl BodyWatch {
         self.end();
     }
 
-    /// The body has ended in an error.
+    /// Takes note that the body has ended in an error.
     pub fn fail(mut self) {
         self.call.iter_mut().for_each(|call| call.finish(Outcome::Failure));
     }
 
-    /// The body has ended without an error.
+    /// Takes note that the body is complete: frees the slot, settles, and stores the stale copy.
     #[inline]
     pub fn end(&mut self) {
         if let Some(trailers) = self.web_trailers.take() {

@@ -48,7 +48,7 @@ impl Suitability {
     }
 }
 
-/// A degraded answer, if there is one. Await it.
+/// The search for a degraded answer. Awaiting it gives the reply, or `None` if there is none.
 pub(super) enum Degraded {
     Now(Option<Box<Reply>>),
     /// A fallback in code is running.
@@ -56,7 +56,7 @@ pub(super) enum Degraded {
 }
 
 impl Degraded {
-    pub(super) fn is_slow(&self) -> bool {
+    pub(super) fn is_from_code(&self) -> bool {
         matches!(self, Self::Later(_))
     }
 }
@@ -79,7 +79,8 @@ impl<'r> Degrader<'r> {
         Self { rules, matches, grpc: Flavor::of(request), is_write: may_write(request.method()) }
     }
 
-    /// What is safe to replay on one route need not be on a narrower one, so it is not inherited.
+    /// The `stale` setting of the most specific rule. It is not inherited, because what is safe to
+    /// replay on one route need not be on a narrower one.
     #[inline]
     fn stale(&self) -> Option<Stale> {
         self.rules.route(self.matches.routes().next()?).stale
@@ -106,7 +107,7 @@ impl<'r> Degrader<'r> {
         self.fallback().is_some() || self.stale_copy(request).is_some()
     }
 
-    /// Whether the request is needed after the handler has taken it.
+    /// Whether a copy of the request's head must be kept, for the stale copies or a fallback in code.
     #[inline]
     pub(super) fn needs_head(&self) -> bool {
         (self.rules.stale.is_some() && (self.is_write || self.stale().is_some()))
@@ -130,7 +131,8 @@ impl<'r> Degrader<'r> {
         watch.answered(A::status(output)?, A::headers(output), route).map(Box::new)
     }
 
-    /// The stale copy, else the fallback in code, else the fixed one.
+    /// The degraded answer to `refusal`: the stale copy, else the fallback in code, else the fixed
+    /// fallback. Without `request` only the last is possible.
     pub(super) fn answer(&self, refusal: &Refusal, request: Option<&dyn RequestView>) -> Degraded {
         let now = |reply: Option<Reply>| {
             Degraded::Now(reply.map(|reply| Box::new(reply.degraded(refusal))))
@@ -140,7 +142,7 @@ impl<'r> Degrader<'r> {
         let (None, Some((rule, suitability))) = (&copy, fallback) else { return now(copy) };
         let suits = move |reply: &Reply| suitability.allows(reply);
         let fixed = rule.fallback.clone().filter(suits);
-        // Each call holds a clone of the closure.
+        // Each running call holds a clone of the closure, so the `Arc`'s count is the number of calls.
         let code = rule.fallback_fn.clone().filter(|code| Arc::strong_count(code) <= MAX_FALLBACKS);
         let (Some(code), Some(request)) = (code, request) else { return now(fixed) };
         let (refusal, clock) = (refusal.clone(), self.rules.context.clock.clone());

@@ -1,4 +1,4 @@
-//! Reads away the body of a request that is answered without it.
+//! Reads and discards the body of a request that is answered without it.
 //!
 //! An HTTP/1 server that closes a connection with data unread resets it. A client or a proxy that is
 //! still sending then sees a broken pipe in place of the answer.
@@ -20,7 +20,7 @@ const MAX_SILENCE: Duration = Duration::from_secs(2);
 /// The bodies that are read at once in this process. Each keeps a connection open.
 static DRAINS: Semaphore = Semaphore::const_new(256);
 
-/// Permission to read away the body of one HTTP/1 request.
+/// Permission to read and discard the body of one HTTP/1 request.
 #[derive(Debug, Clone, Copy)]
 pub struct Drain {
     /// Whether the client has said that it waits to be asked for the body. It may send it anyway.
@@ -55,7 +55,7 @@ impl Drain {
         _ = timeout(MAX_TIME, to_the_end).await;
     }
 
-    /// [Runs](Self::run) it in the background, if there is a Tokio runtime.
+    /// [Reads the body](Self::run) in the background, if there is a Tokio runtime.
     pub fn spawn(
         self,
         poll_chunk: impl FnMut(&mut Context<'_>) -> Poll<Option<usize>> + Send + 'static,

@@ -42,7 +42,8 @@ pub(crate) fn serve<A: Adapter, B>(
     request: A::Request,
     boxed: impl FnOnce(Guarded<A>) -> B,
 ) -> GateFuture<A, B> {
-    // The rules are let go before the service is called, which lets its future be made in place.
+    // The guard on the rules is dropped before the service is called, so that the service's future
+    // can be built in place.
     let quota = {
         let (rules, mut matches) = (rules.load(), Matches::default());
         let at_once = rules.admit_at_once(&A::view(&request), &mut matches);
@@ -53,6 +54,7 @@ pub(crate) fn serve<A: Adapter, B>(
                 return GateFuture { state: State::Refused { output } };
             }
             AtOnce::Guarded => {
+                // The request takes the instance that is ready, and leaves a clone behind.
                 let service = std::mem::replace(service, service.clone());
                 let future = boxed(Guarded { rules: rules.clone(), matches, service, request });
                 return GateFuture { state: State::Guarded { future } };

@@ -1,15 +1,16 @@
-//! The life of a request that may have to wait, or whose answer is watched.
+//! The guarded path: the life of a request that may have to wait, or whose answer matters to a
+//! breaker, a settlement or the stale copies.
 
 use std::fmt;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 
-use super::adapter::{Adapter, Asker, header};
+use super::adapter::{Adapter, ReplyTo, header};
 use super::body::BodyWatch;
 use super::degrade::Degrader;
 use super::judge::{Judgement, judge};
-use super::response::{refuse, respond, write_quota};
+use super::response::{refuse, send_reply, write_quota};
 use crate::backend::Call;
 use crate::gate::admit::{Admission, Decisions, Denial, Grant, Usage};
 use crate::gate::identity::RequestHead;
@@ -18,11 +19,11 @@ use crate::gate::routes::Matches;
 use crate::gate::rules::Rules;
 use crate::values::refusal::{Reason, Refusal};
 
-/// A request that cannot take the short path.
+/// A request that needs more than an immediate decision from limits in memory.
 pub struct Guarded<A: Adapter> {
     pub(super) rules: Arc<Rules>,
     pub(super) matches: Matches,
-    /// It is ready, and may hold some of the service's capacity.
+    /// The instance that was polled ready, which may hold some of the service's capacity.
     pub(super) service: A::Service,
     pub(super) request: A::Request,
 }
@@ -49,12 +50,19 @@ impl<A: Adapter> Guarded<A> {
         };
         let mut grant = match admitted.map_err(|denial| Denial { route, ..denial }) {
             Ok(grant) => grant,
+            // The limits have passed the request, but its handler is unavailable.
             Err(denial) if denial.is_charged => {
                 let answer = degrader.answer(&denial.refusal, Some(&A::view(&self.request)));
                 let Some(reply) = answer.await else {
                     return refuse::<A>(rules, self.request, &denial);
                 };
-                return respond(rules, Asker::<A>::Request(self.request), reply, &denial, true);
+                return send_reply(
+                    rules,
+                    ReplyTo::<A>::Request(self.request),
+                    reply,
+                    &denial,
+                    true,
+                );
             }
             Err(denial) => return refuse::<A>(rules, self.request, &denial),
         };
@@ -99,27 +107,30 @@ impl<A: Adapter> Guarded<A> {
                 (timeout, None)
             }
         };
-        // A write that timed out may have happened, and dropping its watch unanswered says so.
+        // A failed answer is never kept as a copy. After a timeout the watch is dropped unanswered,
+        // which for a write drops the path's copies, because the write may have happened.
         drop(
             stale.zip(output.as_ref()).map(|(stale, output)| degrader.observe::<A>(stale, output)),
         );
         let answer = degrader.answer(&refusal, head.as_deref().map(|head| head as _));
         let denial = Denial { refusal, route, tightest: grant.tightest, is_charged: true };
-        // The backend is done with this request, and a fallback in code can take seconds.
-        grant.call.take_if(|_| answer.is_slow());
+        // A fallback in code can take seconds, so the backend's slot is freed first.
+        grant.call.take_if(|_| answer.is_from_code());
         match (answer.await, output) {
             (None, Some(output)) => deliver::<A>(rules, grant, output, None),
             (Some(reply), Some(output)) => {
                 grant.settlement.iter_mut().for_each(|settlement| settlement.end());
-                respond(rules, Asker::<A>::Output(stub, output), reply, &denial, true)
+                send_reply(rules, ReplyTo::<A>::Output(stub, output), reply, &denial, true)
             }
-            (Some(reply), None) => respond(rules, Asker::<A>::Stub(stub), reply, &denial, true),
+            (Some(reply), None) => {
+                send_reply(rules, ReplyTo::<A>::Stub(stub), reply, &denial, true)
+            }
             (None, None) => {
                 let reply = match degrader.grpc {
                     Some(flavor) => grpc::reply(flavor, &denial.refusal),
                     None => rules.reply(&denial.refusal, None),
                 };
-                respond(rules, Asker::<A>::Stub(stub), reply, &denial, false)
+                send_reply(rules, ReplyTo::<A>::Stub(stub), reply, &denial, false)
             }
         }
     }
@@ -142,7 +153,7 @@ fn unready_while_waiting<'a, S: Clone, F: Future + Unpin>(
     })
 }
 
-/// Gives the request what its handler reports to and reads from.
+/// Puts the `Usage` and the `Decisions` in the request's extensions, and has its upload watched.
 #[inline]
 fn hand_over<A: Adapter>(grant: &mut Grant<'_>, request: &mut A::Request) -> A::Stub {
     if let Some(usage) = grant.settlement.as_mut().and_then(|settlement| settlement.begin()) {
@@ -154,7 +165,8 @@ fn hand_over<A: Adapter>(grant: &mut Grant<'_>, request: &mut A::Request) -> A::
     A::hand_over(request, || grant.call.as_mut().map(Call::watch_upload))
 }
 
-/// Adds the quota headers to the handler's answer, and moves what is still held into its body.
+/// Adds the quota headers to the handler's answer. The grant's slot and settlement move into the
+/// body, and are released when that ends.
 #[inline]
 fn deliver<A: Adapter>(
     rules: &Rules,

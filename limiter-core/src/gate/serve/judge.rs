@@ -9,6 +9,7 @@ use crate::gate::rules::{Answer, Rules};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Judgement {
+    /// The answer is sent, and may be kept as a stale copy.
     Good,
     /// The user's `failure_fn` calls it a failure. It is sent, but must not replace a stale copy.
     Suspect,
@@ -29,7 +30,7 @@ pub(super) fn judge<A: Adapter>(
         if let Some(code) = header::<A>(output, "grpc-status") {
             status = Some(grpc::http_status(code));
         } else if header::<A>(output, "content-type").and_then(Flavor::named_by).is_some() {
-            // Only the trailers will tell.
+            // The call's status is in its trailers, so the body's watch judges it.
             grant.call.iter_mut().for_each(|call| call.defer());
             return Judgement::Good;
         }

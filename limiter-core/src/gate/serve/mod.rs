@@ -9,7 +9,7 @@ mod guarded;
 mod judge;
 mod response;
 
-pub use self::adapter::{Adapter, Asker};
+pub use self::adapter::{Adapter, ReplyTo};
 pub use self::body::{BodyShape, BodyWatch};
 pub use self::drain::Drain;
 pub use self::future::GateFuture;

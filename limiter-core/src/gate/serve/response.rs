@@ -1,6 +1,6 @@
 //! Writes the gate's replies and quota headers into a framework's response.
 
-use super::adapter::{Adapter, Asker, header};
+use super::adapter::{Adapter, ReplyTo, header};
 use crate::gate::admit::Denial;
 use crate::gate::respond::FieldValue::{Number, Text};
 use crate::gate::respond::{Field, QuotaStatus, grpc};
@@ -23,14 +23,15 @@ pub(super) fn refuse<A: Adapter>(
         None => rules.reply(&denial.refusal, denial.tightest.map(|tightest| tightest.limit)),
     };
     drop(view);
-    respond(rules, Asker::<A>::Request(request), reply, denial, false)
+    send_reply(rules, ReplyTo::<A>::Request(request), reply, denial, false)
 }
 
-/// Sends `reply` in answer to `denial`, and counts it.
+/// Turns `reply`, a refusal or a degraded answer, into a response with quota headers, and counts
+/// `denial` on its route.
 #[inline]
-pub(super) fn respond<A: Adapter>(
+pub(super) fn send_reply<A: Adapter>(
     rules: &Rules,
-    asker: Asker<A>,
+    reply_to: ReplyTo<A>,
     mut reply: Reply,
     denial: &Denial<'_>,
     is_degraded: bool,
@@ -40,7 +41,8 @@ pub(super) fn respond<A: Adapter>(
         rules.route(*id).counters.count_unserved(denial.refusal.reason(), is_degraded)
     });
     let mut quota = denial.tightest.and_then(|tightest| tightest.status(rules));
-    // Marking a response as a refusal allocates, and a 429 has to be cheap.
+    // Marking a response as a refusal allocates, and a 429 has to be cheap. An outer gate knows a
+    // 429 by its `Retry-After` instead.
     reply.is_refusal &= reply.status != 429;
     // The usual 429 gets all its headers at once, which takes half the time. A hook's headers and
     // content type do not, because they may be invalid and must then be left out.
@@ -48,14 +50,14 @@ pub(super) fn respond<A: Adapter>(
     let numbers = quota.as_ref().filter(|_| is_usual).and_then(QuotaStatus::x_ratelimit);
     let mut output = match (numbers, reply.retry_after, reply.content_type.take()) {
         (Some([limit, remaining, reset]), Some(wait), Some(content_type)) => {
-            let mut output = A::respond(asker, Reply { retry_after: None, ..reply });
+            let mut output = A::respond(reply_to, Reply { retry_after: None, ..reply });
             let values =
                 [Text(content_type), Number(wait), Number(limit), Number(remaining), Number(reset)];
             A::set_headers(&mut output, [ContentType, RetryAfter, Limit, Remaining, Reset], values);
             quota = quota.and_then(QuotaStatus::without_x_ratelimit);
             output
         }
-        (_, _, content_type) => A::respond(asker, Reply { content_type, ..reply }),
+        (_, _, content_type) => A::respond(reply_to, Reply { content_type, ..reply }),
     };
     if let Some(quota) = quota {
         write_quota::<A>(&mut output, quota);
