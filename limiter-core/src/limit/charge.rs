@@ -10,7 +10,7 @@ use super::local::LocalCharge;
 use super::shared::{RemoteCharge, SharedLimit};
 use super::state::LimitState;
 use crate::algorithms::bucket::Demand;
-use crate::store::memory::Tier;
+use crate::store::memory::{BucketRef, Digest, Reservation, Tier};
 use crate::store::redis::OnOutage;
 use crate::values::decision::Decision;
 use crate::values::key::Key;
@@ -29,23 +29,45 @@ pub(crate) struct LimitStore {
 }
 
 impl LimitStore {
-    /// A charge that is yet to be made. A `demand` of `None` is a cost that can never fit.
-    ///
-    /// `held` is the cost in tokens of a charge that will be settled later. Other requests for the
-    /// key may then wait for those tokens to come back.
+    /// What stands for `key` in memory.
     #[inline(always)]
-    pub(crate) fn charge(
+    pub(crate) fn digest(&self, key: impl Key) -> Digest {
+        self.state.digester.digest(key)
+    }
+
+    /// An attempt to take `cost` from memory without a wait, which cannot be changed afterwards.
+    #[inline(always)]
+    pub(crate) fn reservation<'a>(
+        &'a self,
+        tier: &'a Tier,
+        digest: Digest,
+        cost: u64,
+    ) -> Reservation<'a> {
+        let demand =
+            Demand::new(&tier.quota, cost).map(|own| Demand { tolerance: own.free, ..own });
+        Reservation::new(BucketRef { buckets: &self.state.buckets, tier, digest }, demand)
+    }
+
+    /// A charge that is yet to be made. If its cost is `provisional`, other requests for the key may
+    /// wait for its settlement.
+    #[inline(always)]
+    pub(crate) fn charge(&self, tier: Tier, key: impl Key, cost: u64, provisional: bool) -> Charge {
+        // A leaky bucket's places seldom come back, so nobody waits for those.
+        let held = (provisional && !tier.quota.is_leaky()).then_some(cost);
+        self.charge_demand(tier, key, Demand::new(&tier.quota, cost), held)
+    }
+
+    /// A `demand` of `None` is a cost that can never fit. `held` is a provisional cost, in tokens.
+    #[inline(always)]
+    pub(super) fn charge_demand(
         &self,
         tier: Tier,
         key: impl Key,
         demand: Option<Demand>,
         held: Option<u64>,
     ) -> Charge {
-        let (state, digest) = (self.state.clone(), self.state.digester.digest(&key));
-        // A leaky bucket's places seldom come back, so nobody waits for those.
-        let hold = held
-            .filter(|_| !tier.quota.is_leaky())
-            .map(|tokens| Hold::new(state.holds.clone(), digest, tokens));
+        let (state, digest) = (self.state.clone(), self.digest(&key));
+        let hold = held.map(|tokens| Hold::new(state.holds.clone(), digest, tokens));
         let local = LocalCharge { state, tier, digest, demand, found: None, taken: false };
         let store = match &self.shared {
             None => Store::Memory(local),

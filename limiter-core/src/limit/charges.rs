@@ -100,7 +100,7 @@ impl Charges {
                 continue;
             }
             if !self.kept_out_by_holds {
-                self.remote().iter().for_each(|remote| remote.remember());
+                self.remote().iter().for_each(|remote| remote.cache_refusal());
             }
             return Ok(());
         }
@@ -133,7 +133,7 @@ impl Charges {
         if self.is_refused() {
             // The client is told the longest wait, which may be that of a limit not yet asked.
             let unasked = self.remote().into_iter().filter(|remote| remote.decision().is_none());
-            join_all(unasked.map(RemoteCharge::estimate)).await;
+            join_all(unasked.map(RemoteCharge::predict_verdict)).await;
         } else if result.is_ok() || despite_outage {
             local::reserve(&mut self.local(is_queue));
         }

@@ -34,9 +34,9 @@ impl RemoteCharge {
     pub(super) fn shortfall(&self) -> u64 { match *self {} }
     pub(super) fn runtime(&self) -> Handle { match *self {} }
     pub(super) fn forget_verdict(&mut self) { match *self {} }
-    pub(super) fn remember(&self) { match *self {} }
+    pub(super) fn cache_refusal(&self) { match *self {} }
     pub(super) fn settle(&mut self, _: u64, _: Option<Hold>) { match *self {} }
-    pub(super) async fn estimate(&mut self) { match *self {} }
+    pub(super) async fn predict_verdict(&mut self) { match *self {} }
     pub(super) async fn peek(&mut self) -> Result<(), StoreError> { match *self {} }
     pub(super) async fn reset(&self) -> Result<(), StoreError> { match *self {} }
 }

@@ -134,6 +134,6 @@ impl RedisLimiter {
     fn charge(&self, key: impl Key, cost: u64, patience: Duration) -> Charge {
         let quota = &self.tier.quota;
         let demand = Demand::new(quota, cost).map(|demand| demand.waiting(quota, patience));
-        self.store.charge(self.tier, key, demand, None)
+        self.store.charge_demand(self.tier, key, demand, None)
     }
 }

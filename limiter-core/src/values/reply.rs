@@ -86,7 +86,15 @@ impl Reply {
     }
 
     /// The status, the header lines and the body, as they are to be sent.
+    #[inline]
     pub fn into_parts(mut self) -> (u16, Vec<(String, Bytes)>, Bytes) {
+        if self.content_type.is_some() || self.retry_after.is_some() {
+            self = self.with_fields_as_headers();
+        }
+        (self.valid_status(), self.headers, self.body)
+    }
+
+    fn with_fields_as_headers(mut self) -> Self {
         let retry_after = self.retry_after.map(|seconds| seconds.to_string().into());
         for (name, value) in
             [("content-type", self.content_type.take()), ("retry-after", retry_after)]
@@ -95,7 +103,7 @@ impl Reply {
                 self.headers.push((name.to_owned(), value));
             }
         }
-        (self.valid_status(), self.headers, self.body)
+        self
     }
 
     #[inline]

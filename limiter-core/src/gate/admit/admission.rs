@@ -102,12 +102,13 @@ impl<'r> Admission<'r> {
     /// Adds a charge of `claim` to `key`. A `provisional` one is settled by the handler's answer.
     #[inline]
     pub(crate) fn add(&mut self, claim: Claim<'r>, key: impl Key, provisional: bool) {
-        let charge = |held| claim.limit.store.charge(claim.plan.tier, key, claim.demand(), held);
+        let charge =
+            |provisional| claim.limit.store.charge(claim.plan.tier, key, claim.cost, provisional);
         if claim.limit.shadow {
-            self.shadows.push((claim, charge(None)));
+            self.shadows.push((claim, charge(false)));
         } else {
             self.claims.push(claim);
-            self.charges.push(charge(provisional.then_some(claim.cost)));
+            self.charges.push(charge(provisional));
         }
     }
 

@@ -1,10 +1,10 @@
 //! What a request asks of each limit, and what the limits' decisions add up to.
 
-use crate::algorithms::bucket::Demand;
 use crate::gate::identity::{Caller, Identity, RequestKey, RequestView};
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{Cost, LimitCounters, LimitRule, PlanRule, Rules};
+use crate::store::memory::{Digest, Reservation};
 use crate::values::decision::Decision;
 use crate::values::refusal::{Reason, Refusal};
 
@@ -20,11 +20,11 @@ pub(crate) struct Claim<'r> {
     pub(crate) has_identity: Option<bool>,
 }
 
-impl Claim<'_> {
-    /// `None` if the cost can never fit.
+impl<'r> Claim<'r> {
+    /// The attempt to take the cost at once from the key with this `digest`.
     #[inline(always)]
-    pub(crate) fn demand(&self) -> Option<Demand> {
-        Demand::new(&self.plan.tier.quota, self.cost)
+    pub(super) fn reservation(&self, digest: Digest) -> Reservation<'r> {
+        self.limit.store.reservation(&self.plan.tier, digest, self.cost)
     }
 
     /// Counts the limit's decision in the metrics. `taken` is whether all of the request's limits

@@ -4,12 +4,11 @@
 use smallvec::SmallVec;
 
 use super::claim::{Claim, Denial, Tightest};
-use crate::algorithms::bucket::Demand;
-use crate::gate::identity::{Caller, RequestKey, RequestView};
+use crate::gate::identity::{Caller, RequestView};
 use crate::gate::respond::{QuotaStatus, may_write};
 use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{Cost, RouteOptions, RoutePolicy, Rules};
-use crate::store::memory::{BucketRef, Digest, Reservation, reserve_all};
+use crate::store::memory::{Reservation, reserve_all};
 
 /// What the short path makes of a request.
 #[allow(clippy::large_enum_variant, reason = "it is never moved")]
@@ -67,11 +66,12 @@ impl Rules {
         route: Option<RouteId>,
     ) -> AtOnce<'r> {
         let mut only = None;
-        let resolved =
-            self.resolve(caller, cost, |claim, key| only = Some((claim, digest(&claim, key))));
+        let resolved = self.resolve(caller, cost, |claim, key| {
+            only = Some((claim, claim.limit.store.digest(key)))
+        });
         match (resolved, only) {
             (Ok(()), Some((claim, digest))) => {
-                self.reserve(&[claim], &mut [reservation(&claim, digest)], route)
+                self.reserve(&[claim], &mut [claim.reservation(digest)], route)
             }
             (Ok(()), None) => self.reserve_several(caller, &[], route),
             (Err(refusal), _) => AtOnce::Denied(Denial { route, ..refusal.into() }),
@@ -89,7 +89,7 @@ impl Rules {
         let mut reservations = SmallVec::<[Reservation<'r>; 4]>::new();
         for cost in costs {
             let resolved = self.resolve(caller, cost, |claim, key| {
-                reservations.push(reservation(&claim, digest(&claim, key)));
+                reservations.push(claim.reservation(claim.limit.store.digest(key)));
                 claims.push(claim);
             });
             if let Err(refusal) = resolved {
@@ -108,8 +108,7 @@ impl Rules {
         route: Option<RouteId>,
     ) -> AtOnce<'r> {
         let taken = reserve_all(reservations, self.context.clock.now());
-        // A leaky bucket may yet let the request pass after a wait.
-        if !taken && claims.iter().any(|claim| claim.plan.tier.quota.is_leaky()) {
+        if !taken && reservations.iter().any(Reservation::may_pass_later) {
             return AtOnce::Guarded;
         }
         let mut tightest = None;
@@ -126,20 +125,4 @@ impl Rules {
         self.count_admitted(route);
         AtOnce::Admitted(tightest.and_then(|tightest| tightest.status(self)))
     }
-}
-
-#[inline(always)]
-fn digest(claim: &Claim<'_>, key: RequestKey<'_>) -> Digest {
-    claim.limit.store.state.digester.digest(key)
-}
-
-/// The reservation of a request that does not wait.
-#[inline(always)]
-fn reservation<'r>(claim: &Claim<'r>, digest: Digest) -> Reservation<'r> {
-    let bucket =
-        BucketRef { buckets: &claim.limit.store.state.buckets, tier: &claim.plan.tier, digest };
-    Reservation::new(
-        bucket,
-        claim.demand().map(|demand| Demand { tolerance: demand.free, ..demand }),
-    )
 }

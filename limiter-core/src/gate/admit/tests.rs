@@ -81,7 +81,7 @@ impl Rig {
     fn left(&self, limit: &str) -> u64 {
         let limit = self.rules.limit_named(limit).unwrap();
         let charge =
-            limit.store.charge(limit.base.tier, std::net::IpAddr::from([192, 0, 2, 1]), None, None);
+            limit.store.charge(limit.base.tier, std::net::IpAddr::from([192, 0, 2, 1]), 1, false);
         charge.peek().now_or_never().unwrap().unwrap().remaining()
     }
 

@@ -82,8 +82,8 @@ impl NamedLimit {
         let charge = claim.limit.store.charge(
             claim.plan.tier,
             respell(&rules, &claim, key, false),
-            claim.demand(),
-            None,
+            claim.cost,
+            false,
         );
         charge.peek().await
     }
@@ -100,9 +100,8 @@ impl NamedLimit {
         let Some(claim) = self.claim(&rules, None, 1) else { return Ok(()) };
         let store = &claim.limit.store;
         let keys = [false, true].map(|as_addresses| respell(&rules, &claim, &key, as_addresses));
-        let are_same =
-            store.state.digester.digest(&keys[0]) == store.state.digester.digest(&keys[1]);
-        let charges = keys.map(|key| store.charge(claim.plan.tier, key, claim.demand(), None));
+        let are_same = store.digest(&keys[0]) == store.digest(&keys[1]);
+        let charges = keys.map(|key| store.charge(claim.plan.tier, key, claim.cost, false));
         for charge in charges.into_iter().take(if are_same { 1 } else { 2 }) {
             charge.reset().await?;
         }

@@ -71,10 +71,10 @@ impl<A: Adapter, B: Future<Output = A::Output>> Future for GateFuture<A, B> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<A::Output> {
         match self.project().state.project() {
             Projection::Admitted { future, quota } => {
-                let mut output = A::output(ready!(future.poll(cx)));
-                if let Some(quota) = quota.take() {
-                    write_quota::<A>(&mut output, quota);
-                }
+                let result = ready!(future.poll(cx));
+                let Some(quota) = quota.take() else { return Poll::Ready(A::output(result)) };
+                let mut output = A::output(result);
+                write_quota::<A>(&mut output, quota);
                 Poll::Ready(output)
             }
             Projection::Refused { output } => output.take().map_or(Poll::Pending, Poll::Ready),

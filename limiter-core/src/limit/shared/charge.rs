@@ -60,7 +60,7 @@ pub(crate) struct RemoteCharge {
 #[derive(Debug, Clone, Copy)]
 enum Source {
     None,
-    /// `asked` is `None` if the reading was remembered.
+    /// `asked` is `None` if the reading came from the cache.
     Redis {
         found: Reading,
         taken: bool,
@@ -110,17 +110,17 @@ impl RemoteCharge {
     }
 
     /// For a request that is finally refused: lets the next ones be answered without asking Redis.
-    pub(in crate::limit) fn remember(&self) {
+    pub(in crate::limit) fn cache_refusal(&self) {
         if let Source::Redis { found, asked: Some(asked), .. } = self.source {
-            let (quota, heard) = (*self.quota(), self.now());
-            let reading = CachedReading { quota, backlog: found.backlog, asked, heard };
+            let (quota, answered) = (*self.quota(), self.now());
+            let reading = CachedReading { quota, backlog: found.backlog, asked, answered };
             self.limit.outbox.readings.put(self.share.digest, reading);
         }
     }
 
     /// For a request that another limit has refused: learns whether this one would too, and for how
     /// long. It asks Redis only now and then, and otherwise goes by what this replica knows.
-    pub(in crate::limit) async fn estimate(&mut self) {
+    pub(in crate::limit) async fn predict_verdict(&mut self) {
         let now = self.now();
         if self.refuse_locally(now) {
             return;
@@ -131,7 +131,7 @@ impl RemoteCharge {
             && readings.may_peek(self.share.digest, now)
             && let Ok(found) = self.ask(Op::Peek).await
         {
-            self.heard(found, false, now);
+            self.record_answer(found, false, now);
         } else if self.on_outage == OnOutage::Local && is_up {
             let found = self.share.bucket().read(self.share.state.clock.now());
             self.source = Source::Redis { found, taken: false, asked: None };
@@ -187,7 +187,7 @@ impl RemoteCharge {
             _ => return,
         };
         // Others may have emptied the bucket since it was read.
-        self.account().add(Op::Correct(correction), backlog.max(quota.room), hold);
+        self.ledger_key().add(Op::Correct(correction), backlog.max(quota.room), hold);
     }
 
     pub(super) fn quota(&self) -> &Quota {
@@ -215,10 +215,10 @@ impl RemoteCharge {
         let report = || {
             let spent = self.share.bucket().read(self.share.state.clock.now()).backlog;
             if spent > 0 {
-                self.account().add(Op::Raise(spent), spent, None);
+                self.ledger_key().add(Op::Raise(spent), spent, None);
             }
         };
-        if self.limit.has_moved(digest, self.quota(), now, report) || outbox.is_settling(now) {
+        if self.limit.has_moved(digest, self.quota(), now, report) || outbox.is_catching_up(now) {
             outbox.send_now(&self.binding.redis, digest, now);
         }
     }
@@ -234,13 +234,13 @@ impl RemoteCharge {
     }
 
     /// Takes in Redis's answer to a call made at `asked`.
-    pub(super) fn heard(&mut self, found: Reading, taken: bool, asked: Moment) {
+    pub(super) fn record_answer(&mut self, found: Reading, taken: bool, asked: Moment) {
         self.source = Source::Redis { found, taken, asked: Some(asked) };
         let backlog = found.backlog + self.demand.filter(|_| taken).map_or(0, |own| own.amount);
         // Just after an outage, Redis may not have heard from the other replicas yet, and must not
         // refill the share.
-        let is_settling = self.limit.outbox.is_settling(asked);
-        self.mirror(|own| if is_settling { backlog.max(own) } else { backlog });
+        let is_catching_up = self.limit.outbox.is_catching_up(asked);
+        self.mirror(|own| if is_catching_up { backlog.max(own) } else { backlog });
     }
 
     /// Lets the share follow the bucket in Redis, so that an outage starts from what is left.
@@ -262,8 +262,8 @@ impl RemoteCharge {
         &mut self.share
     }
 
-    pub(super) fn account(&self) -> Account {
-        Account {
+    pub(super) fn ledger_key(&self) -> LedgerKey {
+        LedgerKey {
             outbox: self.limit.outbox.clone(),
             digest: self.share.digest,
             key: StoredKey::new("", &self.key),
@@ -275,7 +275,7 @@ impl RemoteCharge {
 }
 
 /// What is needed to correct one bucket, even after its request and its limit are gone.
-pub(super) struct Account {
+pub(super) struct LedgerKey {
     outbox: Arc<Outbox>,
     digest: Digest,
     key: StoredKey,
@@ -284,7 +284,7 @@ pub(super) struct Account {
     weight: u64,
 }
 
-impl Account {
+impl LedgerKey {
     /// Enters `op`, for a bucket whose `backlog` is at most this much.
     pub(super) fn add(self, op: Op, backlog: Ticks, hold: Option<Hold>) {
         let Self { outbox, digest, key, quota, backdate, weight } = self;

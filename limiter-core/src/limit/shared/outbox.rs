@@ -21,7 +21,7 @@ use crate::values::time::{Clock, Moment};
 /// How often a ledger that is not empty is looked at.
 const FLUSH_EVERY: Duration = Duration::from_millis(50);
 /// How long after an outage the replicas are given to report what they granted.
-const SETTLING: Duration = Duration::from_secs(10);
+const CATCH_UP_TIME: Duration = Duration::from_secs(10);
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
 /// A ledger and its delivery. It outlasts its limit for as long as it has corrections and the store is in use.
@@ -38,7 +38,7 @@ pub(super) struct Outbox {
     pub(super) readings: ReadingCache,
     /// Real time, as Redis's buckets do not follow a test's clock.
     pub(super) clock: Clock,
-    settling_until: AtomicU64,
+    catching_up_until: AtomicU64,
     dropped: Counter,
     next_warning: AtomicU64,
 }
@@ -68,7 +68,7 @@ impl Outbox {
             is_flushing: false.into(),
             readings: ReadingCache::new(),
             clock: Clock::system(),
-            settling_until: 0.into(),
+            catching_up_until: 0.into(),
             dropped: metrics::CORRECTIONS_DROPPED.with(&state.labels),
             next_warning: 0.into(),
         })
@@ -79,8 +79,8 @@ impl Outbox {
     }
 
     /// Whether corrections have lately had to wait. Redis may then lack some, of any replica.
-    pub(super) fn is_settling(&self, now: Moment) -> bool {
-        now.0 < self.settling_until.load(Relaxed)
+    pub(super) fn is_catching_up(&self, now: Moment) -> bool {
+        now.0 < self.catching_up_until.load(Relaxed)
     }
 
     /// Enters a correction, and queues it at once if its server is reachable.
@@ -191,7 +191,7 @@ impl Outbox {
     }
 
     fn note_delay(&self, now: Moment) {
-        self.settling_until.store((now + SETTLING).0, Relaxed);
+        self.catching_up_until.store((now + CATCH_UP_TIME).0, Relaxed);
     }
 
     fn count_dropped(&self, count: usize, now: Moment) {

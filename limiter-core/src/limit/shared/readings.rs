@@ -31,13 +31,13 @@ struct Known {
     next_peek: Moment,
 }
 
-/// A bucket as Redis had it, some time between `asked` and `heard`.
+/// A bucket as Redis had it, some time between `asked` and `answered`.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct CachedReading {
     pub(super) quota: Quota,
     pub(super) backlog: Ticks,
     pub(super) asked: Moment,
-    pub(super) heard: Moment,
+    pub(super) answered: Moment,
 }
 
 impl ReadingCache {
@@ -58,11 +58,11 @@ impl ReadingCache {
         let backlog = |from| seen.backlog.saturating_sub(quota.ticks_in(now.since(from)));
         let applies = seen.quota == *quota && now < seen.asked + LIFETIME;
         // The least that it can be decides; the most that it can be gives the wait.
-        (applies && !demand.fits(backlog(seen.asked))).then(|| backlog(seen.heard))
+        (applies && !demand.fits(backlog(seen.asked))).then(|| backlog(seen.answered))
     }
 
     pub(super) fn put(&self, key: Digest, reading: CachedReading) {
-        self.keys.update(key, reading.heard, LIFETIME, |known| {
+        self.keys.update(key, reading.answered, LIFETIME, |known| {
             if reading.asked > known.corrected {
                 known.reading = Some(reading);
             }

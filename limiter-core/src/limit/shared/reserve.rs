@@ -99,7 +99,7 @@ async fn send(redis: &Redis, group: &mut [Attempt<'_>], asked: Moment, since: Op
         Ok(readings) => {
             let taken = all_fit(group.iter().map(|attempt| &attempt.demand), &readings);
             for (attempt, found) in group.iter_mut().zip(readings) {
-                attempt.charge.heard(found, taken, asked);
+                attempt.charge.record_answer(found, taken, asked);
             }
         }
         Err(failure) => group[0].failed_call = Some((failure, group.len())),
@@ -150,13 +150,13 @@ fn reconcile(redis: &Redis, group: &[Attempt<'_>], failure: Failure<Steps>) {
     if !may_have_charged(&failure.error) {
         for Attempt { charge, demand, .. } in group.iter().filter(|own| own.charge.share.taken) {
             let backlog = charge.share.found.unwrap_or_default().backlog;
-            charge.account().add(debit(demand), backlog, None);
+            charge.ledger_key().add(debit(demand), backlog, None);
         }
         return;
     }
     let demands = Vec::from_iter(group.iter().map(|attempt| attempt.demand));
     let charges = Vec::from_iter(group.iter().map(|Attempt { charge, .. }| {
-        (charge.on_outage != OnOutage::Allow).then(|| (charge.account(), charge.share.taken))
+        (charge.on_outage != OnOutage::Allow).then(|| (charge.ledger_key(), charge.share.taken))
     }));
     redis.runtime().spawn(async move {
         let taken = match failure.late_reply().await {
@@ -165,8 +165,8 @@ fn reconcile(redis: &Redis, group: &[Attempt<'_>], failure: Failure<Steps>) {
             Err(_) => None,
         };
         for (index, (charge, demand)) in charges.into_iter().zip(&demands).enumerate() {
-            let Some((account, granted)) = charge else { continue };
-            let (quota, found) = (account.quota, taken.as_ref().and_then(|all| all.get(index)));
+            let Some((ledger_key, granted)) = charge else { continue };
+            let (quota, found) = (ledger_key.quota, taken.as_ref().and_then(|all| all.get(index)));
             let op = match found {
                 None if granted => Some(debit(demand)),
                 Some(found) if !granted => {
@@ -175,7 +175,7 @@ fn reconcile(redis: &Redis, group: &[Attempt<'_>], failure: Failure<Steps>) {
                 _ => None,
             };
             if let Some(op) = op {
-                account.add(op, quota.room, None);
+                ledger_key.add(op, quota.room, None);
             }
         }
     });

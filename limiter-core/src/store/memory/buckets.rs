@@ -281,6 +281,12 @@ impl<'a> Reservation<'a> {
         Self { bucket, demand, found: Reading::default() }
     }
 
+    /// Whether its bucket has a queue, in which a refused request might wait instead.
+    #[inline]
+    pub(crate) fn may_pass_later(&self) -> bool {
+        self.bucket.tier.quota.is_leaky()
+    }
+
     /// `taken` is the result of [`reserve_all`].
     #[inline]
     pub(crate) fn decision(&self, taken: bool) -> Decision {
