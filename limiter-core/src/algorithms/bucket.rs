@@ -102,9 +102,10 @@ pub(crate) fn decide(
 
 /// The part of a bucket that is spent, where 1 is all of it. A leaky bucket with a request waiting
 /// counts as all spent, because the turns that it has promised must not be given out again.
+#[inline]
 pub(crate) fn spent(quota: &Quota, backlog: Ticks) -> f32 {
-    // Converting 64 bits is several times as fast, and nearly always enough.
-    let float = |ticks| u64::try_from(ticks).map_or_else(|_| ticks as f32, |ticks| ticks as f32);
+    // Converting the two halves is several times as fast as converting 128 bits.
+    let float = |ticks: Ticks| (ticks >> 64) as u64 as f32 * u64::MAX as f32 + ticks as u64 as f32;
     let has_waiter = quota.is_leaky() && backlog > quota.ticks_of(1);
     if has_waiter { 1.0 } else { float(backlog) / float(quota.room) }
 }

@@ -79,9 +79,9 @@ impl Charges {
         let (mut deadline, mut may_wait) = (None, true);
         loop {
             self.charges.iter_mut().flat_map(|charge| &mut charge.hold).for_each(|h| h.attempt());
-            let result = match self.reserve_in_memory() {
-                Some(()) => Ok(()),
-                None => Box::pin(self.reserve_in_both(despite_outage)).await,
+            let result = match self.decide_at_once() {
+                true => Ok(()),
+                false => Box::pin(self.reserve_in_both(despite_outage)).await,
             };
             let taken = !self.is_refused() && (result.is_ok() || despite_outage);
             for charge in &mut self.charges {
@@ -100,39 +100,40 @@ impl Charges {
                 continue;
             }
             if !self.kept_out_by_holds {
-                self.remote().iter().for_each(|remote| remote.cache_refusal());
+                self.remote().for_each(|remote| remote.cache_refusal());
             }
             return Ok(());
         }
     }
 
-    /// Makes the charges at once if all of them are in memory; `None` if one is not.
+    /// Makes or refuses the charges if that takes no call to Redis, and returns whether it has.
     #[inline]
-    fn reserve_in_memory(&mut self) -> Option<()> {
-        if let [only] = &mut self.charges[..]
-            && let Store::Memory(only) = &mut only.store
-        {
-            return Some(_ = only.reserve());
+    fn decide_at_once(&mut self) -> bool {
+        match &mut self.charges[..] {
+            [Charge { store: Store::Redis(only), .. }] => return only.refuse_locally(only.now()),
+            [Charge { store: Store::Memory(only), .. }] => _ = only.reserve(),
+            all if all.iter().any(|charge| matches!(charge.store, Store::Redis(_))) => {
+                return false;
+            }
+            _ => _ = local::reserve(&mut self.local(|_| true)),
         }
-        let count = self.charges.len();
-        let mut local = self.local(|_| true);
-        (local.len() == count).then(|| _ = local::reserve(&mut local))
+        true
     }
 
     /// Memory goes first, so that what it refuses is not charged to Redis. But a place in a queue
     /// cannot always be given back, so it is taken only once Redis has agreed.
     async fn reserve_in_both(&mut self, despite_outage: bool) -> Result<(), StoreError> {
         let is_queue = |charge: &LocalCharge| charge.tier.quota.is_leaky();
-        self.remote().iter_mut().for_each(|remote| remote.forget_verdict());
+        self.remote().for_each(|remote| remote.forget_verdict());
         self.local(is_queue).iter_mut().for_each(|queue| queue.peek());
         local::reserve(&mut self.local(|charge| !is_queue(charge)));
         let result = match self.is_refused() {
             true => Ok(()),
-            false => shared::reserve(&mut self.remote()).await,
+            false => shared::reserve(&mut self.remote().collect::<SmallVec<[_; 4]>>()).await,
         };
         if self.is_refused() {
             // The client is told the longest wait, which may be that of a limit not yet asked.
-            let unasked = self.remote().into_iter().filter(|remote| remote.decision().is_none());
+            let unasked = self.remote().filter(|remote| remote.decision().is_none());
             join_all(unasked.map(RemoteCharge::predict_verdict)).await;
         } else if result.is_ok() || despite_outage {
             local::reserve(&mut self.local(is_queue));
@@ -207,11 +208,11 @@ impl Charges {
         local.collect()
     }
 
-    fn remote(&mut self) -> SmallVec<[&mut RemoteCharge; 4]> {
-        let remote = self.charges.iter_mut().filter_map(|charge| match &mut charge.store {
+    #[inline]
+    fn remote(&mut self) -> impl Iterator<Item = &mut RemoteCharge> {
+        self.charges.iter_mut().filter_map(|charge| match &mut charge.store {
             Store::Memory(_) => None,
             Store::Redis(remote) => Some(&mut **remote),
-        });
-        remote.collect()
+        })
     }
 }

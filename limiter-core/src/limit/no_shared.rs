@@ -12,6 +12,7 @@ use crate::store::redis::{OnOutage, Redis};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
 use crate::values::store_error::StoreError;
+use crate::values::time::Moment;
 
 #[derive(Debug)]
 pub(crate) enum SharedLimit {}
@@ -34,6 +35,8 @@ impl RemoteCharge {
     pub(super) fn shortfall(&self) -> u64 { match *self {} }
     pub(super) fn runtime(&self) -> Handle { match *self {} }
     pub(super) fn forget_verdict(&mut self) { match *self {} }
+    pub(super) fn now(&self) -> Moment { match *self {} }
+    pub(super) fn refuse_locally(&mut self, _: Moment) -> bool { match *self {} }
     pub(super) fn cache_refusal(&self) { match *self {} }
     pub(super) fn settle(&mut self, _: u64, _: Option<Hold>) { match *self {} }
     pub(super) async fn predict_verdict(&mut self) { match *self {} }

@@ -85,6 +85,7 @@ impl StoredBucket {
         self.high = (bucket.full_at >> 64) as u32;
     }
 
+    #[inline]
     fn backlog(&self, tiers: &Tiers, now: Moment) -> Ticks {
         self.bucket().backlog(tiers.get(self.tier).quota.ticks_at(now))
     }
@@ -109,6 +110,7 @@ impl State for StoredBucket {
         self.backlog(tiers, now) == 0
     }
 
+    #[inline]
     fn spent(&self, tiers: &Tiers, now: Moment) -> f32 {
         bucket::spent(&tiers.get(self.tier).quota, self.backlog(tiers, now))
     }

@@ -25,7 +25,7 @@ const MAX_SPENT_TO_EVICT: f32 = 0.5;
 /// An eviction compares at least this many keys, if the table has them.
 const EVICTION_SAMPLE: usize = 1_024;
 /// An eviction drops one in this many of the keys that it compares, which spreads its cost.
-const EVICT_ONE_IN: usize = 32;
+const EVICT_ONE_IN: usize = 8;
 /// The pause after an eviction that found nothing to drop, for each key that it read. It is about
 /// twenty times what the reading took.
 const PAUSE_PER_KEY: Duration = Duration::from_nanos(100);
