@@ -25,9 +25,9 @@ pub(crate) struct Call<B: Borrow<BackendState>> {
     permit: Option<Permit>,
     slot: Option<Slot>,
     started: Moment,
-    /// The backend's settings when the call started.
-    timeout: Option<Duration>,
-    slow_call: Option<Duration>,
+    /// The deadlines follow the backend's settings as they were when the call started.
+    timeout_at: Option<Moment>,
+    slow_at: Option<Moment>,
     /// Set while the user's code runs, so that finding it set on drop means a panic.
     running: bool,
     /// Set by [`Self::defer`].
@@ -43,9 +43,9 @@ impl<B: Borrow<BackendState>> Call<B> {
         started: Moment,
     ) -> Result<Self, Refusal> {
         let state = backend.borrow();
-        let (timeout, slow_call) = (state.timeout.get(), state.slow_call.get());
+        let (timeout_at, slow_at) = (state.timeout.after(started), state.slow_call.after(started));
         let permit = state.circuit.admit(started).map_err(|wait| state.open(wait))?;
-        let permit = Some(permit).filter(|permit| permit.probing || slow_call.is_some());
+        let permit = Some(permit).filter(|permit| permit.probing || slow_at.is_some());
         if let Some(slot) = &mut slot {
             slot.ending = Ending::GaveUp;
         }
@@ -54,8 +54,8 @@ impl<B: Borrow<BackendState>> Call<B> {
             permit,
             slot,
             started,
-            timeout,
-            slow_call,
+            timeout_at,
+            slow_at,
             running: false,
             deferred: false,
             upload: None,
@@ -122,27 +122,25 @@ impl<B: Borrow<BackendState>> Call<B> {
                 timer.set(None);
             }
             let BackendState { clock, circuit, .. } = self.backend.borrow();
-            let (now, timeout, slow_call) = (clock.now(), self.timeout, self.slow_call);
-            let elapsed = now.since(self.started);
-            let mut yields_at = None;
+            let (now, mut yields_at) = (clock.now(), None);
             if let (Some(permit), Some(upload)) = (&mut self.permit, &self.upload)
                 && permit.probing
             {
                 match PROBE_PATIENCE.saturating_sub(upload.waited(now)) {
                     Duration::ZERO => circuit.step_aside(permit),
-                    left => yields_at = Some(elapsed + left),
+                    left => yields_at = Some(now + left),
                 }
             }
-            let slow_call = self.permit.and(slow_call);
-            let Some(limit) = [timeout, slow_call, yields_at].into_iter().flatten().min() else {
+            let deadlines = [self.timeout_at, self.permit.and(self.slow_at), yields_at];
+            let Some(deadline) = deadlines.into_iter().flatten().min() else {
                 return Poll::Pending;
             };
-            if elapsed < limit {
-                timer.set(Some(clock.timer(self.started + limit)));
+            if now < deadline {
+                timer.set(Some(clock.timer(deadline)));
                 continue;
             }
-            self.report(self.overran(limit, now), now);
-            if timeout == Some(limit) {
+            self.report(self.overran(deadline, now), now);
+            if self.timeout_at == Some(deadline) {
                 return Poll::Ready(Refusal::new(Reason::Timeout).by(&self.backend().name));
             }
         }
@@ -166,21 +164,22 @@ impl<B: Borrow<BackendState>> Call<B> {
         if self.permit.is_none() {
             return;
         }
-        let (now, slow_call) =
-            (self.backend().clock.now(), self.slow_call.unwrap_or(Duration::MAX));
+        let (now, slow_at) = (self.backend().clock.now(), self.slow_at.unwrap_or(Moment(u64::MAX)));
         let outcome = match outcome {
             _ if self.upload.as_ref().is_some_and(Upload::is_broken) => Outcome::Ignore,
             Outcome::Failure => Outcome::Failure,
-            _ if !self.deferred && now >= self.started + slow_call => self.overran(slow_call, now),
+            _ if !self.deferred && now >= slow_at => self.overran(slow_at, now),
             outcome => outcome,
         };
         self.report(outcome, now);
     }
 
-    /// The verdict on a call that outlasted `limit`: a failure, unless its client used over a tenth of it.
-    fn overran(&self, limit: Duration, now: Moment) -> Outcome {
+    /// The verdict on a call that missed `deadline`: a failure, unless its client used over a tenth of the time.
+    fn overran(&self, deadline: Moment, now: Moment) -> Outcome {
         match &self.upload {
-            Some(upload) if upload.waited(now) > limit / 10 => Outcome::Ignore,
+            Some(upload) if upload.waited(now) > deadline.since(self.started) / 10 => {
+                Outcome::Ignore
+            }
             _ => Outcome::Failure,
         }
     }

@@ -30,9 +30,11 @@ pub(crate) struct BackendState {
 pub(super) struct OptionalSpan(AtomicU64);
 
 impl OptionalSpan {
+    /// The end of the span that begins at `start`.
     #[inline]
-    pub(super) fn get(&self) -> Option<Duration> {
-        Some(self.0.load(Relaxed)).filter(|span| *span > 0).map(Duration::from_nanos)
+    pub(super) fn after(&self, start: Moment) -> Option<Moment> {
+        let span = self.0.load(Relaxed);
+        (span > 0).then_some(Moment(start.0.saturating_add(span)))
     }
 
     fn set(&self, span: Option<Duration>) {
