@@ -26,6 +26,8 @@ const MAX_SPENT_TO_EVICT: f32 = 0.5;
 const EVICTION_SAMPLE: usize = 1_024;
 /// An eviction drops one in this many of the keys that it compares, which spreads its cost.
 const EVICT_ONE_IN: usize = 8;
+/// The same for a table that is smaller than the sample. It is quick to read, so it forgives less.
+const EVICT_ONE_IN_SMALL: usize = 32;
 /// The pause after an eviction that found nothing to drop, for each key that it read. It is about
 /// twenty times what the reading took.
 const PAUSE_PER_KEY: Duration = Duration::from_nanos(100);
@@ -186,7 +188,8 @@ impl<S: State> Table<S> {
             self.counts.evict_from.store((now + PAUSE_PER_KEY * seen as u32).0, Relaxed);
             return false;
         }
-        let count = (seen / EVICT_ONE_IN).clamp(1, candidates.len());
+        let one_in = if seen < EVICTION_SAMPLE { EVICT_ONE_IN_SMALL } else { EVICT_ONE_IN };
+        let count = (seen / one_in).clamp(1, candidates.len());
         let (below, &mut threshold, _) =
             candidates.select_nth_unstable_by(count - 1, f32::total_cmp);
         let mut ties = count - below.iter().filter(|spent| **spent < threshold).count();
