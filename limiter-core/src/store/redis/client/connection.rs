@@ -61,21 +61,28 @@ impl Endpoint {
     pub(super) async fn dial(&self, patience: Duration) -> Result<Connection, StoreError> {
         let connect = async {
             let mut connection = self.log_in().await?;
-            // A proxy shows itself by hanging up on this, or by calling it unsupported. Any other
-            // error will come again, with more to say, on a real call.
-            let load = cmd("SCRIPT").arg("LOAD").arg(self.preload).take();
-            match connection.query(load).await {
-                Err(error)
-                    if error.is_io_error() || error.to_string().contains("unsupported command") =>
-                {
-                    let pong = self.log_in().await?.query(cmd("PING")).await;
-                    pong.map_err(|error| StoreError::from_redis(&error))?;
-                    Err(StoreError::new(StoreErrorKind::Unsupported, &self.address))
-                }
-                _ => Ok(connection),
+            if self.takes_scripts(&mut connection).await {
+                return Ok(connection);
+            }
+            // The connection may have been lost by chance, so a second one has to answer a PING and
+            // then fail in the same way.
+            let mut connection = self.log_in().await?;
+            connection.query(cmd("PING")).await.map_err(|error| StoreError::from_redis(&error))?;
+            match self.takes_scripts(&mut connection).await {
+                true => Ok(connection),
+                false => Err(StoreError::new(StoreErrorKind::Unsupported, &self.address)),
             }
         };
         tokio::time::timeout(patience, connect).await.unwrap_or_else(|_| Err(self.timed_out()))
+    }
+
+    /// A proxy shows itself by hanging up on `SCRIPT LOAD`, or by calling it unsupported. Any other
+    /// error will come again, with more to say, on a real call.
+    async fn takes_scripts(&self, connection: &mut Connection) -> bool {
+        let loaded = connection.query(cmd("SCRIPT").arg("LOAD").arg(self.preload).take()).await;
+        !loaded.is_err_and(|error| {
+            error.is_io_error() || error.to_string().contains("unsupported command")
+        })
     }
 
     async fn log_in(&self) -> Result<Connection, StoreError> {
