@@ -265,6 +265,8 @@ impl World {
         let Replica { cache, filter, link, .. } = &self.replicas[at];
         let ((redis, proxy), spare) = (link.as_ref().unwrap(), SPARE as u64);
         assert!(cache.invalidate(&spare).await.is_err());
+        // A reply that is still in the proxy must not confirm a change whose marker is overwritten here.
+        proxy.set(Fault::HangUp);
         (0..=SPARE).for_each(|row| self.watch_marker(row));
         proxy.set(Fault::None);
         let works = async || {
