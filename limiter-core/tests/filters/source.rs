@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, stream};
 use limiter_core::{Filter, FilterState};
-use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
+use limiter_testkit::Gauges;
 use tokio::time::sleep;
 
 use crate::support::{Every, absent, add_all, rules_out_strangers};
@@ -80,34 +80,11 @@ async fn a_source_that_hangs_is_given_up_after_an_hour() {
     assert_eq!(filter.state().await, FilterState::Unbuilt);
 }
 
-/// Keeps the gauge of the filter that is labelled `ids`.
-#[derive(Default)]
-struct StateGauge(Arc<AtomicU64>);
-
-impl Recorder for StateGauge {
-    fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-    fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-    fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-
-    fn register_counter(&self, _: &Key, _: &Metadata<'_>) -> Counter {
-        Counter::noop()
-    }
-
-    fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
-        let is_ours = *key == Key::from_parts("limiter_filter_state", &[("filter", "ids")]);
-        if is_ours { Gauge::from_arc(self.0.clone()) } else { Gauge::noop() }
-    }
-
-    fn register_histogram(&self, _: &Key, _: &Metadata<'_>) -> Histogram {
-        Histogram::noop()
-    }
-}
-
 #[tokio::test]
 async fn the_state_is_a_method_and_a_metric() {
-    let recorder = StateGauge::default();
+    let recorder = Gauges::named("limiter_filter_state");
     let _installed = metrics::set_default_local_recorder(&recorder);
-    let gauge = || f64::from_bits(recorder.0.load(SeqCst));
+    let gauge = || recorder.values()["ids"];
     for filter in Every::of(100).all() {
         let filter = filter.clone().label("ids").unwrap();
         assert_eq!((filter.state().await, gauge()), (FilterState::Unbuilt, 2.0));
@@ -125,12 +102,12 @@ async fn a_recorder_that_comes_late_or_forgets_learns_that_a_filter_is_ready() {
     for filter in Every::of(100).all() {
         let filter = filter.clone().label("ids").unwrap();
         filter.rebuild([1]).await.unwrap();
-        let recorder = StateGauge::default();
+        let recorder = Gauges::named("limiter_filter_state");
         let _installed = metrics::set_default_local_recorder(&recorder);
         for id in [1, 2] {
-            recorder.0.store(f64::NAN.to_bits(), SeqCst);
+            recorder.fill(f64::NAN);
             filter.might_contain(id).await;
-            assert_eq!(f64::from_bits(recorder.0.load(SeqCst)), 0.0);
+            assert_eq!(recorder.values()["ids"], 0.0);
         }
     }
 }

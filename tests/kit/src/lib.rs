@@ -16,6 +16,7 @@
 //! ```
 
 mod cluster;
+mod gauges;
 mod logs;
 mod nginx;
 mod nutcracker;
@@ -31,6 +32,7 @@ mod wait;
 use proptest::test_runner::{Config, RngSeed};
 
 pub use cluster::{Cluster, SlotMove};
+pub use gauges::Gauges;
 pub use logs::Logs;
 pub use nginx::Nginx;
 pub use nutcracker::Nutcracker;
