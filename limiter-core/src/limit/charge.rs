@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::runtime::Handle;
-
 use super::holds::Hold;
 use super::local::LocalCharge;
 use super::shared::{RemoteCharge, SharedLimit};
@@ -135,19 +133,6 @@ impl Charge {
         match &self.store {
             Store::Memory(local) => local.shortfall(),
             Store::Redis(remote) => remote.shortfall(),
-        }
-    }
-
-    /// Makes a lone charge in memory, and returns whether it passed.
-    ///
-    /// # Errors
-    ///
-    /// If the charge is to Redis, which cannot answer at once. The value is a runtime on which to
-    /// make the charge in the background.
-    pub(crate) fn reserve_now(&mut self) -> Result<bool, Handle> {
-        match &mut self.store {
-            Store::Memory(charge) => Ok(charge.reserve()),
-            Store::Redis(remote) => Err(remote.runtime()),
         }
     }
 

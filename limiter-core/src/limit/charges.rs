@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::{Either, join_all, select};
 use smallvec::SmallVec;
+use tokio::runtime::Handle;
 
 use super::charge::{Charge, Store};
 use super::local::{self, LocalCharge};
@@ -68,6 +69,12 @@ impl Charges {
         self.charges.iter().any(|charge| charge.shortfall() > 0)
     }
 
+    /// A runtime on which to [reserve](Self::reserve) in the background; `None` if all charges are in
+    /// memory, where those with final costs are made at once.
+    pub(crate) fn runtime(&mut self) -> Option<Handle> {
+        self.remote().next().map(|remote| remote.runtime())
+    }
+
     /// Makes all charges, or none if a limit refuses.
     ///
     /// # Errors
@@ -79,10 +86,20 @@ impl Charges {
         let (mut deadline, mut may_wait) = (None, true);
         loop {
             self.charges.iter_mut().flat_map(|charge| &mut charge.hold).for_each(|h| h.attempt());
-            let result = match self.decide_at_once() {
-                true => Ok(()),
-                false => Box::pin(self.reserve_in_both(despite_outage)).await,
-            };
+            let mut result = Ok(());
+            match &mut self.charges[..] {
+                [Charge { store: Store::Memory(only), .. }] => _ = only.reserve(),
+                [Charge { store: Store::Redis(only), .. }] => {
+                    let only = &mut [&mut **only];
+                    if let Some(now) = shared::screen(only) {
+                        result = Box::pin(shared::reserve(only, now)).await;
+                    }
+                }
+                all if all.iter().any(|charge| matches!(charge.store, Store::Redis(_))) => {
+                    result = Box::pin(self.reserve_in_both(despite_outage)).await;
+                }
+                _ => _ = local::reserve(&mut self.local(|_| true)),
+            }
             let taken = !self.is_refused() && (result.is_ok() || despite_outage);
             for charge in &mut self.charges {
                 if !taken {
@@ -106,20 +123,6 @@ impl Charges {
         }
     }
 
-    /// Makes or refuses the charges if that takes no call to Redis, and returns whether it has.
-    #[inline]
-    fn decide_at_once(&mut self) -> bool {
-        match &mut self.charges[..] {
-            [Charge { store: Store::Redis(only), .. }] => return only.refuse_locally(only.now()),
-            [Charge { store: Store::Memory(only), .. }] => _ = only.reserve(),
-            all if all.iter().any(|charge| matches!(charge.store, Store::Redis(_))) => {
-                return false;
-            }
-            _ => _ = local::reserve(&mut self.local(|_| true)),
-        }
-        true
-    }
-
     /// Memory goes first, so that what it refuses is not charged to Redis. But a place in a queue
     /// cannot always be given back, so it is taken only once Redis has agreed.
     async fn reserve_in_both(&mut self, despite_outage: bool) -> Result<(), StoreError> {
@@ -127,10 +130,13 @@ impl Charges {
         self.remote().for_each(|remote| remote.forget_verdict());
         self.local(is_queue).iter_mut().for_each(|queue| queue.peek());
         local::reserve(&mut self.local(|charge| !is_queue(charge)));
-        let result = match self.is_refused() {
-            true => Ok(()),
-            false => shared::reserve(&mut self.remote().collect::<SmallVec<[_; 4]>>()).await,
-        };
+        let mut result = Ok(());
+        if !self.is_refused() {
+            let mut remote: SmallVec<[_; 4]> = self.remote().collect();
+            if let Some(now) = shared::screen(&mut remote) {
+                result = shared::reserve(&mut remote, now).await;
+            }
+        }
         if self.is_refused() {
             // The client is told the longest wait, which may be that of a limit not yet asked.
             let unasked = self.remote().filter(|remote| remote.decision().is_none());

@@ -35,8 +35,6 @@ impl RemoteCharge {
     pub(super) fn shortfall(&self) -> u64 { match *self {} }
     pub(super) fn runtime(&self) -> Handle { match *self {} }
     pub(super) fn forget_verdict(&mut self) { match *self {} }
-    pub(super) fn now(&self) -> Moment { match *self {} }
-    pub(super) fn refuse_locally(&mut self, _: Moment) -> bool { match *self {} }
     pub(super) fn cache_refusal(&self) { match *self {} }
     pub(super) fn settle(&mut self, _: u64, _: Option<Hold>) { match *self {} }
     pub(super) async fn predict_verdict(&mut self) { match *self {} }
@@ -44,6 +42,10 @@ impl RemoteCharge {
     pub(super) async fn reset(&self) -> Result<(), StoreError> { match *self {} }
 }
 
-pub(super) async fn reserve(_: &mut [&mut RemoteCharge]) -> Result<(), StoreError> {
+pub(super) fn screen(_: &mut [&mut RemoteCharge]) -> Option<Moment> {
+    None
+}
+
+pub(super) async fn reserve(_: &mut [&mut RemoteCharge], _: Moment) -> Result<(), StoreError> {
     Ok(())
 }

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use super::holds::Holds;
 use crate::metrics::{self, Histogram, Labels};
 use crate::store::memory::{Buckets, Digester, Tier};
+use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
 use crate::values::time::Clock;
 
@@ -18,8 +19,8 @@ pub(crate) struct LimitState {
     /// The labels of its metrics, its name included.
     pub(crate) labels: Labels,
     /// Its buckets or, if those are in Redis, this replica's shares of them.
-    pub(crate) buckets: Buckets,
-    pub(crate) digester: Digester,
+    pub(super) buckets: Buckets,
+    pub(super) digester: Digester,
     pub(super) clock: Clock,
     pub(super) holds: Arc<Holds>,
     pub(super) waits: Histogram,
@@ -67,6 +68,21 @@ impl LimitState {
             plans: Mutex::new(Plans { base, named: Vec::new() }),
         };
         (Arc::new(state), base)
+    }
+
+    /// The number by which this limit knows `quota`.
+    pub(crate) fn tier(&self, quota: Quota) -> Result<Tier, ConfigError> {
+        self.buckets.tier(quota)
+    }
+
+    /// The keys in memory.
+    pub(crate) fn keys(&self) -> usize {
+        self.buckets.keys()
+    }
+
+    /// The charges for which there was no room under `max_keys`.
+    pub(crate) fn overflowed(&self) -> u64 {
+        self.buckets.overflowed()
     }
 
     /// Puts `plans` in force. A bucket whose quota is gone moves to the one that its plan has now.

@@ -4,7 +4,7 @@ use crate::gate::identity::{Caller, Identity, RequestKey, RequestView};
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{Cost, LimitCounters, LimitRule, PlanRule, Rules};
-use crate::store::memory::{Digest, Reservation};
+use crate::limit::{Digest, Reservation};
 use crate::values::decision::Decision;
 use crate::values::refusal::{Reason, Refusal};
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
@@ -24,39 +25,36 @@ pub(super) enum ChargeRef {
     Shadow(ShadowCharge),
 }
 
-/// A shadow limit's charge.
+/// A shadow limit's charge, which is reserved like any other, but alone.
 pub(super) enum ShadowCharge {
-    Memory(Box<Charge>),
+    Made(Box<Charges>),
     /// The task that makes the charge in Redis. It waits for the final cost.
     Task(oneshot::Sender<u64>),
 }
 
 impl ShadowCharge {
     /// Makes the charge. Its request waits neither for a leaky bucket nor for Redis.
-    pub(super) fn reserve(claim: &Claim<'_>, mut charge: Charge) -> Self {
-        let runtime = match charge.reserve_now() {
-            Ok(allowed) => {
-                claim.count(allowed, true);
-                return Self::Memory(Box::new(charge));
-            }
-            Err(runtime) => runtime,
+    pub(super) fn reserve(claim: &Claim<'_>, charge: Charge) -> Self {
+        let mut charges = Box::new(Charges::from(charge));
+        let Some(runtime) = charges.runtime() else {
+            charges.reserve(false).now_or_never();
+            claim.count(!charges.is_refused(), true);
+            return Self::Made(charges);
         };
-        let mut charges = Charges::from(charge);
         let (state, counters) = (claim.limit.store.state.clone(), claim.counters.clone());
         let (task, cost) = oneshot::channel();
         runtime.spawn(async move {
             if charges.reserve(false).await.is_ok() {
                 counters.count(&state, !charges.is_refused());
             }
-            let cost = cost.await.unwrap_or(0);
-            charges.iter_mut().for_each(|charge| charge.settle(cost));
+            charges.settle(0, cost.await.unwrap_or(0));
         });
         Self::Task(task)
     }
 
     pub(super) fn settle(self, cost: u64) {
         match self {
-            Self::Memory(mut charge) => charge.settle(cost),
+            Self::Made(mut charges) => charges.settle(0, cost),
             // The task has ended only if its runtime has.
             Self::Task(task) => _ = task.send(cost),
         }

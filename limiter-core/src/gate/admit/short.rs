@@ -8,7 +8,7 @@ use crate::gate::identity::{Caller, RequestView};
 use crate::gate::respond::{QuotaStatus, may_write};
 use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{Cost, RouteOptions, RoutePolicy, Rules};
-use crate::store::memory::{Reservation, reserve_all};
+use crate::limit::{Reservation, reserve_all};
 
 /// What the short path makes of a request.
 #[allow(clippy::large_enum_variant, reason = "it is never moved")]

@@ -74,8 +74,8 @@ impl Gate {
             quota: limit.base.to_string(),
             shadow: limit.shadow,
             refused: limit.store.state.refusals(),
-            keys: limit.store.state.buckets.keys(),
-            overflowed: limit.store.state.buckets.overflowed(),
+            keys: limit.store.state.keys(),
+            overflowed: limit.store.state.overflowed(),
             replicas: limit.store.shared.as_ref().map(|shared| shared.replicas()),
         });
         let backends =

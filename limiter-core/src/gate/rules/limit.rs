@@ -12,8 +12,7 @@ use crate::config::{KeyPart, Limit, Plan, Route, Size};
 use crate::gate::identity::{KeySource, LimitHints, Networks};
 use crate::gate::respond::ietf_policy;
 use crate::gate::routes::RouteId;
-use crate::limit::{LimitStore, Plans};
-use crate::store::memory::{Tier, require_max_keys};
+use crate::limit::{LimitStore, Plans, Tier, require_max_keys};
 use crate::values::error::{ConfigError, field, is_token, require};
 use crate::values::problem;
 use crate::values::rate::Rate;
@@ -75,11 +74,7 @@ impl LimitRule {
             let (queue, max_wait) =
                 (size.queue.or(limit.size.queue), size.max_wait.or(limit.size.max_wait));
             let (rate, quota) = Size { queue, max_wait, ..size.clone() }.quota(limit.algorithm)?;
-            Ok(PlanRule {
-                tier: state.buckets.tier(quota)?,
-                rate,
-                ietf_policy: ietf_policy(name, rate),
-            })
+            Ok(PlanRule { tier: state.tier(quota)?, rate, ietf_policy: ietf_policy(name, rate) })
         };
         let mut plans = Vec::<(String, _)>::new();
         require(limit.plans.len() <= MAX_PLANS, "plans", "must have at most 100 entries")?;

@@ -194,7 +194,7 @@ impl RemoteCharge {
         &self.share.tier.quota
     }
 
-    pub(in crate::limit) fn now(&self) -> Moment {
+    pub(super) fn now(&self) -> Moment {
         self.limit.outbox.clock.now()
     }
 
@@ -224,7 +224,7 @@ impl RemoteCharge {
     }
 
     /// Refuses without asking, if the cost can never fit or the bucket is known to be too low.
-    pub(in crate::limit) fn refuse_locally(&mut self, now: Moment) -> bool {
+    pub(super) fn refuse_locally(&mut self, now: Moment) -> bool {
         let readings = &self.limit.outbox.readings;
         let known = |demand| readings.refusal(self.share.digest, self.quota(), demand, now);
         let Some(backlog) = self.demand.as_ref().map_or(Some(0), known) else { return false };

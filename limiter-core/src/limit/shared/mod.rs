@@ -14,4 +14,4 @@ mod reserve;
 
 pub(crate) use self::charge::RemoteCharge;
 pub(crate) use self::limit::SharedLimit;
-pub(super) use self::reserve::reserve;
+pub(super) use self::reserve::{reserve, screen};

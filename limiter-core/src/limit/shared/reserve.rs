@@ -22,17 +22,25 @@ struct Attempt<'a> {
     failed_call: Option<(Failure<Steps>, usize)>,
 }
 
-/// Makes those of `charges` that go to Redis. If one is refused, the caller withdraws the others,
+/// Refuses those of `charges` that are known not to fit, without asking Redis. If there is none, it
+/// returns the time to give to [`reserve`].
+#[inline]
+pub(in crate::limit) fn screen(charges: &mut [&mut RemoteCharge]) -> Option<Moment> {
+    let now = charges.first()?.now();
+    let refused = charges.iter_mut().fold(false, |any, charge| any | charge.refuse_locally(now));
+    (!refused).then_some(now)
+}
+
+/// Makes `charges`, which have passed [`screen`]. If one is refused, the caller withdraws the others,
 /// which a cluster may have made on another node.
 ///
 /// # Errors
 ///
 /// If Redis is unreachable and a limit refuses then.
-pub(in crate::limit) async fn reserve(charges: &mut [&mut RemoteCharge]) -> Result<(), StoreError> {
-    let Some(asked) = charges.first().map(|charge| charge.now()) else { return Ok(()) };
-    if charges.iter_mut().fold(false, |any, charge| any | charge.refuse_locally(asked)) {
-        return Ok(());
-    }
+pub(in crate::limit) async fn reserve(
+    charges: &mut [&mut RemoteCharge],
+    asked: Moment,
+) -> Result<(), StoreError> {
     let redis = &charges[0].binding.redis.clone();
     let mut attempts = SmallVec::<[Attempt<'_>; 1]>::new();
     for charge in charges {
