@@ -10,6 +10,8 @@ cases!(both_stores:
     holds_that_cannot_cover_the_cost_are_not_waited_for,
 );
 
+cases!(redis: a_waiter_follows_on_outage_if_redis_has_gone_meanwhile);
+
 const RULES: &str = "rate = '5/10h', charge_on = [404]";
 
 async fn good_requests_beyond_the_burst_wait_for_the_holds(rig: &Rig) {
@@ -66,4 +68,16 @@ async fn holds_that_cannot_cover_the_cost_are_not_waited_for(rig: &Rig) {
     let _held = server.begin(server.get("/").hold("for ever")).await;
     server.handler.until("it runs", |seen| seen.running == 1).await;
     assert_eq!(server.get("/big").await.number("retry-after").div_ceil(3_600), 6);
+}
+
+async fn a_waiter_follows_on_outage_if_redis_has_gone_meanwhile(rig: &Rig) {
+    let (server, gate) =
+        rig.serve_gate(&one_limit("rate = '1/h', metered = true, on_outage = 'refuse'"));
+    let _first = server.begin(server.get("/").hold("for ever")).await;
+    server.handler.until("it runs", |seen| seen.running == 1).await;
+    let second = server.begin(server.get("/")).await;
+    // Redis has refused the second request by the time that it answers a later call.
+    gate.limit("only").unwrap().peek("anyone").await.unwrap();
+    rig.redis().kill();
+    second.response().await.assert_problem(503, "store_unavailable");
 }

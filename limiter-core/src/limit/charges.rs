@@ -69,9 +69,8 @@ impl Charges {
         self.charges.iter().any(|charge| charge.shortfall() > 0)
     }
 
-    /// A runtime on which to [reserve](Self::reserve) in the background; `None` if all charges are in
-    /// memory, where those with final costs are made at once.
-    pub(crate) fn runtime(&mut self) -> Option<Handle> {
+    /// A runtime on which to wait for Redis in the background; `None` if no charge goes there.
+    pub(crate) fn redis_runtime(&mut self) -> Option<Handle> {
         self.remote().next().map(|remote| remote.runtime())
     }
 
@@ -86,9 +85,10 @@ impl Charges {
         let (mut deadline, mut may_wait) = (None, true);
         loop {
             self.charges.iter_mut().flat_map(|charge| &mut charge.hold).for_each(|h| h.attempt());
+            self.remote().for_each(|remote| remote.forget_verdict());
             let mut result = Ok(());
             match &mut self.charges[..] {
-                [Charge { store: Store::Memory(only), .. }] => _ = only.reserve(),
+                [Charge { store: Store::Memory(only), .. }] => only.reserve(),
                 [Charge { store: Store::Redis(only), .. }] => {
                     let only = &mut [&mut **only];
                     if let Some(now) = shared::screen(only) {
@@ -98,7 +98,7 @@ impl Charges {
                 all if all.iter().any(|charge| matches!(charge.store, Store::Redis(_))) => {
                     result = Box::pin(self.reserve_in_both(despite_outage)).await;
                 }
-                _ => _ = local::reserve(&mut self.local(|_| true)),
+                _ => local::reserve(&mut self.in_memory(|_| true)),
             }
             let taken = !self.is_refused() && (result.is_ok() || despite_outage);
             for charge in &mut self.charges {
@@ -110,8 +110,9 @@ impl Charges {
             if taken || result.is_err() {
                 return result;
             }
-            let is_held = |charge: &Charge| charge.hold.is_some() || charge.shortfall() == 0;
-            if self.charges.iter().all(is_held)
+            let fits_or_may_wait =
+                |charge: &Charge| charge.hold.is_some() || charge.shortfall() == 0;
+            if self.charges.iter().all(fits_or_may_wait)
                 && Box::pin(self.wait_for_holds(&mut deadline, &mut may_wait)).await
             {
                 continue;
@@ -127,9 +128,8 @@ impl Charges {
     /// cannot always be given back, so it is taken only once Redis has agreed.
     async fn reserve_in_both(&mut self, despite_outage: bool) -> Result<(), StoreError> {
         let is_queue = |charge: &LocalCharge| charge.tier.quota.is_leaky();
-        self.remote().for_each(|remote| remote.forget_verdict());
-        self.local(is_queue).iter_mut().for_each(|queue| queue.peek());
-        local::reserve(&mut self.local(|charge| !is_queue(charge)));
+        self.in_memory(is_queue).iter_mut().for_each(|queue| queue.peek());
+        local::reserve(&mut self.in_memory(|charge| !is_queue(charge)));
         let mut result = Ok(());
         if !self.is_refused() {
             let mut remote: SmallVec<[_; 4]> = self.remote().collect();
@@ -142,7 +142,7 @@ impl Charges {
             let unasked = self.remote().filter(|remote| remote.decision().is_none());
             join_all(unasked.map(RemoteCharge::predict_verdict)).await;
         } else if result.is_ok() || despite_outage {
-            local::reserve(&mut self.local(is_queue));
+            local::reserve(&mut self.in_memory(is_queue));
         }
         result
     }
@@ -206,7 +206,10 @@ impl Charges {
     }
 
     #[inline]
-    fn local(&mut self, wanted: impl Fn(&LocalCharge) -> bool) -> SmallVec<[&mut LocalCharge; 4]> {
+    fn in_memory(
+        &mut self,
+        wanted: impl Fn(&LocalCharge) -> bool,
+    ) -> SmallVec<[&mut LocalCharge; 4]> {
         let local = self.charges.iter_mut().filter_map(|charge| match &mut charge.store {
             Store::Memory(local) if wanted(local) => Some(local),
             _ => None,

@@ -43,13 +43,12 @@ impl LocalCharge {
         self.demand.map_or(u64::MAX, |demand| demand.shortfall(&self.tier.quota, backlog))
     }
 
-    /// Takes this charge alone, and returns whether it fits.
+    /// Takes this charge alone, which needs no lists.
     #[inline]
-    pub(super) fn reserve(&mut self) -> bool {
+    pub(super) fn reserve(&mut self) {
         let mut own = [Reservation::new(self.bucket(), self.demand)];
         let taken = reserve_all(&mut own, self.state.clock.now());
         (self.found, self.taken) = (Some(own[0].found), taken);
-        taken
     }
 
     /// Reads the bucket without charging it.
@@ -74,9 +73,9 @@ impl LocalCharge {
     }
 }
 
-/// Takes all of `charges` or none. Returns whether they were taken.
-pub(super) fn reserve(charges: &mut [&mut LocalCharge]) -> bool {
-    let Some(now) = charges.first().map(|charge| charge.state.clock.now()) else { return true };
+/// Takes all of `charges` or none.
+pub(super) fn reserve(charges: &mut [&mut LocalCharge]) {
+    let Some(now) = charges.first().map(|charge| charge.state.clock.now()) else { return };
     let reservations =
         charges.iter().map(|charge| Reservation::new(charge.bucket(), charge.demand));
     let mut reservations: SmallVec<[_; 2]> = reservations.collect();
@@ -85,5 +84,4 @@ pub(super) fn reserve(charges: &mut [&mut LocalCharge]) -> bool {
     for (charge, found) in charges.iter_mut().zip(readings) {
         (charge.found, charge.taken) = (Some(found), taken);
     }
-    taken
 }

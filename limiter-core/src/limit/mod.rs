@@ -15,5 +15,5 @@ pub(crate) use self::charge::{Charge, LimitStore};
 pub(crate) use self::charges::Charges;
 pub(crate) use self::shared::SharedLimit;
 pub(crate) use self::state::{LimitState, Plans};
-// The gate reaches the stores only through this module, so that it knows no algorithm.
+// The gate reaches the tables in memory only through this module, so that it knows no algorithm.
 pub(crate) use crate::store::memory::{Digest, Reservation, Tier, require_max_keys, reserve_all};

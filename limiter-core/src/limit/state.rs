@@ -70,7 +70,7 @@ impl LimitState {
         (Arc::new(state), base)
     }
 
-    /// The number by which this limit knows `quota`.
+    /// Registers `quota` with this limit's table, which fails after 65,536 different ones.
     pub(crate) fn tier(&self, quota: Quota) -> Result<Tier, ConfigError> {
         self.buckets.tier(quota)
     }

@@ -5,7 +5,8 @@
 //! ```
 //!
 //! Limits that answer at once from memory need only the first two steps. The *short path* takes those
-//! in `short.rs`, without allocating. Every other request takes the *guarded path*, in `admission.rs`.
+//! in `short.rs`, and allocates nothing for up to four keys. Every other request takes the *guarded
+//! path*, in `admission.rs`.
 
 mod admission;
 mod claim;

@@ -25,9 +25,9 @@ pub(super) enum ChargeRef {
     Shadow(ShadowCharge),
 }
 
-/// A shadow limit's charge, which is reserved like any other, but alone.
+/// A shadow limit's charge, which is reserved alone and takes no hold.
 pub(super) enum ShadowCharge {
-    Made(Box<Charges>),
+    Memory(Box<Charges>),
     /// The task that makes the charge in Redis. It waits for the final cost.
     Task(oneshot::Sender<u64>),
 }
@@ -35,11 +35,13 @@ pub(super) enum ShadowCharge {
 impl ShadowCharge {
     /// Makes the charge. Its request waits neither for a leaky bucket nor for Redis.
     pub(super) fn reserve(claim: &Claim<'_>, charge: Charge) -> Self {
-        let mut charges = Box::new(Charges::from(charge));
-        let Some(runtime) = charges.runtime() else {
-            charges.reserve(false).now_or_never();
+        let mut charges = Charges::from(charge);
+        let Some(runtime) = charges.redis_runtime() else {
+            // Without a hold, a charge in memory has nothing to wait for.
+            let made = charges.reserve(false).now_or_never();
+            debug_assert!(made.is_some());
             claim.count(!charges.is_refused(), true);
-            return Self::Made(charges);
+            return Self::Memory(Box::new(charges));
         };
         let (state, counters) = (claim.limit.store.state.clone(), claim.counters.clone());
         let (task, cost) = oneshot::channel();
@@ -54,7 +56,7 @@ impl ShadowCharge {
 
     pub(super) fn settle(self, cost: u64) {
         match self {
-            Self::Made(mut charges) => charges.settle(0, cost),
+            Self::Memory(mut charges) => charges.settle(0, cost),
             // The task has ended only if its runtime has.
             Self::Task(task) => _ = task.send(cost),
         }

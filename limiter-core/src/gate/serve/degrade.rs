@@ -91,9 +91,9 @@ impl<'r> Degrader<'r> {
     fn fallback(&self) -> Option<(&'r RouteRule, Suitability)> {
         self.matches.routes().find_map(|id| {
             let (rule, method) = (self.rules.route(id), self.rules.router.pattern(id).method);
-            let names_it = method.is_some_and(|method| method != "GET");
+            let names_write_method = method.is_some_and(|method| method != "GET");
             let suitability =
-                Suitability { grpc: self.grpc, may_succeed: !self.is_write || names_it };
+                Suitability { grpc: self.grpc, may_succeed: !self.is_write || names_write_method };
             let has_fixed = rule.fallback.as_ref().is_some_and(|reply| suitability.allows(reply));
             (has_fixed || rule.fallback_fn.is_some()).then_some((rule, suitability))
         })

@@ -136,7 +136,7 @@ impl RemoteCharge {
             let found = self.share.bucket().read(self.share.state.clock.now());
             self.source = Source::Redis { found, taken: false, asked: None };
         } else if self.on_outage == OnOutage::Local {
-            self.fall_back().peek();
+            self.use_share().peek();
         }
         if self.shortfall() == 0 {
             self.forget_verdict();
@@ -251,7 +251,7 @@ impl RemoteCharge {
     }
 
     /// Turns this into a charge to this replica's share, which is yet to be made.
-    pub(super) fn fall_back(&mut self) -> &mut LocalCharge {
+    pub(super) fn use_share(&mut self) -> &mut LocalCharge {
         let (weight, quota) = (self.binding.fleet.size(), *self.quota());
         self.share.demand = self.demand.map(|demand| {
             let amount = (demand.amount * Ticks::from(weight)).min(quota.max_backlog() / 2);

@@ -22,8 +22,8 @@ struct Attempt<'a> {
     failed_call: Option<(Failure<Steps>, usize)>,
 }
 
-/// Refuses those of `charges` that are known not to fit, without asking Redis. If there is none, it
-/// returns the time to give to [`reserve`].
+/// Refuses those of `charges` that are known not to fit, without asking Redis. If Redis must
+/// still be asked, it returns the time to give to [`reserve`].
 #[inline]
 pub(in crate::limit) fn screen(charges: &mut [&mut RemoteCharge]) -> Option<Moment> {
     let now = charges.first()?.now();
@@ -41,7 +41,7 @@ pub(in crate::limit) async fn reserve(
     charges: &mut [&mut RemoteCharge],
     asked: Moment,
 ) -> Result<(), StoreError> {
-    let redis = &charges[0].binding.redis.clone();
+    let Some(redis) = &charges.first().map(|own| own.binding.redis.clone()) else { return Ok(()) };
     let mut attempts = SmallVec::<[Attempt<'_>; 1]>::new();
     for charge in charges {
         if let Some(demand) = charge.demand {
@@ -58,7 +58,7 @@ pub(in crate::limit) async fn reserve(
     if attempts.iter().all(|attempt| attempt.error.is_none()) {
         return Ok(());
     }
-    let result = fall_back(&mut attempts);
+    let result = apply_on_outage(&mut attempts);
     for first in 0..attempts.len() {
         if let Some((failure, count)) = attempts[first].failed_call.take() {
             reconcile(redis, &attempts[first..first + count], failure);
@@ -123,7 +123,7 @@ fn is_refused(attempts: &[Attempt<'_>]) -> bool {
 }
 
 /// Applies `on_outage` to the charges that Redis did not answer.
-fn fall_back(attempts: &mut [Attempt<'_>]) -> Result<(), StoreError> {
+fn apply_on_outage(attempts: &mut [Attempt<'_>]) -> Result<(), StoreError> {
     if is_refused(attempts) {
         return Ok(());
     }
@@ -132,7 +132,7 @@ fn fall_back(attempts: &mut [Attempt<'_>]) -> Result<(), StoreError> {
         let Some(error) = error else { continue };
         charge.limit.outage_decisions.increment(1);
         match charge.on_outage {
-            OnOutage::Local => shares.push(charge.fall_back()),
+            OnOutage::Local => shares.push(charge.use_share()),
             OnOutage::Refuse => result = result.and(Err(error.clone())),
             OnOutage::Allow => {}
         }
