@@ -83,6 +83,7 @@ impl<B: MessageBody> MessageBody for GateBody<B> {
             }
             Projection::Own { bytes, .. } => Pin::new(bytes).poll_next(cx).map_err(Into::into),
             Projection::Inner { body, watch } => {
+                watch.iter_mut().for_each(|watch| watch.resume());
                 let next = ready!(body.poll_next(cx));
                 match (&next, watch.as_mut()) {
                     (_, None) => {}

@@ -15,7 +15,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 
 use limiter_core::adapter::{
-    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, ReplyTo, Upload,
+    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, Probe, ReplyTo, Upload,
 };
 use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
 
@@ -137,6 +137,15 @@ where
     #[inline]
     fn output(result: Result<ServiceResponse<B>, Error>) -> Self::Output {
         result.map(|response| response.map_body(|_, body| GateBody::inner(body)))
+    }
+
+    /// A worker's handlers run in a `LocalSet`. As they are not `Send`, any task that runs one is in
+    /// it; a test may call the service outside a task.
+    fn spawn(probe: Probe) {
+        match tokio::task::try_id() {
+            Some(_) => tokio::task::spawn_local(probe),
+            None => tokio::spawn(probe),
+        };
     }
 
     fn respond(reply_to: ReplyTo<Self>, reply: Reply) -> Self::Output {

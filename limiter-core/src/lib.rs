@@ -31,6 +31,8 @@ mod store;
 
 mod limit;
 
+mod overload;
+
 mod backend;
 #[cfg(feature = "filters")]
 mod filter;
@@ -49,17 +51,18 @@ pub use algorithms::slots::{Concurrency, Priority};
 pub use backend::{Backend, BackendConfig, CallError, Load};
 #[cfg(feature = "cache")]
 pub use cache::{Cache, CacheBuilder, CacheError, WarmUp};
-pub use config::{Audience, ClientConfig, Config, KeyPart, Limit, Plan, QuotaHeaders, Route};
+pub use config::{Audience, ClientConfig, Config, Limit, Plan, QuotaHeaders, Route};
 #[cfg(feature = "filters")]
 pub use filter::{Filter, FilterError, FilterState};
 pub use gate::{
     Answer, BackendSnapshot, Decisions, Gate, GateBuilder, Identity, LimitSnapshot, NamedLimit,
-    Peer, RequestHead, RequestView, Snapshot, StoreSnapshot, Usage, adapter,
+    OverloadSnapshot, Peer, RequestHead, RequestView, Snapshot, StoreSnapshot, Usage, adapter,
 };
 pub use limit::limiter::{Limiter, LimiterBuilder};
 pub use values::decision::Decision;
 pub use values::error::ConfigError;
 pub use values::key::{Key, KeyWriter};
+pub use values::key_part::KeyPart;
 pub use values::quota::Quota;
 pub use values::rate::parse_duration;
 pub use values::refusal::{Reason, Refusal};

@@ -71,6 +71,7 @@ impl<B: Body<Data = Bytes>> Body for GateBody<B> {
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         match self.project().kind.project() {
             Projection::Inner { mut body, watch } => {
+                watch.iter_mut().for_each(|watch| watch.resume());
                 let next = ready!(body.as_mut().poll_frame(cx));
                 match (&next, watch.as_mut()) {
                     (_, None) => {}

@@ -9,7 +9,7 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body;
 use limiter_core::adapter::{
-    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, ReplyTo, Upload,
+    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, Probe, ReplyTo, Upload,
 };
 use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
 use tower_layer::Layer;
@@ -138,6 +138,10 @@ where
     #[inline]
     fn output(result: Result<Response<Out>, S::Error>) -> Self::Output {
         result.map(|response| response.map(GateBody::inner))
+    }
+
+    fn spawn(probe: Probe) {
+        tokio::spawn(probe);
     }
 
     #[inline]

@@ -4,7 +4,9 @@ pub(crate) mod adaptive;
 pub(crate) mod breaker;
 pub(crate) mod bucket;
 mod congestion;
-
+pub(crate) mod fair;
 #[cfg(all(feature = "filters", feature = "redis"))]
 pub(crate) mod filter;
+pub(crate) mod lag;
 pub(crate) mod slots;
+pub(crate) mod turns;

@@ -9,7 +9,8 @@ use std::time::Duration;
 use super::slots::Slot;
 use super::state::BackendState;
 use super::upload::Upload;
-use crate::algorithms::breaker::{Outcome, Permit};
+use crate::algorithms::breaker::{Outcome, Permit, Report};
+use crate::algorithms::fair::CallerId;
 use crate::algorithms::slots::Ending;
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::{Moment, Timer};
@@ -18,7 +19,7 @@ use crate::values::time::{Moment, Timer};
 /// stalled uploads could keep everyone from a backend that has recovered.
 const PROBE_PATIENCE: Duration = Duration::from_millis(250);
 
-/// A call in progress. It reports to the breaker exactly once, at the latest when it is dropped.
+/// A call in progress. It reports to the breaker at the latest when it is dropped.
 pub(crate) struct Call<B: Borrow<BackendState>> {
     backend: B,
     /// Taken when the call is judged.
@@ -28,23 +29,35 @@ pub(crate) struct Call<B: Borrow<BackendState>> {
     /// The deadlines follow the backend's settings as they were when the call started.
     timeout_at: Option<Moment>,
     slow_at: Option<Moment>,
-    /// Set while the user's code runs, so that finding it set on drop means a panic.
-    running: bool,
-    /// Set by [`Self::defer`].
-    deferred: bool,
+    stage: Stage,
+    is_disregarded: bool,
     upload: Option<Upload>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Waiting,
+    /// The user's code is being polled, so that a drop now means a panic.
+    Running,
+    /// See [`Call::defer`].
+    Deferred,
+    /// A good answer began at this moment. It is reported once its body is known to be whole or a stream.
+    Answered(Moment),
+    /// The breaker has been told of a good head, and is yet to hear how the body ends.
+    Streaming,
 }
 
 impl<B: Borrow<BackendState>> Call<B> {
     #[inline]
     pub(crate) fn start(
         backend: B,
+        caller: CallerId,
         mut slot: Option<Slot>,
         started: Moment,
     ) -> Result<Self, Refusal> {
         let state = backend.borrow();
         let (timeout_at, slow_at) = (state.timeout.after(started), state.slow_call.after(started));
-        let permit = state.circuit.admit(started).map_err(|wait| state.open(wait))?;
+        let permit = state.circuit.admit(caller, started)?;
         let permit = Some(permit).filter(|permit| permit.probing || slow_at.is_some());
         if let Some(slot) = &mut slot {
             slot.ending = Ending::GaveUp;
@@ -56,8 +69,8 @@ impl<B: Borrow<BackendState>> Call<B> {
             started,
             timeout_at,
             slow_at,
-            running: false,
-            deferred: false,
+            stage: Stage::Waiting,
+            is_disregarded: false,
             upload: None,
         })
     }
@@ -65,7 +78,7 @@ impl<B: Borrow<BackendState>> Call<B> {
     /// Puts off the verdict on a call whose answer has begun, but can still fail. The call no longer
     /// holds a probe's place, and is not slow however long it goes on.
     pub(crate) fn defer(&mut self) {
-        self.deferred = true;
+        self.stage = Stage::Deferred;
         if let Some(slot) = &mut self.slot {
             slot.ending = Ending::Served;
         }
@@ -78,9 +91,23 @@ impl<B: Borrow<BackendState>> Call<B> {
         self.permit.is_some()
     }
 
+    pub(crate) fn is_deferred(&self) -> bool {
+        self.stage == Stage::Deferred
+    }
+
     /// Takes the slot out, for a call whose work goes on after it is judged.
+    #[inline]
     pub(crate) fn take_slot(&mut self) -> Option<Slot> {
-        self.slot.take()
+        let mut slot = self.slot.take()?;
+        slot.client_wait +=
+            self.upload.as_ref().map_or(Duration::ZERO, |own| own.waited(slot.now()));
+        Some(slot)
+    }
+
+    /// Makes this a call that says nothing about the backend, whatever becomes of it.
+    pub(crate) fn disregard(&mut self) {
+        self.finish(Outcome::Ignore);
+        self.is_disregarded = true;
     }
 
     pub(crate) fn backend(&self) -> &BackendState {
@@ -99,9 +126,9 @@ impl<B: Borrow<BackendState>> Call<B> {
     ) -> Result<F::Output, Refusal> {
         let mut timer = std::pin::pin!(None);
         poll_fn(|cx| {
-            self.running = true;
+            self.stage = Stage::Running;
             let polled = future.as_mut().poll(cx);
-            self.running = false;
+            self.stage = Stage::Waiting;
             match polled {
                 Poll::Ready(output) => Poll::Ready(Ok(output)),
                 Poll::Pending => self.poll_deadlines(timer.as_mut(), cx).map(Err),
@@ -139,7 +166,7 @@ impl<B: Borrow<BackendState>> Call<B> {
                 timer.set(Some(clock.timer(deadline)));
                 continue;
             }
-            self.report(self.overran(deadline, now), now);
+            self.report(Report::Judged(self.overran(deadline, now)), now);
             if self.timeout_at == Some(deadline) {
                 return Poll::Ready(Refusal::new(Reason::Timeout).by(&self.backend().name));
             }
@@ -149,29 +176,93 @@ impl<B: Borrow<BackendState>> Call<B> {
     /// Judges a call that has ended with `outcome`.
     #[inline]
     pub(crate) fn finish(&mut self, outcome: Outcome) {
-        if let Some(slot) = &mut self.slot {
+        if let Some((outcome, now)) = self.conclude(outcome) {
+            self.report(Report::Judged(outcome), now);
+        }
+    }
+
+    /// Judges the head of an answer whose body is still to come. A probe is judged by its head alone,
+    /// so that a long stream cannot keep the breaker from closing.
+    #[inline]
+    pub(crate) fn answer(&mut self, outcome: Outcome) {
+        match self.conclude(outcome) {
+            Some((Outcome::Success, now)) if self.permit.is_some_and(|own| !own.probing) => {
+                self.stage = Stage::Answered(now);
+            }
+            Some((outcome, now)) => self.report(Report::Judged(outcome), now),
+            None => {}
+        }
+    }
+
+    /// Takes note that the answer's body is a stream, which may yet break.
+    pub(crate) fn stream(&mut self) {
+        if let (Stage::Answered(at), Some(permit)) = (self.stage, self.permit) {
+            self.stage = Stage::Streaming;
+            self.backend().circuit.record(permit, Report::StreamBegan, at);
+        }
+    }
+
+    /// Judges a call whose answer has failed after its head.
+    pub(crate) fn break_off(&mut self) {
+        if self.stage == Stage::Streaming && !self.has_broken_upload() {
+            self.report(Report::StreamBroke, self.backend().clock.now());
+        }
+        self.finish(Outcome::Failure);
+    }
+
+    fn has_broken_upload(&self) -> bool {
+        self.upload.as_ref().is_some_and(Upload::is_broken)
+    }
+
+    /// Tells the slot how the call has ended. Returns what to tell the breaker, and the time.
+    #[inline]
+    fn conclude(&mut self, outcome: Outcome) -> Option<(Outcome, Moment)> {
+        if let Some(slot) = self.slot.as_mut().filter(|_| !self.is_disregarded) {
             slot.ending = match outcome {
                 Outcome::Success => Ending::Served,
                 Outcome::Failure => Ending::Failed,
                 Outcome::Ignore => Ending::Unused,
             };
         }
-        self.judge(outcome);
+        self.permit?;
+        let now = self.backend().clock.now();
+        Some((self.verdict(outcome, now), now))
     }
 
     #[inline]
-    fn judge(&mut self, outcome: Outcome) {
-        if self.permit.is_none() {
-            return;
-        }
-        let (now, slow_at) = (self.backend().clock.now(), self.slow_at.unwrap_or(Moment(u64::MAX)));
-        let outcome = match outcome {
-            _ if self.upload.as_ref().is_some_and(Upload::is_broken) => Outcome::Ignore,
+    fn verdict(&self, outcome: Outcome, now: Moment) -> Outcome {
+        let slow_at = self.slow_at.unwrap_or(Moment(u64::MAX));
+        match outcome {
+            _ if self.has_broken_upload() => Outcome::Ignore,
             Outcome::Failure => Outcome::Failure,
-            _ if !self.deferred && now >= slow_at => self.overran(slow_at, now),
+            _ if now >= slow_at && !self.is_deferred() => self.overran(slow_at, now),
             outcome => outcome,
+        }
+    }
+
+    /// Reports a call that is dropped before the breaker has heard its end.
+    fn report_dropped(&mut self) {
+        if let Stage::Answered(at) = self.stage {
+            return self.report(Report::Judged(Outcome::Success), at);
+        }
+        let BackendState { clock, circuit, .. } = self.backend();
+        let now = clock.now();
+        let report = match self.stage {
+            Stage::Streaming if std::thread::panicking() => Report::StreamBroke,
+            Stage::Streaming | Stage::Answered(_) => Report::StreamEnded,
+            Stage::Running => Report::Judged(self.verdict(Outcome::Failure, now)),
+            Stage::Deferred => Report::Judged(self.verdict(Outcome::Success, now)),
+            Stage::Waiting => match self.verdict(Outcome::Ignore, now) {
+                Outcome::Ignore
+                    if circuit.is_overdue(now.since(self.started))
+                        && self.verdict(self.overran(now, now), now) == Outcome::Failure =>
+                {
+                    Report::Abandoned
+                }
+                outcome => Report::Judged(outcome),
+            },
         };
-        self.report(outcome, now);
+        self.report(report, now);
     }
 
     /// The verdict on a call that missed `deadline`: a failure, unless its client used over a tenth of the time.
@@ -185,9 +276,9 @@ impl<B: Borrow<BackendState>> Call<B> {
     }
 
     #[inline]
-    fn report(&mut self, outcome: Outcome, now: Moment) {
+    fn report(&mut self, report: Report, now: Moment) {
         if let Some(permit) = self.permit.take() {
-            self.backend().circuit.record(permit, outcome, now);
+            self.backend().circuit.record(permit, report, now);
         }
     }
 }
@@ -195,10 +286,9 @@ impl<B: Borrow<BackendState>> Call<B> {
 impl<B: Borrow<BackendState>> Drop for Call<B> {
     #[inline]
     fn drop(&mut self) {
-        self.judge(match (self.running, self.deferred) {
-            (true, _) => Outcome::Failure,
-            (false, true) => Outcome::Success,
-            (false, false) => Outcome::Ignore,
-        });
+        if self.permit.is_some() {
+            self.report_dropped();
+        }
+        drop(self.take_slot());
     }
 }

@@ -8,9 +8,12 @@ use super::config::BackendConfig;
 use super::slots::Load;
 use super::state::BackendState;
 use crate::algorithms::breaker::{BreakerState, Outcome};
-use crate::algorithms::slots::Priority;
+use crate::algorithms::fair::CallerId;
+use crate::algorithms::slots::{Priority, SlotRequest};
 use crate::metrics::Labels;
+use crate::store::memory::Digester;
 use crate::values::error::ConfigError;
+use crate::values::key::Key;
 use crate::values::refusal::Refusal;
 use crate::values::time::{Clock, Moment};
 
@@ -38,7 +41,10 @@ pub enum CallError<E> {
 /// # Ok(()) }
 /// ```
 #[derive(Debug, Clone)]
-pub struct Backend(pub(crate) Arc<BackendState>);
+pub struct Backend {
+    state: Arc<BackendState>,
+    caller: CallerId,
+}
 
 impl Backend {
     /// A backend on real time. `name` appears in refusals and logs.
@@ -63,7 +69,18 @@ impl Backend {
         config.validate()?;
         let state = BackendState::new(name, Labels::NONE, clock);
         state.configure(&config);
-        Ok(Self(state))
+        Ok(Self::of(state))
+    }
+
+    pub(crate) fn of(state: Arc<BackendState>) -> Self {
+        Self { state, caller: CallerId::UNNAMED }
+    }
+
+    /// A handle to the same backend whose calls are made for `caller`, such as a user's id. Slots and
+    /// the breaker are shared fairly between callers. Calls that name none all count as one caller's.
+    #[must_use]
+    pub fn for_caller(&self, caller: impl Key) -> Self {
+        Self { state: self.state.clone(), caller: CallerId(Digester::new().digest(caller).0) }
     }
 
     /// Runs `future` unless the breaker is open or no slot is free. An `Err`, a panic, a timeout and a call past
@@ -97,8 +114,10 @@ impl Backend {
         future: impl Future<Output = Result<T, E>>,
         judge: impl FnOnce(&Result<T, E>) -> Outcome,
     ) -> Result<T, CallError<E>> {
-        let (slot, now) = self.0.take_slot(priority).await.map_err(CallError::Refused)?;
-        let mut call = Call::start(&*self.0, slot, now).map_err(CallError::Refused)?;
+        let request = SlotRequest { priority, caller: self.caller };
+        let (slot, now) = self.state.take_slot(request).await.map_err(CallError::Refused)?;
+        let mut call =
+            Call::start(&*self.state, self.caller, slot, now).map_err(CallError::Refused)?;
         let result = call.guard(std::pin::pin!(future)).await.map_err(CallError::Refused)?;
         call.finish(judge(&result));
         result.map_err(CallError::Failed)
@@ -106,36 +125,41 @@ impl Backend {
 
     /// The name that it was given.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.state.name
     }
 
     /// The breaker's state.
     pub fn breaker_state(&self) -> BreakerState {
-        self.0.circuit.state(self.0.clock.now())
+        self.state.circuit.state(self.state.clock.now())
+    }
+
+    /// The number of callers that the breaker has cut off while it serves the others.
+    pub fn cut_off(&self) -> usize {
+        self.state.circuit.cut_off()
     }
 
     /// Refuses every call until [`unforce`](Self::unforce).
     pub fn force_open(&self) {
-        self.0.circuit.force(Some(true));
+        self.state.circuit.force(Some(true));
     }
 
     /// Keeps the breaker closed, whatever fails, until [`unforce`](Self::unforce).
     pub fn force_closed(&self) {
-        self.0.circuit.force(Some(false));
+        self.state.circuit.force(Some(false));
     }
 
     /// Lets a forced breaker judge for itself again, starting closed.
     pub fn unforce(&self) {
-        self.0.circuit.force(None);
+        self.state.circuit.force(None);
     }
 
     /// The use of its slots.
     pub fn load(&self) -> Load {
-        self.0.slots.load()
+        self.state.slots.load()
     }
 
     /// Whether a call would be let through, without taking a slot or a permit.
     pub(crate) fn check(&self, priority: Priority, now: Moment) -> Result<(), Refusal> {
-        self.0.check(priority, now)
+        self.state.check(SlotRequest { priority, caller: self.caller }, now)
     }
 }

@@ -1,6 +1,6 @@
-//! A backend's slots, shared between threads, and the short queue for them.
+//! A backend's slots and their queue, shared between threads.
 
-use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-use crate::algorithms::slots::{Concurrency, Ending, Pool, Priority, SlotHold};
+use crate::algorithms::slots::{
+    Ending, Full, Pool, PoolSettings, Prospect, SlotHold, SlotPlace, SlotRequest,
+};
 use crate::metrics::{self, Counter, Gauge, Labels};
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::{Clock, Moment};
-
-const UNLIMITED: Concurrency = Concurrency::Fixed(u32::MAX);
 
 /// How busy a backend is.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, serde::Serialize)]
@@ -26,46 +26,25 @@ pub struct Load {
     pub in_flight: u32,
     /// The slots that there are now; `None` if concurrency is not limited.
     pub limit: Option<u32>,
+    /// The calls that are waiting for a slot.
+    pub queued: usize,
     /// The slots that were ever taken back at `max_hold`.
     pub expired: u64,
 }
+
+type Waiter = oneshot::Sender<Result<Slot, Full>>;
 
 #[derive(Debug)]
 pub(super) struct Slots {
     name: Arc<str>,
     clock: Clock,
     are_limited: AtomicBool,
-    state: Mutex<State>,
+    pool: Mutex<Pool<Waiter>>,
     in_flight: Gauge,
     limit: Gauge,
+    queued: Gauge,
     expired: Counter,
 }
-
-#[derive(Debug)]
-struct State {
-    pool: Pool,
-    high: VecDeque<oneshot::Sender<Slot>>,
-    normal: VecDeque<oneshot::Sender<Slot>>,
-}
-
-impl State {
-    fn queue(&mut self, priority: Priority) -> &mut VecDeque<oneshot::Sender<Slot>> {
-        if priority == Priority::High { &mut self.high } else { &mut self.normal }
-    }
-
-    /// `Ok(None)` if a slot is free, `Ok(Some(_))` with how long the request may wait for one.
-    fn prospect(&mut self, priority: Priority, now: Moment) -> Result<Option<Duration>, Full> {
-        if self.pool.ask(priority, now) {
-            return Ok(None);
-        }
-        // The oldest are the ones that have given up.
-        while self.queue(priority).pop_front_if(|waiter| waiter.is_closed()).is_some() {}
-        let queued = self.queue(priority).len();
-        self.pool.patience(priority, queued, now).map(Some).ok_or(Full)
-    }
-}
-
-struct Full;
 
 /// The answer to a request for a slot.
 pub(crate) enum SlotOffer {
@@ -76,28 +55,29 @@ pub(crate) enum SlotOffer {
 impl Slots {
     /// Slots without a limit.
     pub(super) fn new(name: Arc<str>, labels: &Labels, clock: Clock) -> Arc<Self> {
-        let (pool, (high, normal)) = (Pool::new(UNLIMITED, Duration::MAX), Default::default());
         Arc::new(Self {
             name,
-            clock,
             are_limited: false.into(),
-            state: Mutex::new(State { pool, high, normal }),
+            pool: Mutex::new(Pool::new(clock.now())),
+            clock,
             in_flight: metrics::SLOTS_IN_FLIGHT.with(labels),
             limit: metrics::SLOTS_LIMIT.with(labels),
+            queued: metrics::SLOTS_QUEUED.with(labels),
             expired: metrics::SLOTS_EXPIRED.with(labels),
         })
     }
 
-    /// Lifting the limit lets every waiter through.
-    pub(super) fn configure(
-        self: &Arc<Self>,
-        concurrency: Option<Concurrency>,
-        max_hold: Duration,
-    ) {
-        if self.are_limited.swap(concurrency.is_some(), Relaxed) || concurrency.is_some() {
-            let concurrency = concurrency.unwrap_or(UNLIMITED);
-            self.locked(self.clock.now(), |pool| pool.configure(concurrency, max_hold), |_| ());
+    /// `None` lifts the limit, which lets every waiter through.
+    pub(super) fn configure(self: &Arc<Self>, settings: Option<PoolSettings>) {
+        if self.are_limited.swap(settings.is_some(), Relaxed) || settings.is_some() {
+            let settings = settings.unwrap_or(PoolSettings::UNLIMITED);
+            self.locked(self.clock.now(), |pool| pool.configure(settings), |_| ());
         }
+    }
+
+    /// Starts the warm-up again.
+    pub(super) fn cool(&self) {
+        self.pool.lock().cool(self.clock.now());
     }
 
     #[inline]
@@ -109,85 +89,93 @@ impl Slots {
         if !self.are_limited() {
             return Load::default();
         }
-        self.locked(
-            self.clock.now(),
-            |_| (),
-            |State { pool, .. }| Load {
-                in_flight: pool.in_flight(),
-                limit: Some(pool.limit()),
-                expired: pool.expired(),
-            },
-        )
+        let now = self.clock.now();
+        let load = |pool: &mut Pool<_>| Load {
+            in_flight: pool.in_flight(),
+            limit: Some(pool.limit(now)),
+            queued: pool.queued(),
+            expired: pool.expired(),
+        };
+        self.locked(now, |_| (), load)
     }
 
-    pub(super) fn check(self: &Arc<Self>, priority: Priority, now: Moment) -> Result<(), Refusal> {
+    pub(super) fn check(
+        self: &Arc<Self>,
+        request: SlotRequest,
+        now: Moment,
+    ) -> Result<(), Refusal> {
         if !self.are_limited() {
             return Ok(());
         }
-        self.locked(now, |_| (), |state| state.prospect(priority, now).map(drop))
-            .map_err(|Full| self.full())
+        self.locked(now, |_| (), |pool| pool.ask(request, now).map(drop))
+            .map_err(|full| self.refusal(full))
     }
 
     pub(super) fn enter(
         self: &Arc<Self>,
-        priority: Priority,
+        request: SlotRequest,
         now: Moment,
     ) -> Result<SlotOffer, Refusal> {
-        self.locked(
-            now,
-            |_| (),
-            |state| {
-                let Some(patience) = state.prospect(priority, now).map_err(|Full| self.full())?
-                else {
-                    return Ok(SlotOffer::Now(self.slot(state.pool.take(now))));
-                };
-                let (waiter, granted) = oneshot::channel();
-                state.queue(priority).push_back(waiter);
-                Ok(SlotOffer::Queued(Queued {
-                    granted,
-                    slots: self.clone(),
-                    expiry: state.pool.next_expiry(),
-                    deadline: now + patience,
-                }))
-            },
-        )
+        let enter = |pool: &mut Pool<Waiter>| {
+            let Prospect::Wait(wait) = pool.ask(request, now)? else {
+                return Ok(SlotOffer::Now(self.slot(pool.take(request, now))));
+            };
+            let (waiter, granted) = oneshot::channel();
+            if let Some(displaced) = pool.wait(request, wait, waiter, now) {
+                let is_over_share = wait.displaces_an_equal();
+                drop(displaced.send(Err(Full { is_over_share })));
+            }
+            Ok(SlotOffer::Queued(Queued {
+                granted,
+                slots: self.clone(),
+                place: wait.place,
+                next_check: pool.next_check(now),
+                deadline: now + wait.max_wait,
+            }))
+        };
+        self.locked(now, |_| (), enter).map_err(|full| self.refusal(full))
     }
 
-    fn full(&self) -> Refusal {
-        Refusal::new(Reason::Overloaded).by(&self.name).retry_in(Refusal::SOON)
+    fn refusal(&self, full: Full) -> Refusal {
+        let refusal = Refusal::new(Reason::Overloaded).by(&self.name).retry_in(Refusal::SOON);
+        refusal.over_share(full.is_over_share)
     }
 
     fn slot(self: &Arc<Self>, hold: SlotHold) -> Slot {
-        Slot { slots: self.clone(), hold, ending: Ending::Unused }
+        Slot {
+            slots: self.clone(),
+            hold,
+            ending: Ending::Unused,
+            client_wait: Duration::ZERO,
+            awaits_client: None,
+        }
     }
 
     /// Runs `before`, gives free slots to those who wait, then runs `after`.
     fn locked<R>(
         self: &Arc<Self>,
         now: Moment,
-        before: impl FnOnce(&mut Pool),
-        after: impl FnOnce(&mut State) -> R,
+        before: impl FnOnce(&mut Pool<Waiter>),
+        after: impl FnOnce(&mut Pool<Waiter>) -> R,
     ) -> R {
+        let mut pool = self.pool.lock();
+        let expired = pool.expired();
+        before(&mut pool);
+        pool.expire(now);
         let mut grants = SmallVec::<[_; 2]>::new();
-        let mut state = self.state.lock();
-        let expired = state.pool.expired();
-        before(&mut state.pool);
-        state.pool.expire(now);
-        // Normal requests go newest first: when they cannot all be served, those that are wait least.
-        while state.pool.has_room()
-            && let Some(waiter) = state.high.pop_front().or_else(|| state.normal.pop_back())
-        {
-            if !waiter.is_closed() {
-                grants.push((waiter, state.pool.take(now)));
-            }
+        while let Some(grant) = pool.serve_next(now) {
+            grants.push(grant);
         }
-        let result = after(&mut state);
-        self.in_flight.set(state.pool.in_flight().into());
-        self.limit.set(if self.are_limited() { state.pool.limit().into() } else { f64::NAN });
-        self.expired.increment(state.pool.expired() - expired);
+        let result = after(&mut pool);
+        if metrics::is_recorded() {
+            self.in_flight.set(pool.in_flight().into());
+            self.limit.set(if self.are_limited() { pool.limit(now).into() } else { f64::NAN });
+            self.queued.set(pool.queued() as f64);
+            self.expired.increment(pool.expired() - expired);
+        }
         // A slot whose waiter has just left is dropped, which takes the lock.
-        drop(state);
-        grants.into_iter().for_each(|(waiter, hold)| drop(waiter.send(self.slot(hold))));
+        drop(pool);
+        grants.into_iter().for_each(|(waiter, hold)| drop(waiter.send(Ok(self.slot(hold)))));
         result
     }
 }
@@ -198,37 +186,71 @@ pub(crate) struct Slot {
     slots: Arc<Slots>,
     hold: SlotHold,
     pub(crate) ending: Ending,
+    /// How long the call has waited for its own client, which says nothing about the backend.
+    pub(super) client_wait: Duration,
+    awaits_client: Option<Moment>,
+}
+
+impl Slot {
+    pub(super) fn now(&self) -> Moment {
+        self.slots.clock.now()
+    }
+
+    /// Takes note that the call waits for its client, until [`Self::resume`].
+    pub(crate) fn await_client(&mut self) {
+        self.awaits_client = Some(self.now());
+    }
+
+    #[inline]
+    pub(crate) fn resume(&mut self) {
+        if let Some(since) = self.awaits_client.take() {
+            self.client_wait += self.now().since(since);
+        }
+    }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        let now = self.slots.clock.now();
-        self.slots.locked(now, |pool| pool.release(self.hold, self.ending, now), |_| ());
+        self.resume();
+        let (Self { hold, ending, client_wait, .. }, now) = (&*self, self.now());
+        self.slots.locked(now, |pool| pool.release(*hold, *ending, *client_wait, now), |_| ());
     }
 }
 
-/// A place in the queue for a slot.
+/// A place in the queue for a slot, which dropping gives up.
 pub(crate) struct Queued {
-    granted: oneshot::Receiver<Slot>,
+    granted: oneshot::Receiver<Result<Slot, Full>>,
     slots: Arc<Slots>,
-    /// When the oldest slot reaches `max_hold`, which nothing else may be there to notice.
-    expiry: Option<Moment>,
+    place: SlotPlace,
+    next_check: Moment,
     deadline: Moment,
 }
 
 impl Queued {
     pub(crate) async fn slot(mut self) -> Result<Slot, Refusal> {
         let clock = &self.slots.clock;
-        for wake in
-            self.expiry.filter(|expiry| *expiry < self.deadline).into_iter().chain([self.deadline])
-        {
+        let granted = loop {
+            let wake = self.next_check.min(self.deadline);
             if let Either::Left((granted, _)) =
-                select(&mut self.granted, std::pin::pin!(clock.timer(wake))).await
+                select(&mut self.granted, pin!(clock.timer(wake))).await
             {
-                return granted.map_err(|_| self.slots.full());
+                break granted.ok();
             }
-            self.slots.locked(clock.now().max(wake), |_| (), |_| ());
-        }
-        self.granted.try_recv().map_err(|_| self.slots.full())
+            let now = clock.now().max(wake);
+            self.next_check = self.slots.locked(now, |_| (), |pool| pool.next_check(now));
+            if now >= self.deadline {
+                break self.granted.try_recv().ok();
+            }
+        };
+        granted
+            .unwrap_or(Err(Full { is_over_share: false }))
+            .map_err(|full| self.slots.refusal(full))
+    }
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        let leave = |pool: &mut Pool<Waiter>| drop(pool.leave(self.place));
+        self.slots.locked(self.slots.clock.now(), leave, |_| ());
     }
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use super::circuit::Circuit;
 use super::config::BackendConfig;
 use super::slots::{Slot, SlotOffer, Slots};
-use crate::algorithms::slots::Priority;
+use crate::algorithms::slots::SlotRequest;
 use crate::metrics::Labels;
-use crate::values::refusal::{Reason, Refusal};
+use crate::values::refusal::Refusal;
 use crate::values::time::{Clock, Moment, nanos};
 
 #[derive(Debug)]
@@ -47,9 +47,10 @@ impl BackendState {
     pub(crate) fn new(name: &str, labels: &Labels, clock: Clock) -> Arc<Self> {
         let name = Arc::<str>::from(name);
         let labels = &labels.and("backend", name.clone());
+        let slots = Slots::new(name.clone(), labels, clock.clone());
         Arc::new(Self {
-            circuit: Circuit::new(name.clone(), labels),
-            slots: Slots::new(name.clone(), labels, clock.clone()),
+            circuit: Circuit::new(name.clone(), labels, slots.clone()),
+            slots,
             name,
             clock,
             timeout: OptionalSpan::default(),
@@ -62,37 +63,33 @@ impl BackendState {
         self.timeout.set(config.timeout);
         self.slow_call.set(config.breaker.map(|breaker| breaker.slow_call));
         self.circuit.configure(config.breaker, self.clock.now());
-        self.slots.configure(config.concurrency, config.max_hold);
+        self.slots.configure(config.pool());
     }
 
     /// Whether a call would be let through, without taking a slot or a permit.
     #[inline]
-    pub(crate) fn check(&self, priority: Priority, now: Moment) -> Result<(), Refusal> {
-        self.circuit.check(now).map_err(|wait| self.open(wait))?;
-        self.slots.check(priority, now)
+    pub(crate) fn check(&self, request: SlotRequest, now: Moment) -> Result<(), Refusal> {
+        self.circuit.check(request.caller, now)?;
+        self.slots.check(request, now)
     }
 
-    /// Takes a slot, after a short wait if the priority allows one; `None` if concurrency is not
+    /// Takes a slot, after a wait if the request is allowed one; `None` if concurrency is not
     /// limited. Also gives the time at which the call can start.
     #[inline]
     pub(crate) async fn take_slot(
         &self,
-        priority: Priority,
+        request: SlotRequest,
     ) -> Result<(Option<Slot>, Moment), Refusal> {
         let now = self.clock.now();
         if !self.slots.are_limited() {
             return Ok((None, now));
         }
-        self.circuit.check(now).map_err(|wait| self.open(wait))?;
-        match self.slots.enter(priority, now)? {
+        self.circuit.check(request.caller, now)?;
+        match self.slots.enter(request, now)? {
             SlotOffer::Now(slot) => Ok((Some(slot), now)),
             SlotOffer::Queued(queued) => {
                 Ok((Some(Box::pin(queued.slot()).await?), self.clock.now()))
             }
         }
-    }
-
-    pub(super) fn open(&self, wait: Duration) -> Refusal {
-        Refusal::new(Reason::BreakerOpen).by(&self.name).retry_in(wait)
     }
 }

@@ -14,6 +14,7 @@ use crate::algorithms::breaker::BreakerConfig;
 use crate::algorithms::slots::{Concurrency, Priority};
 use crate::backend::BackendConfig;
 use crate::values::error::{ConfigError, require};
+use crate::values::key_part::KeyPart;
 use crate::values::quota::Algorithm;
 use crate::values::reply::Reply;
 
@@ -66,11 +67,14 @@ impl Config {
 }
 
 fn settings(item: &Item<'_>) -> Result<Settings> {
-    let table = item.table(&["store", "client", "responses", "limits", "backends", "routes"])?;
+    let table =
+        item.table(&["store", "client", "responses", "overload", "limits", "backends", "routes"])?;
     let mut config = Settings::default();
     table.set("store", &mut config.store, store::store)?;
     table.set("client", &mut config.client, client)?;
     table.get("responses", |item| responses(item, &mut config))?;
+    table
+        .get("overload", |item| item.table(&["shed"])?.set("shed", &mut config.shed, Item::flag))?;
     table.set("limits", &mut config.limits, |item| item.named(limit))?;
     table.set("backends", &mut config.backends, |item| item.named(backend))?;
     table.set("routes", &mut config.routes, |item| item.named(route))?;
@@ -116,8 +120,7 @@ fn limit(item: &Item<'_>) -> Result<Limit> {
     let algorithms =
         [("token_bucket", Algorithm::TokenBucket), ("leaky_bucket", Algorithm::LeakyBucket)];
     table.set("algorithm", &mut limit.algorithm, |item| item.choice(&algorithms))?;
-    let key_part = |item: &Item<'_>| item.text()?.parse().map_err(|error| item.place(error));
-    table.set("key", &mut limit.key, |item| item.list(key_part))?;
+    table.set("key", &mut limit.key, key)?;
     table.set("max_keys", &mut limit.max_keys, Item::count)?;
     table.set("store", &mut limit.in_memory, |item| item.choice(&[("memory", true)]))?;
     table.set("except", &mut limit.except, Item::texts)?;
@@ -127,6 +130,10 @@ fn limit(item: &Item<'_>) -> Result<Limit> {
     table.set("metered", &mut limit.metered, Item::flag)?;
     table.set("charge_on", &mut limit.charge_on, |item| item.list(Item::count))?;
     Ok(limit)
+}
+
+fn key(item: &Item<'_>) -> Result<Vec<KeyPart>> {
+    item.list(|item| item.text()?.parse().map_err(|error| item.place(error)))
 }
 
 fn plan(item: &Item<'_>) -> Result<Plan> {
@@ -149,12 +156,25 @@ fn size(table: &Table<'_>) -> Result<Size> {
 }
 
 fn backend(item: &Item<'_>) -> Result<BackendConfig> {
-    let table = item.table(&["timeout", "concurrency", "max_hold", "breaker"])?;
+    let table = item.table(&[
+        "timeout",
+        "concurrency",
+        "max_hold",
+        "share_by",
+        "queue",
+        "max_wait",
+        "warm_up",
+        "breaker",
+    ])?;
     let mut backend = BackendConfig::new();
     table.set("timeout", &mut backend.timeout, Item::duration)?;
     table.set("breaker", &mut backend.breaker, breaker)?;
     table.set("concurrency", &mut backend.concurrency, concurrency)?;
     table.set("max_hold", &mut backend.max_hold, Item::duration)?;
+    table.set("share_by", &mut backend.share_by, key)?;
+    table.set("queue", &mut backend.queue, Item::count)?;
+    table.set("max_wait", &mut backend.max_wait, Item::duration)?;
+    table.set("warm_up", &mut backend.warm_up, Item::duration)?;
     Ok(backend)
 }
 
@@ -169,14 +189,22 @@ fn breaker(item: &Item<'_>) -> Result<Option<BreakerConfig>> {
     if !item.is_table() {
         return Ok(item.flag()?.then_some(breaker));
     }
-    let table =
-        item.table(&["failure_ratio", "min_calls", "window", "open_for", "probes", "slow_call"])?;
+    let table = item.table(&[
+        "failure_ratio",
+        "min_calls",
+        "window",
+        "open_for",
+        "probes",
+        "slow_call",
+        "consecutive_failures",
+    ])?;
     table.set("failure_ratio", &mut breaker.failure_ratio, Item::ratio)?;
     table.set("min_calls", &mut breaker.min_calls, Item::count)?;
     table.set("window", &mut breaker.window, Item::duration)?;
     table.set("open_for", &mut breaker.open_for, Item::duration)?;
     table.set("probes", &mut breaker.probes, Item::count)?;
     table.set("slow_call", &mut breaker.slow_call, Item::duration)?;
+    table.set("consecutive_failures", &mut breaker.consecutive_failures, Item::count)?;
     Ok(Some(breaker))
 }
 

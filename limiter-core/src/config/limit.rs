@@ -1,12 +1,11 @@
 //! A `[limits.NAME]` table.
 
-use std::fmt;
-use std::str::FromStr;
 use std::time::Duration;
 
 use crate::store::memory::DEFAULT_MAX_KEYS;
 use crate::store::redis::OnOutage;
 use crate::values::error::{ConfigError, require};
+use crate::values::key_part::KeyPart;
 use crate::values::quota::{Algorithm, Quota};
 use crate::values::rate::Rate;
 
@@ -174,78 +173,5 @@ impl Limit {
     #[cfg(feature = "redis")]
     pub fn on_outage(self, on_outage: OnOutage) -> Self {
         Self { on_outage: Some(on_outage), ..self }
-    }
-}
-
-/// One part of a limit's key. A part that a request lacks is replaced by the client's address.
-///
-/// A client can invent header, query and cookie values, so pair such a limit with one by address.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum KeyPart {
-    /// The client's address.
-    Ip,
-    /// Nothing: one bucket for everyone.
-    Global,
-    /// The user of the request's [`Identity`](crate::Identity).
-    User,
-    /// The most specific pattern that matches.
-    Route,
-    /// The value of this header.
-    Header(String),
-    /// The value of this query parameter.
-    Query(String),
-    /// The value of this cookie.
-    Cookie(String),
-    /// The value of this `{parameter}` of the route's pattern.
-    Param(String),
-    /// The result of the closure of this name: see [`GateBuilder::key_fn`](crate::GateBuilder::key_fn).
-    Custom(String),
-}
-
-impl FromStr for KeyPart {
-    type Err = ConfigError;
-
-    /// Reads the file's form, such as `user` or `header:x-api-key`.
-    fn from_str(text: &str) -> Result<Self, ConfigError> {
-        const KINDS: [&str; 9] =
-            ["ip", "global", "user", "route", "header", "query", "cookie", "param", "custom"];
-        let (kind, name) = text.split_once(':').unwrap_or((text, ""));
-        let (kind, name) = (kind.trim().to_ascii_lowercase(), name.trim());
-        let plain = |part| {
-            require(name.is_empty(), "", format_args!("`{kind}` takes no name")).map(|()| part)
-        };
-        let named = |part: fn(String) -> Self| {
-            require(!name.is_empty(), "", format_args!("needs a name: `{kind}:NAME`"))?;
-            Ok(part(name.to_owned()))
-        };
-        match kind.as_str() {
-            "ip" => plain(Self::Ip),
-            "global" => plain(Self::Global),
-            "user" => plain(Self::User),
-            "route" => plain(Self::Route),
-            "header" => named(Self::Header),
-            "query" => named(Self::Query),
-            "cookie" => named(Self::Cookie),
-            "param" => named(Self::Param),
-            "custom" => named(Self::Custom),
-            _ => Err(ConfigError::unknown("", "kind of key", &kind, KINDS)),
-        }
-    }
-}
-
-impl fmt::Display for KeyPart {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Ip => f.write_str("ip"),
-            Self::Global => f.write_str("global"),
-            Self::User => f.write_str("user"),
-            Self::Route => f.write_str("route"),
-            Self::Header(name) => write!(f, "header:{name}"),
-            Self::Query(name) => write!(f, "query:{name}"),
-            Self::Cookie(name) => write!(f, "cookie:{name}"),
-            Self::Param(name) => write!(f, "param:{name}"),
-            Self::Custom(name) => write!(f, "custom:{name}"),
-        }
     }
 }

@@ -12,7 +12,7 @@ mod store;
 
 pub use self::client::{ClientConfig, QuotaHeaders};
 pub(crate) use self::limit::Size;
-pub use self::limit::{KeyPart, Limit, Plan};
+pub use self::limit::{Limit, Plan};
 pub use self::model::Config;
 pub(crate) use self::model::Settings;
 pub(crate) use self::route::Stale;

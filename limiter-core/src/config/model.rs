@@ -30,6 +30,7 @@ pub(crate) struct Settings {
     pub(crate) client: Option<ClientConfig>,
     pub(crate) headers: Option<Vec<QuotaHeaders>>,
     pub(crate) stale_max_bytes: Option<u64>,
+    pub(crate) shed: Option<bool>,
     pub(crate) limits: Vec<(String, Limit)>,
     pub(crate) backends: Vec<(String, BackendConfig)>,
     pub(crate) routes: Vec<(String, Route)>,
@@ -56,6 +57,7 @@ impl Settings {
             client: self.client.or(base.client),
             headers: self.headers.or(base.headers),
             stale_max_bytes: self.stale_max_bytes.or(base.stale_max_bytes),
+            shed: self.shed.or(base.shed),
             limits: base.limits.into_iter().chain(self.limits).collect(),
             backends: base.backends.into_iter().chain(self.backends).collect(),
             routes: base.routes.into_iter().chain(self.routes).collect(),
@@ -106,6 +108,7 @@ impl std::fmt::Debug for Config {
             .field("client", &all.client())
             .field("headers", &all.headers())
             .field("stale_max_bytes", &all.stale_max_bytes())
+            .field("shed", &all.shed)
             .field("limits", &all.limits)
             .field("backends", &all.backends)
             .field("routes", &all.routes)
@@ -142,6 +145,13 @@ impl Config {
     /// Caps the memory of all stale copies. Default 64 MiB.
     pub fn stale_max_bytes(mut self, stale_max_bytes: u64) -> Self {
         self.code.stale_max_bytes = Some(stale_max_bytes);
+        self
+    }
+
+    /// Whether to shed requests on every route when the process falls behind with its work. By default
+    /// only the routes of a backend with [`Concurrency::Auto`](crate::Concurrency::Auto) do.
+    pub fn shed(mut self, shed: bool) -> Self {
+        self.code.shed = Some(shed);
         self
     }
 

@@ -71,7 +71,7 @@ impl Route {
         Self { stale: Some(Stale { max_age, audience }), ..self }
     }
 
-    /// Who is shed first when the backend's slots run out. Default [`Priority::Normal`].
+    /// Who is shed first when the process or the backend is overloaded. Default [`Priority::Normal`].
     pub fn priority(self, priority: Priority) -> Self {
         Self { priority: Some(priority), ..self }
     }

@@ -19,7 +19,8 @@ mod control;
 
 pub use self::admit::{Decisions, Usage};
 pub use self::control::{
-    BackendSnapshot, Gate, GateBuilder, LimitSnapshot, NamedLimit, Snapshot, StoreSnapshot,
+    BackendSnapshot, Gate, GateBuilder, LimitSnapshot, NamedLimit, OverloadSnapshot, Snapshot,
+    StoreSnapshot,
 };
 pub use self::identity::{Identity, Peer, RequestHead, RequestView};
 pub use self::rules::Answer;
@@ -30,4 +31,5 @@ pub mod adapter {
     pub use super::respond::{Field, FieldValue, digits};
     pub use super::serve::{Adapter, BodyShape, BodyWatch, Drain, GateFuture, Guarded, ReplyTo};
     pub use crate::backend::Upload;
+    pub use crate::overload::Probe;
 }

@@ -119,12 +119,17 @@ impl Charge {
 
     /// How long a leaky bucket delays the request, if it does.
     #[inline]
-    pub(super) fn delay(&self) -> Option<Duration> {
+    pub(crate) fn delay(&self) -> Option<Duration> {
         match &self.store {
             // A demand that tolerates no wait needs no decision, which takes several divisions.
             Store::Memory(local) if local.demand?.tolerance == local.demand?.free => None,
             _ => self.decision()?.delay(),
         }
+    }
+
+    #[inline]
+    pub(crate) fn is_refused(&self) -> bool {
+        self.shortfall() > 0
     }
 
     /// The tokens that the bucket lacked for this charge; zero unless it was refused.

@@ -37,6 +37,10 @@ impl Charges {
         self.charges.push(charge);
     }
 
+    pub(crate) fn remove(&mut self, index: usize) -> Charge {
+        self.charges.remove(index)
+    }
+
     /// The charges, in the order pushed.
     #[inline]
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Charge> {
@@ -66,7 +70,7 @@ impl Charges {
 
     #[inline]
     pub(crate) fn is_refused(&self) -> bool {
-        self.charges.iter().any(|charge| charge.shortfall() > 0)
+        self.charges.iter().any(Charge::is_refused)
     }
 
     /// A runtime on which to wait for Redis in the background; `None` if no charge goes there.
@@ -187,22 +191,6 @@ impl Charges {
         *may_wait &= deadline.is_none_or(|at| tokio::time::Instant::now() < at);
         self.kept_out_by_holds &= !again;
         again
-    }
-
-    /// The wait until every leaky bucket lets the request go.
-    #[inline]
-    pub(crate) fn delay(&self) -> Option<Duration> {
-        self.charges.iter().filter_map(Charge::delay).max()
-    }
-
-    /// Waits out [`Self::delay`]. Dropping the charges meanwhile gives their places back.
-    pub(crate) async fn wait(&self, delay: Duration) {
-        for charge in &self.charges {
-            charge.delay().inspect(|own| charge.local().state.waits.record(*own));
-        }
-        if let Some(clock) = self.charges.first().map(|charge| &charge.local().state.clock) {
-            clock.timer(clock.now() + delay).await;
-        }
     }
 
     #[inline]

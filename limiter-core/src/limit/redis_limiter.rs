@@ -120,7 +120,9 @@ impl RedisLimiter {
         let decision = charges.decisions().flatten().next();
         let decision = decision.unwrap_or(Decision::untouched(self.tier.quota.burst()));
         if let Some(delay) = decision.delay() {
-            Box::pin(charges.wait(delay)).await;
+            let LimitState { clock, waits, .. } = &*self.store.state;
+            waits.record(delay);
+            Box::pin(clock.timer(clock.now() + delay)).await;
         }
         charges.iter_mut().for_each(Charge::keep);
         Ok(decision)

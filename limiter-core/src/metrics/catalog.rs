@@ -14,6 +14,9 @@ catalog! {
     ADMITTED: Counter "admitted_total" "Requests that reached their handler.";
     REFUSED: Counter "refused_total" "Requests that got a refusal.";
     DEGRADED: Counter "degraded_total" "Requests that got a stale copy or a fallback.";
+    OVER_SHARE: Counter "over_share_total" "Requests that were not served because their caller took more than its share, or kept failing.";
+    LAG: Gauge "lag_seconds" "How far the slowest async runtime is behind with its work.";
+    SHEDDING: Gauge "shedding" "Whether requests are being shed for lag: 1 or 0.";
     UNREADABLE_ADDRESSES: Counter "unreadable_addresses_total" "Requests whose trusted proxy sent an entry that is no address.";
     RELOADS: Counter "reloads_total" "Attempts to change the rules.";
 
@@ -25,8 +28,10 @@ catalog! {
 
     BREAKER_STATE: Gauge "breaker_state" "A circuit breaker: 0 closed, 1 probing, 2 open.";
     BREAKER_OPENED: Counter "breaker_opened_total" "Times that a circuit breaker opened.";
+    BREAKER_CUT_OFF: Gauge "breaker_cut_off" "Callers that a breaker has cut off while it serves the others.";
     SLOTS_IN_FLIGHT: Gauge "slots_in_flight" "A backend's slots in use.";
     SLOTS_LIMIT: Gauge "slots_limit" "The slots that a backend has.";
+    SLOTS_QUEUED: Gauge "slots_queued" "Calls that are waiting for a slot.";
     SLOTS_EXPIRED: Counter "slots_expired_total" "Slots taken back at max_hold.";
 
     STORE_LATENCY: Histogram "store_latency_seconds" "Round trips to Redis.";

@@ -43,6 +43,12 @@ impl Decision {
         }
     }
 
+    /// This decision, as a refusal with nothing left and this `wait`.
+    pub(crate) fn into_refusal(self, wait: Duration) -> Self {
+        let wait = super::time::nanos(wait);
+        Self { verdict: Verdict::Later, remaining: 0, wait, reset: self.reset.max(wait), ..self }
+    }
+
     /// Whether the request may pass.
     #[inline]
     pub fn is_allowed(&self) -> bool {

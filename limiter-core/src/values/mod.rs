@@ -4,6 +4,7 @@ mod counter;
 pub(crate) mod decision;
 pub(crate) mod error;
 pub(crate) mod key;
+pub(crate) mod key_part;
 pub(crate) mod on_cancel;
 pub(crate) mod problem;
 pub(crate) mod quota;

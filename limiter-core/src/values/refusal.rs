@@ -14,7 +14,7 @@ pub enum Reason {
     CostTooHigh,
     /// The backend's breaker is open: 503.
     BreakerOpen,
-    /// The backend has no free slot: 503.
+    /// The backend has no free slot, or the process is behind with its work: 503.
     Overloaded,
     /// The route has `degraded = true`: 503.
     SwitchedOff,
@@ -72,6 +72,7 @@ pub struct Refusal {
     reason: Reason,
     name: Option<Arc<str>>,
     retry_after: Option<Duration>,
+    is_over_share: bool,
 }
 
 impl Refusal {
@@ -79,7 +80,7 @@ impl Refusal {
     pub(crate) const SOON: Duration = Duration::from_secs(1);
 
     pub(crate) fn new(reason: Reason) -> Self {
-        Self { reason, name: None, retry_after: None }
+        Self { reason, name: None, retry_after: None, is_over_share: false }
     }
 
     pub(crate) fn by(self, name: &Arc<str>) -> Self {
@@ -88,6 +89,16 @@ impl Refusal {
 
     pub(crate) fn retry_in(self, wait: impl Into<Option<Duration>>) -> Self {
         Self { retry_after: wait.into(), ..self }
+    }
+
+    pub(crate) fn over_share(self, is_over_share: bool) -> Self {
+        Self { is_over_share, ..self }
+    }
+
+    /// Whether the caller was singled out, for taking more than its share or for failing while others
+    /// succeed. Another caller might have been served.
+    pub fn is_over_share(&self) -> bool {
+        self.is_over_share
     }
 
     /// The cause.

@@ -103,6 +103,11 @@ impl Clock {
         }
     }
 
+    /// Whether this is real time, which nothing but the system moves.
+    pub(crate) fn is_system(&self) -> bool {
+        matches!(self.0, Source::System(_))
+    }
+
     #[inline]
     pub(crate) fn now(&self) -> Moment {
         match &self.0 {

@@ -1,34 +1,49 @@
 //! Admission on the guarded path, and for checks from a handler: `resolve`, then `admit`.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-
-use smallvec::SmallVec;
 
 use super::claim::{Claim, Denial, Tightest};
 use super::grant::Grant;
 use super::settlement::{ChargeRef, Settlement, ShadowCharge};
+use super::turns::Claims;
 use super::usage::{Decisions, Usage};
+use crate::algorithms::fair::CallerId;
+use crate::algorithms::slots::SlotRequest;
 use crate::backend::Call;
-use crate::gate::identity::RequestView;
+use crate::gate::identity::{Caller, RequestView};
 use crate::gate::routes::Matches;
 use crate::gate::rules::{RouteOptions, RoutePolicy, Rules};
-use crate::limit::{Charge, Charges};
+use crate::limit::{Appeal, Charge};
+use crate::overload::{self, Probe};
 use crate::values::key::Key;
 use crate::values::refusal::{Reason, Refusal};
+use crate::values::time::Moment;
 
 /// A request has at most this many keys over all its limits, which is what one call to Redis takes.
 const MAX_CHARGES: usize = 128;
 /// The `Retry-After` under `degraded = true`. It is long, because only an operator turns that off.
 const SWITCHED_OFF_WAIT: Duration = Duration::from_secs(5);
 
+/// How a request has come to the guarded path.
+pub(crate) struct Arrival<'a> {
+    pub(crate) matches: &'a Matches,
+    /// Whether the short path has resolved it before.
+    pub(crate) was_resolved: bool,
+    /// Its framework's way to start a probe of the lag.
+    pub(crate) spawn: fn(Probe),
+}
+
 /// Collects what one request asks of its limits and its backend, and then asks for it.
 pub(crate) struct Admission<'r> {
     rules: &'r Arc<Rules>,
     options: RouteOptions,
-    /// One for each of the `charges`.
-    claims: SmallVec<[Claim<'r>; 2]>,
-    charges: Charges,
+    caller: CallerId,
+    /// Set if the request is not to reach its handler, whatever its limits say.
+    unavailable: Option<Refusal>,
+    is_preflight: bool,
+    claimed: Claims<'r>,
     /// Charges that are made once the others have been, and whose verdicts are only counted.
     shadows: Vec<(Claim<'r>, Charge)>,
     /// Takes the handler's reports. It covers every metered limit of the route, even one that does
@@ -43,42 +58,45 @@ impl<'r> Admission<'r> {
     /// An admission that asks for nothing yet.
     #[inline]
     pub(crate) fn new(rules: &'r Arc<Rules>) -> Self {
-        let (options, claims, charges, shadows, usage) = Default::default();
-        Self { rules, options, claims, charges, shadows, usage, degrades_in_outage: false }
+        Self {
+            rules,
+            options: RouteOptions::default(),
+            caller: CallerId::UNNAMED,
+            unavailable: None,
+            is_preflight: false,
+            claimed: Claims::default(),
+            shadows: Vec::new(),
+            usage: None,
+            degrades_in_outage: false,
+        }
     }
 
     /// Adds what `policy` asks of a request. `has_degraded_answer` is called only if that matters.
     ///
     /// # Errors
     ///
-    /// If a key cannot be read. Also if the route is switched off, its breaker is open or its backend
-    /// is full, and the request has no degraded answer. Nothing has been charged in either case.
+    /// If a key cannot be read. Also if the route is switched off, the process is overloaded, the
+    /// breaker is open or the backend is full, and the request has no degraded answer. Nothing has been
+    /// charged in either case.
     #[inline]
     pub(crate) fn resolve(
         &mut self,
         request: &impl RequestView,
-        matches: &Matches,
+        arrival: &Arrival<'_>,
         policy: &RoutePolicy,
         has_degraded_answer: impl Fn() -> bool,
     ) -> Result<(), Refusal> {
-        let rules = &**self.rules;
-        self.options = policy.options;
-        let mut available = self.check_switch();
-        if let Some(backend) = rules.backend(&self.options) {
-            let hook = rules.context.hooks.priority.as_ref();
-            self.options.priority = hook.and_then(|hook| hook(request)).or(self.options.priority);
-            let priority = self.options.priority.unwrap_or_default();
-            available =
-                available.and_then(|()| backend.state.check(priority, rules.context.clock.now()));
-        }
-        // A request with a degraded answer goes on, so that its limits throttle that answer too.
-        // `admit` then meets the same refusal, after it has charged them.
-        available.or_else(|refusal| if has_degraded_answer() { Ok(()) } else { Err(refusal) })?;
-
-        let (caller, mut needs_redis) = (rules.caller(request, matches), false);
-        if !rules.skips_short_path(&policy.options, request) {
+        let (rules, mut needs_redis) = (&**self.rules, false);
+        let caller = rules.caller(request, arrival.matches);
+        if arrival.was_resolved {
             caller.skip_counting();
         }
+        self.options = policy.options;
+        // A request with a degraded answer goes on, so that its limits throttle that answer too.
+        // `admit` then meets the same refusal, after it has charged them.
+        self.check_availability(&caller, policy, arrival)
+            .or_else(|refusal| if has_degraded_answer() { Ok(()) } else { Err(refusal) })?;
+
         for cost in &policy.costs {
             let limit = &rules.limits[cost.limit as usize];
             needs_redis |= limit.store.shared.is_some();
@@ -92,11 +110,58 @@ impl<'r> Admission<'r> {
             resolved.or_else(|refusal| if limit.shadow { Ok(()) } else { Err(refusal) })?;
         }
         self.degrades_in_outage = needs_redis && has_degraded_answer();
-        if self.claims.len() > MAX_CHARGES {
+        if self.claimed.claims.len() > MAX_CHARGES {
             Err(Refusal::new(Reason::AmbiguousKey))
         } else {
             Ok(())
         }
+    }
+
+    /// Finds the request's caller and priority, if anything needs them, and whether its handler could
+    /// take it now.
+    #[inline]
+    fn check_availability(
+        &mut self,
+        caller: &Caller<'_, impl RequestView>,
+        policy: &RoutePolicy,
+        arrival: &Arrival<'_>,
+    ) -> Result<(), Refusal> {
+        let (rules, request) = (&**self.rules, caller.request);
+        let (context, backend, sheds) =
+            (&rules.context, rules.backend(&self.options), rules.sheds(&self.options));
+        let now = if sheds || backend.is_some() { context.clock.now() } else { Moment::default() };
+        let is_lagging = sheds
+            && !overload::is_calm(now)
+            && !rules.router.exempts(arrival.matches, request.path());
+        let is_ranked = is_lagging || backend.is_some();
+        if is_ranked
+            || policy.costs.iter().any(|cost| rules.limits[cost.limit as usize].has_queue())
+        {
+            self.caller = caller.id(backend.map(|backend| &*backend.share_by), &context.digester);
+        }
+        if let Some(hook) = context.hooks.priority.as_ref().filter(|_| is_ranked) {
+            self.options.priority = hook(request).or(self.options.priority);
+        }
+        let SlotRequest { priority, caller } = self.slot_request();
+        if self.options.degraded == Some(true) {
+            self.unavailable = Some(Refusal::new(Reason::SwitchedOff).retry_in(SWITCHED_OFF_WAIT));
+        } else if is_lagging
+            && let Err(shed) = overload::admit(priority, caller, arrival.spawn, now)
+        {
+            context.overload.shed.fetch_add(1, Relaxed);
+            let refusal = Refusal::new(Reason::Overloaded).retry_in(Refusal::SOON);
+            self.unavailable = Some(refusal.over_share(shed.is_over_share));
+        }
+        self.unavailable.clone().map_or(Ok(()), Err)?;
+        let Some(backend) = backend else { return Ok(()) };
+        self.is_preflight = request.method() == "OPTIONS"
+            && request.header("access-control-request-method").is_some();
+        backend.state.check(self.slot_request(), now)
+    }
+
+    #[inline]
+    fn slot_request(&self) -> SlotRequest {
+        SlotRequest { priority: self.options.priority.unwrap_or_default(), caller: self.caller }
     }
 
     /// Adds a charge of `claim` to `key`. A `provisional` one is settled by the handler's answer.
@@ -107,8 +172,8 @@ impl<'r> Admission<'r> {
         if claim.limit.shadow {
             self.shadows.push((claim, charge(false)));
         } else {
-            self.claims.push(claim);
-            self.charges.push(charge(provisional));
+            self.claimed.claims.push(claim);
+            self.claimed.charges.push(charge(provisional));
         }
     }
 
@@ -121,24 +186,35 @@ impl<'r> Admission<'r> {
     /// unavailable. Only a denial that [is charged](Denial::is_charged) may get a degraded answer.
     #[inline]
     pub(crate) async fn admit(&mut self) -> Result<Grant<'r>, Denial<'r>> {
-        let outage = self.charges.reserve(self.degrades_in_outage).await.is_err();
-        let taken = !self.charges.is_refused() && (!outage || self.degrades_in_outage);
+        let mut is_over_share = false;
+        let outage = loop {
+            let outage = self.claimed.charges.reserve(self.degrades_in_outage).await.is_err();
+            if !self.claimed.charges.is_refused() {
+                break outage;
+            }
+            // Each appeal that is granted takes a claim out, so this ends.
+            if let Err(denied) = self.claimed.appeal(self.caller) {
+                is_over_share = matches!(denied, Appeal::Denied { is_over_share: true });
+                break outage;
+            }
+        };
+        let taken = !self.claimed.charges.is_refused() && (!outage || self.degrades_in_outage);
         let mut tightest = None;
-        for (claim, decision) in self.claims.iter().zip(self.charges.decisions()) {
+        for (claim, decision) in self.claimed.claims.iter().zip(self.claimed.charges.decisions()) {
             let Some(decision) = decision else { continue };
             claim.count(decision.is_allowed(), taken);
             tightest = Some(Tightest::of(tightest, claim, decision));
         }
         if let Some(refusal) = tightest.and_then(Tightest::refusal) {
-            return Err(Denial { tightest, ..refusal.into() });
+            return Err(Denial { tightest, ..refusal.over_share(is_over_share).into() });
         }
         let unreachable = || Refusal::new(Reason::StoreUnavailable).retry_in(Refusal::SOON);
         if !taken {
             return Err(unreachable().into());
         }
 
-        if let Some(delay) = self.charges.delay() {
-            Box::pin(self.charges.wait(delay)).await;
+        if self.claimed.must_wait() {
+            tightest = Box::pin(self.claimed.wait(self.caller, tightest)).await?;
         }
         let decisions = (self.options.expose == Some(true)).then(|| self.decisions());
         // From here on a denial leaves the plain limits charged. It drops `settlement`, which gives
@@ -149,27 +225,22 @@ impl<'r> Admission<'r> {
         }
 
         let deny = |refusal| Denial { refusal, route: None, tightest, is_charged: true };
-        self.check_switch().map_err(deny)?;
+        self.unavailable.take().map_or(Ok(()), Err).map_err(deny)?;
         let mut call = None;
         if let Some(backend) = self.rules.backend(&self.options) {
-            let priority = self.options.priority.unwrap_or_default();
-            let (slot, now) = backend.state.take_slot(priority).await.map_err(deny)?;
-            call = Some(Call::start(backend.state.clone(), slot, now).map_err(deny)?);
+            let (slot, now) = backend.state.take_slot(self.slot_request()).await.map_err(deny)?;
+            let call = call
+                .insert(Call::start(backend.state.clone(), self.caller, slot, now).map_err(deny)?);
+            // A CORS layer answers a preflight, and its success would hide the failures that follow.
+            if self.is_preflight {
+                call.disregard();
+            }
         }
         Ok(Grant { tightest, call, settlement, decisions })
     }
 
-    /// Fails if the route has `degraded = true`.
-    #[inline]
-    fn check_switch(&self) -> Result<(), Refusal> {
-        match self.options.degraded {
-            Some(true) => Err(Refusal::new(Reason::SwitchedOff).retry_in(SWITCHED_OFF_WAIT)),
-            _ => Ok(()),
-        }
-    }
-
     fn decisions(&self) -> Decisions {
-        let decisions = self.claims.iter().zip(self.charges.decisions());
+        let decisions = self.claimed.claims.iter().zip(self.claimed.charges.decisions());
         Decisions(
             decisions
                 .filter_map(|(claim, decision)| Some((claim.limit.name().clone(), decision?)))
@@ -188,7 +259,9 @@ impl<'r> Admission<'r> {
         // A check from a handler has no route, and no answer that could settle it.
         let stays_open =
             |claim: &Claim<'_>| self.options.route.is_some() && claim.limit.is_settled_later();
-        for (at, (claim, charge)) in self.claims.iter().zip(self.charges.iter_mut()).enumerate() {
+        for (at, (claim, charge)) in
+            self.claimed.claims.iter().zip(self.claimed.charges.iter_mut()).enumerate()
+        {
             if stays_open(claim) { open(claim, ChargeRef::Index(at)) } else { charge.keep() }
         }
         for (claim, charge) in std::mem::take(&mut self.shadows) {
@@ -200,7 +273,7 @@ impl<'r> Admission<'r> {
             }
         }
         if let Some(settlement) = &mut settlement {
-            std::mem::swap(&mut settlement.charges, &mut self.charges);
+            std::mem::swap(&mut settlement.charges, &mut self.claimed.charges);
         }
         settlement
     }

@@ -15,9 +15,10 @@ mod settlement;
 mod short;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod usage;
 
-pub(super) use self::admission::Admission;
+pub(super) use self::admission::{Admission, Arrival};
 pub(super) use self::claim::{Claim, Denial};
 pub(super) use self::grant::Grant;
 pub(super) use self::settlement::Settlement;

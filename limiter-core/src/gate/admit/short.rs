@@ -7,8 +7,9 @@ use super::claim::{Claim, Denial, Tightest};
 use crate::gate::identity::{Caller, RequestView};
 use crate::gate::respond::{QuotaStatus, may_write};
 use crate::gate::routes::{Matches, RouteId};
-use crate::gate::rules::{Cost, RouteOptions, RoutePolicy, Rules};
+use crate::gate::rules::{Cost, RoutePolicy, Rules};
 use crate::limit::{Reservation, reserve_all};
+use crate::overload;
 
 /// What the short path makes of a request.
 #[allow(clippy::large_enum_variant, reason = "it is never moved")]
@@ -16,7 +17,9 @@ pub(crate) enum AtOnce<'r> {
     Admitted(Option<QuotaStatus>),
     Denied(Denial<'r>),
     /// Nothing has been charged, and no decision counted: the request needs the guarded path.
-    Guarded,
+    Guarded {
+        was_resolved: bool,
+    },
 }
 
 impl Rules {
@@ -34,8 +37,12 @@ impl Rules {
         self.router.find(|| (request.method(), request.path()), matches);
         let mut merged = None;
         let RoutePolicy { costs, options } = self.policy(matches, &mut merged);
-        if self.skips_short_path(options, request) {
-            return AtOnce::Guarded;
+        // A write on any route can outdate a stale copy, so its answer is watched.
+        if options.is_guarded
+            || (self.stale.is_some() && may_write(request.method()))
+            || (self.shed == Some(true) && !overload::is_calm(self.context.clock.now()))
+        {
+            return AtOnce::Guarded { was_resolved: false };
         }
         let caller = self.caller(request, matches);
         match &costs[..] {
@@ -44,17 +51,6 @@ impl Rules {
             }
             costs => self.reserve_several(&caller, costs, options.route),
         }
-    }
-
-    /// Whether a request goes to the guarded path before any of its limits is looked at.
-    #[inline(always)]
-    pub(super) fn skips_short_path(
-        &self,
-        options: &RouteOptions,
-        request: &impl RequestView,
-    ) -> bool {
-        // A write on any route can outdate a stale copy, so its answer is watched.
-        options.is_guarded || (self.stale.is_some() && may_write(request.method()))
     }
 
     /// [`Self::reserve_several`] for one limit with one key, which needs no lists.
@@ -109,7 +105,7 @@ impl Rules {
     ) -> AtOnce<'r> {
         let taken = reserve_all(reservations, self.context.clock.now());
         if !taken && reservations.iter().any(Reservation::may_pass_later) {
-            return AtOnce::Guarded;
+            return AtOnce::Guarded { was_resolved: true };
         }
         let mut tightest = None;
         for (claim, reservation) in claims.iter().zip(reservations) {

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 
-use super::{Admission, AtOnce, Denial, Grant};
+use super::{Admission, Arrival, AtOnce, Denial, Grant};
 use crate::algorithms::breaker::{BreakerState, Outcome};
 use crate::backend::Backend;
 use crate::config::Config;
-use crate::gate::identity::{GateHints, Identity, Peer, RequestView};
+use crate::gate::identity::{Identity, Peer, RequestView};
 use crate::gate::routes::Matches;
 use crate::gate::rules::{Context, Hooks, Registry, Rules};
 use crate::metrics::Labels;
@@ -40,13 +40,8 @@ struct Rig {
 
 impl Rig {
     fn new(file: &str) -> Self {
-        let (time, labels) = (ManualClock::new(), Labels::default());
-        let context = Context {
-            clock: time.clock(),
-            hooks: Hooks::default(),
-            hints: GateHints::new(&labels),
-            labels,
-        };
+        let time = ManualClock::new();
+        let context = Context::new(time.clock(), Hooks::default(), Labels::default());
         let settings = Config::from_toml(file).unwrap().file;
         let rules = Rules::compile(&settings, &Arc::new(context), &mut Registry::default(), 0);
         Self { rules: Arc::new(rules.unwrap()), time }
@@ -59,7 +54,8 @@ impl Rig {
     ) -> Result<Grant<'_>, Denial<'_>> {
         let (mut matches, mut admission) = (Matches::default(), Admission::new(&self.rules));
         self.rules.router.find(|| ("GET", path), &mut matches);
-        admission.resolve(&Get(path), &matches, self.rules.policy(&matches, &mut None), || {
+        let arrival = Arrival { matches: &matches, was_resolved: false, spawn: drop };
+        admission.resolve(&Get(path), &arrival, self.rules.policy(&matches, &mut None), || {
             is_degradable
         })?;
         admission.admit().await
@@ -86,7 +82,7 @@ impl Rig {
     }
 
     fn db(&self) -> Backend {
-        Backend(self.rules.backend_named("db").unwrap().state.clone())
+        Backend::of(self.rules.backend_named("db").unwrap().state.clone())
     }
 }
 
@@ -97,7 +93,7 @@ fn both_paths_charge_all_limits_or_none_and_describe_the_tightest() {
     let at_once = || match rig.rules.admit_at_once(&Get("/"), &mut Matches::default()) {
         AtOnce::Admitted(quota) => Ok(quota.unwrap().remaining),
         AtOnce::Denied(denial) => Err(denial.refusal.to_string()),
-        AtOnce::Guarded => panic!("nothing makes it wait"),
+        AtOnce::Guarded { .. } => panic!("nothing makes it wait"),
     };
     assert_eq!(at_once(), Ok(1));
     assert_eq!(rig.grant("/").tightest.unwrap().decision.remaining(), 0);

@@ -10,7 +10,7 @@ use crate::algorithms::breaker::Outcome;
 use crate::algorithms::slots::Priority;
 use crate::backend::BackendConfig;
 use crate::config::{ClientConfig, Config, Limit, QuotaHeaders, Route, Settings};
-use crate::gate::identity::{GateHints, RequestHead, RequestView};
+use crate::gate::identity::{RequestHead, RequestView};
 use crate::gate::rules::{Answer, Context, FallbackFn, Hooks, Registry};
 use crate::metrics::Labels;
 use crate::values::error::{ConfigError, require_name};
@@ -104,6 +104,11 @@ impl GateBuilder {
     /// See [`Config::headers`].
     pub fn headers(self, headers: impl IntoIterator<Item = QuotaHeaders>) -> Self {
         Self { own: self.own.headers(headers), ..self }
+    }
+
+    /// See [`Config::shed`].
+    pub fn shed(self, shed: bool) -> Self {
+        Self { own: self.own.shed(shed), ..self }
     }
 
     /// See [`Config::limit`].
@@ -221,8 +226,7 @@ impl GateBuilder {
                 .map(|()| Labels::NONE.and("gate", name))?,
             None => Labels::default(),
         };
-        let (clock, hints) = (self.clock.unwrap_or_default(), GateHints::new(&labels));
-        let context = Context { clock, hooks: self.hooks, labels, hints };
+        let context = Context::new(self.clock.unwrap_or_default(), self.hooks, labels);
         match self.config {
             Some(config) => Rulebook::new(&config, self.own.code, context, registry),
             None => Rulebook::new(&self.own, Settings::default(), context, registry),

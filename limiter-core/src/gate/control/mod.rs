@@ -12,4 +12,6 @@ pub use self::builder::GateBuilder;
 pub use self::entry::{serve, start_worker};
 pub use self::handle::Gate;
 pub use self::named::NamedLimit;
-pub use self::snapshot::{BackendSnapshot, LimitSnapshot, Snapshot, StoreSnapshot};
+pub use self::snapshot::{
+    BackendSnapshot, LimitSnapshot, OverloadSnapshot, Snapshot, StoreSnapshot,
+};

@@ -1,10 +1,13 @@
 //! A gate's state at one moment, for a status page.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use serde::Serialize;
 
 use super::handle::Gate;
 use crate::algorithms::breaker::BreakerState;
 use crate::backend::{Backend, Load};
+use crate::overload;
 
 /// A gate's state at one moment, from [`Gate::snapshot`]. It holds no key, user or password.
 #[derive(Debug, Clone, Serialize)]
@@ -14,6 +17,8 @@ pub struct Snapshot {
     pub limits: Vec<LimitSnapshot>,
     /// The backends, sorted by name.
     pub backends: Vec<BackendSnapshot>,
+    /// The lag, and what was refused for it or for fairness.
+    pub overload: OverloadSnapshot,
     /// The store; `None` if the gate counts in memory.
     pub store: Option<StoreSnapshot>,
     /// The reloads that took effect.
@@ -50,9 +55,27 @@ pub struct BackendSnapshot {
     pub name: String,
     /// The state of the backend's breaker.
     pub breaker: BreakerState,
+    /// The callers that the breaker has cut off while it serves the others.
+    pub cut_off: usize,
     /// The use of the backend's slots.
     #[serde(flatten)]
     pub load: Load,
+}
+
+/// Overload in a [`Snapshot`].
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct OverloadSnapshot {
+    /// How far the slowest runtime of the process is behind. It is measured only while requests come
+    /// that could be shed.
+    pub lag_seconds: f64,
+    /// Whether any runtime is shedding.
+    pub shedding: bool,
+    /// The requests that this gate has shed for lag.
+    pub shed: u64,
+    /// The requests that it has not served because their caller was
+    /// [over its share](crate::Refusal::is_over_share).
+    pub over_share: u64,
 }
 
 /// Redis in a [`Snapshot`].
@@ -79,10 +102,11 @@ impl Gate {
             replicas: limit.store.shared.as_ref().map(|shared| shared.replicas()),
         });
         let backends =
-            rules.backends.iter().map(|rule| Backend(rule.state.clone())).map(|backend| {
+            rules.backends.iter().map(|rule| Backend::of(rule.state.clone())).map(|backend| {
                 BackendSnapshot {
                     name: backend.name().to_owned(),
                     breaker: backend.breaker_state(),
+                    cut_off: backend.cut_off(),
                     load: backend.load(),
                 }
             });
@@ -91,7 +115,14 @@ impl Gate {
             StoreSnapshot { up: error.is_none(), error }
         });
 
+        let ((lag, shedding), counts) = (overload::worst(), &rules.context.overload);
         Snapshot {
+            overload: OverloadSnapshot {
+                lag_seconds: lag.as_secs_f64(),
+                shedding,
+                shed: counts.shed.load(Relaxed),
+                over_share: counts.over_share.load(Relaxed),
+            },
             limits: limits.collect(),
             backends: backends.collect(),
             store,

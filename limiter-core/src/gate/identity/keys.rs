@@ -13,9 +13,11 @@ use super::address::{Address, Clients};
 use super::hints::GateHints;
 use super::request::{Identity, RequestView};
 use super::spelling::{self, HeaderSyntax, into_bytes};
-use crate::config::KeyPart;
+use crate::algorithms::fair::CallerId;
 use crate::gate::routes::{Matches, Pattern, RouteId, Router};
+use crate::store::memory::Digester;
 use crate::values::key::{Key, KeyWriter};
+use crate::values::key_part::KeyPart;
 use crate::values::refusal::Reason;
 
 const MAX_PART_BYTES: usize = 16 << 10;
@@ -30,7 +32,7 @@ pub(crate) struct KeySource {
     syntax: HeaderSyntax,
     /// For a custom part.
     pub(crate) closure: Option<KeyFn>,
-    /// For a parameter: the routes that list its limit, in order.
+    /// For a parameter: the routes that name its limit or backend, in order.
     pub(crate) listed_by: Vec<RouteId>,
 }
 
@@ -91,11 +93,16 @@ impl<'a, R: RequestView> Caller<'a, R> {
     }
 
     #[inline(always)]
-    pub(crate) fn address(&self) -> Result<Address, Reason> {
+    fn known_address(&self) -> Option<Address> {
         let forwarded = || {
             *self.forwarded.get_or_init(|| self.clients.forwarded(self.request, Some(self.hints)))
         };
-        self.clients.address(self.request.peer(), forwarded).ok_or_else(|| {
+        self.clients.address(self.request.peer(), forwarded)
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(&self) -> Result<Address, Reason> {
+        self.known_address().ok_or_else(|| {
             self.hints.no_address();
             Reason::NoClientAddress
         })
@@ -111,6 +118,29 @@ impl<'a, R: RequestView> Caller<'a, R> {
         self.identity.get_or_init(|| self.request.identity()).as_ref()
     }
 
+    /// Who the request is from, by a backend's `share_by` or else by user. This refuses nothing: a key
+    /// that cannot be read gives way to the address, and requests without that are all one caller's.
+    #[inline]
+    pub(crate) fn id(&self, share_by: Option<&[KeySource]>, digester: &Digester) -> CallerId {
+        let mut found = None;
+        match share_by {
+            None | Some([KeySource { part: KeyPart::User, .. }]) => {
+                found = self.identity().map(|who| digester.digest(who.user()));
+            }
+            Some([KeySource { part: KeyPart::Global, .. }]) => return CallerId::UNNAMED,
+            Some(sources) => {
+                let address = || self.known_address().ok_or(Reason::NoClientAddress);
+                let mut first = |key: RequestKey<'_>| found = found.or(Some(digester.digest(key)));
+                _ = self.composite_keys(sources, &address, &mut first);
+            }
+        }
+        let client = || {
+            Some(RequestKey { parts: &[&[]], client: self.clients.client(self.known_address()?) })
+        };
+        let digest = found.or_else(|| client().map(|key| digester.digest(key)));
+        digest.map_or(CallerId::UNNAMED, |digest| CallerId(digest.0))
+    }
+
     /// Calls `visit` with each key that the request has for a limit. That is one, unless a cookie
     /// came several times.
     #[inline(always)]
@@ -120,7 +150,7 @@ impl<'a, R: RequestView> Caller<'a, R> {
         mut visit: impl FnMut(RequestKey<'_>),
     ) -> Result<(), Reason> {
         let [KeySource { part: KeyPart::Ip, .. }] = sources else {
-            return self.composite_keys(sources, &mut visit);
+            return self.composite_keys(sources, &|| self.address(), &mut visit);
         };
         visit(RequestKey { parts: &[&[]], client: self.clients.client(self.address()?) });
         Ok(())
@@ -130,6 +160,7 @@ impl<'a, R: RequestView> Caller<'a, R> {
     fn composite_keys(
         &self,
         sources: &[KeySource],
+        address: &dyn Fn() -> Result<Address, Reason>,
         visit: &mut dyn FnMut(RequestKey<'_>),
     ) -> Result<(), Reason> {
         let (mut parts, mut combinations) = (SmallVec::<[Values<'_>; 4]>::new(), 1);
@@ -143,7 +174,7 @@ impl<'a, R: RequestView> Caller<'a, R> {
             } else if values.iter().any(|value| value.len() > MAX_PART_BYTES) {
                 return Err(Reason::KeyTooLong);
             } else if values.iter().any(|value| value.is_empty()) {
-                client = self.clients.client(self.address()?);
+                client = self.clients.client(address()?);
             }
             parts.push(values);
         }

@@ -150,6 +150,11 @@ impl Router {
         }
     }
 
+    /// Whether an exemption holds for a request with these `matches`.
+    pub(crate) fn exempts(&self, matches: &Matches, path: &str) -> bool {
+        matches.routes().any(|id| self.is_exempt(id) && self.pattern(id).is_spelled_by(path))
+    }
+
     /// Whether `id` is an exemption that cuts its requests off from the broader rule `other`.
     pub(crate) fn drops(&self, id: RouteId, other: RouteId) -> bool {
         let (own, theirs) = (self.pattern(id), self.pattern(other));

@@ -4,17 +4,19 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 
+use super::backend::BackendRule;
 use super::context::Context;
 use super::counters::{LimitCounters, RouteCounters};
 use super::limit::LimitRule;
 use super::registry::{Draft, Registry};
 use super::route::{Cost, RouteOptions, RoutePolicy, RouteRule};
-use super::set::{BackendRule, Rules};
-use crate::config::{KeyPart, Route, Settings};
+use super::set::Rules;
+use crate::config::{Route, Settings};
 use crate::gate::identity::Clients;
 use crate::gate::respond::{HeaderStyles, StalePolicy};
 use crate::gate::routes::{Pattern, RouteId, Router};
 use crate::values::error::{ConfigError, field, is_token, require, require_name, require_span};
+use crate::values::key_part::KeyPart;
 
 const MAX_NAMES: usize = 1_000;
 const MAX_ROUTES: usize = 10_000;
@@ -96,9 +98,7 @@ impl Rules {
             .try_for_each(|name| limit_names.find("cost_fn", name).map(drop))?;
         let (backend_names, backends) =
             Names::build("backend", &settings.backends, |name, config| {
-                config
-                    .validate()
-                    .map(|()| BackendRule { state: registry.backend(name), config: *config })
+                BackendRule::new(name, config, &settings.routes, context, registry)
             })?;
         let mut rules = Self {
             version,
@@ -106,6 +106,7 @@ impl Rules {
             redis,
             clients,
             header_styles: HeaderStyles::new(settings.headers()),
+            shed: if context.clock.is_system() { settings.shed } else { Some(false) },
             limits,
             backends,
             router: Router::default(),
@@ -114,7 +115,7 @@ impl Rules {
             stale: stale_policy(settings, &client.credential_headers, registry)?,
         };
         let none = r#"there are none, so nothing would be limited; add one, such as [routes."*"]"#;
-        require(!settings.routes.is_empty(), "routes", none)?;
+        require(!settings.routes.is_empty() || settings.shed == Some(true), "routes", none)?;
         require(settings.routes.len() <= MAX_ROUTES, "routes", "must have at most 10,000 entries")?;
         for (pattern, route) in &settings.routes {
             let added = rules.add_route(pattern, route, &limit_names, &backend_names);
@@ -128,7 +129,7 @@ impl Rules {
             "one request may be charged to at most 64 limits",
         )?;
         rules.check_params()?;
-        rules.check_references()?;
+        rules.check_fallback_fns()?;
         Ok(rules)
     }
 
@@ -199,16 +200,19 @@ impl Rules {
     /// A `param:` key on a route that can never have that parameter would silently count by address.
     fn check_params(&self) -> Result<(), ConfigError> {
         let router = &self.router;
-        for limit in &self.limits {
-            let place = field("limits", limit.name());
-            for source in &limit.key {
+        let limits = self.limits.iter().map(|own| (field("limits", own.name()), "key", &own.key));
+        let backends = self.backends.iter();
+        let backends =
+            backends.map(|own| (field("backends", &own.state.name), "share_by", &own.share_by));
+        for (place, key, sources) in limits.chain(backends) {
+            for source in sources {
                 let KeyPart::Param(name) = &source.part else { continue };
                 let has_it = |id: RouteId| router.pattern(id).position_of(name).is_some();
                 for &id in source.listed_by.iter().filter(|id| !has_it(**id)) {
                     let pattern = router.pattern(id);
                     let message =
                         format_args!("the route {:?} has no `{{{name}}}`; add it", pattern.text);
-                    require(!router.overlapping(pattern, 1, has_it).is_empty(), "key", message)
+                    require(!router.overlapping(pattern, 1, has_it).is_empty(), key, message)
                         .map_err(|error| error.within(&place))?;
                 }
             }
@@ -216,17 +220,8 @@ impl Rules {
         Ok(())
     }
 
-    /// Finds settings that no request could bring into effect.
-    fn check_references(&self) -> Result<(), ConfigError> {
-        let options = |id| &self.route(id).policy.options;
-        for id in self.router.ids().filter(|id| options(*id).priority.is_some()) {
-            let (pattern, has_backend) =
-                (self.router.pattern(id), |id| options(id).backend.is_some());
-            let fix =
-                "ranks requests for a backend's slots, but this route has no backend; add one";
-            require(!self.router.overlapping(pattern, 1, has_backend).is_empty(), "priority", fix)
-                .map_err(|error| error.within(field("routes", &pattern.text)))?;
-        }
+    /// Finds a `fallback_fn` for a route that does not exist.
+    fn check_fallback_fns(&self) -> Result<(), ConfigError> {
         self.context.hooks.fallbacks.iter().try_for_each(|(typed, _)| {
             let text = typed.parse::<Pattern>().map_err(|error| error.within("fallback_fn"))?.text;
             let known = || self.router.ids().map(|id| self.router.pattern(id).text.as_str());

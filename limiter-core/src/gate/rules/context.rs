@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use futures_util::future::BoxFuture;
 
@@ -10,6 +11,7 @@ use crate::algorithms::breaker::Outcome;
 use crate::algorithms::slots::Priority;
 use crate::gate::identity::{GateHints, KeyFn, RequestHead, RequestView};
 use crate::metrics::Labels;
+use crate::store::memory::Digester;
 use crate::values::refusal::Refusal;
 use crate::values::reply::Reply;
 use crate::values::time::Clock;
@@ -21,6 +23,23 @@ pub(crate) struct Context {
     /// On every metric of the gate: its name, if it has one.
     pub(crate) labels: Labels,
     pub(crate) hints: GateHints,
+    pub(crate) overload: OverloadCounts,
+    /// Makes the ids of callers.
+    pub(crate) digester: Digester,
+}
+
+/// For the snapshot: the requests that were shed for lag, and those refused for their caller's share.
+#[derive(Default)]
+pub(crate) struct OverloadCounts {
+    pub(crate) shed: AtomicU64,
+    pub(crate) over_share: AtomicU64,
+}
+
+impl Context {
+    pub(crate) fn new(clock: Clock, hooks: Hooks, labels: Labels) -> Self {
+        let (hints, overload) = (GateHints::new(&labels), OverloadCounts::default());
+        Self { clock, hooks, labels, hints, overload, digester: Digester::new() }
+    }
 }
 
 pub(crate) type CostFn = Arc<dyn Fn(&dyn RequestView) -> Option<u64> + Send + Sync>;

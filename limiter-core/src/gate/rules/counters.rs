@@ -52,6 +52,7 @@ impl Outcomes {
 pub(crate) struct RouteCounters {
     labels: Labels,
     pub(crate) admitted: Counter,
+    pub(crate) over_share: Counter,
     /// By reason, then by whether a degraded answer was sent. Most never occur.
     unserved: [[OnceLock<Box<Counter>>; 2]; Reason::COUNT],
 }
@@ -60,7 +61,12 @@ impl RouteCounters {
     /// `labels` are the gate's.
     pub(super) fn new(labels: &Labels, route: &str) -> Self {
         let labels = labels.and("route", route);
-        Self { admitted: metrics::ADMITTED.with(&labels), labels, unserved: Default::default() }
+        Self {
+            admitted: metrics::ADMITTED.with(&labels),
+            over_share: metrics::OVER_SHARE.with(&labels),
+            labels,
+            unserved: Default::default(),
+        }
     }
 
     #[inline]

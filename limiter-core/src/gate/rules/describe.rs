@@ -13,6 +13,9 @@ const MAX_LISTED: usize = 8;
 /// Each route with all that applies to it, what it inherits included.
 impl Display for Rules {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.shed == Some(true) {
+            writeln!(f, "all but exempt routes are shed when the process falls behind")?;
+        }
         self.router.ids().try_for_each(|id| self.describe_route(id, f))?;
         let mut unused: Vec<_> = self.limits.iter().map(Some).collect();
         let costs = self.routes.iter().flat_map(|route| &route.policy.costs);

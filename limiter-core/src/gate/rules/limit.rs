@@ -7,18 +7,18 @@ use bytes::Bytes;
 
 use super::context::{Context, CostFn, Hooks};
 use super::counters::LimitCounters;
+use super::key::key_sources;
 use super::registry::{Draft, LimitEntry};
-use crate::config::{KeyPart, Limit, Plan, Route, Size};
+use crate::config::{Limit, Plan, Route, Size};
 use crate::gate::identity::{KeySource, LimitHints, Networks};
 use crate::gate::respond::ietf_policy;
-use crate::gate::routes::RouteId;
-use crate::limit::{LimitStore, Plans, Tier, require_max_keys};
-use crate::values::error::{ConfigError, field, is_token, require};
+use crate::limit::{LimitStore, Plans, Tier, Turns, require_max_keys};
+use crate::values::error::{ConfigError, field, require};
+use crate::values::key_part::KeyPart;
 use crate::values::problem;
 use crate::values::rate::Rate;
 use crate::values::refusal::{Reason, Refusal};
 
-const MAX_KEY_PARTS: usize = 16;
 const MAX_PLANS: usize = 100;
 
 pub(crate) struct LimitRule {
@@ -40,6 +40,7 @@ pub(crate) struct LimitRule {
     /// The body of its 429, made once because a flood is when speed matters.
     pub(super) problem: Bytes,
     pub(crate) hints: Arc<LimitHints>,
+    pub(crate) turns: Arc<Turns>,
     pub(crate) is_keyed_by_user: bool,
 }
 
@@ -61,15 +62,12 @@ impl LimitRule {
     ) -> Result<Self, ConfigError> {
         let (_, quota) = limit.size.quota(limit.algorithm)?;
         require_max_keys(limit.max_keys)?;
-        let parts = (1..=MAX_KEY_PARTS).contains(&limit.key.len());
-        require(parts, "key", r#"must have 1 to 16 parts; "global" is one bucket for everyone"#)?;
-        let key = limit
-            .key
-            .iter()
-            .map(|part| source(part, name, routes, context))
-            .collect::<Result<_, _>>()?;
+        let lists_it = |route: &Route| {
+            route.limits.iter().any(|(own, _)| own.trim().eq_ignore_ascii_case(name))
+        };
+        let key = key_sources("key", &limit.key, routes, lists_it, context)?;
         let except = Networks::parse("except", &limit.except)?;
-        let LimitEntry { state, shared, hints } = registry.limit(name, limit, quota);
+        let LimitEntry { state, shared, hints, turns } = registry.limit(name, limit, quota);
         let rule = |size: &Size| {
             let (queue, max_wait) =
                 (size.queue.or(limit.size.queue), size.max_wait.or(limit.size.max_wait));
@@ -101,6 +99,7 @@ impl LimitRule {
             handler_counters: LimitCounters::new(&state.labels, "handler", limit.shadow),
             problem: problem::body(&Refusal::new(Reason::RateLimited).by(&state.name)),
             hints,
+            turns,
             is_keyed_by_user: limit.key.contains(&KeyPart::User),
             store: LimitStore {
                 state,
@@ -130,9 +129,14 @@ impl LimitRule {
     pub(super) fn suits_short_path(&self, hooks: &Hooks) -> bool {
         // A request that finds a leaky bucket busy is resolved again on the guarded path, which
         // would run the key and cost hooks of all its limits twice.
-        let repeats_hooks =
-            self.base.tier.quota.is_leaky() && !(hooks.keys.is_empty() && hooks.costs.is_empty());
+        let repeats_hooks = self.has_queue() && !(hooks.keys.is_empty() && hooks.costs.is_empty());
         !self.shadow && !self.is_settled_later() && self.store.shared.is_none() && !repeats_hooks
+    }
+
+    /// Whether requests may wait for it.
+    #[inline]
+    pub(crate) fn has_queue(&self) -> bool {
+        self.base.tier.quota.is_leaky()
     }
 
     /// Whether the handler's answer can change the charge.
@@ -161,38 +165,6 @@ impl LimitRule {
             format_args!("a cost of {cost} never fits the burst of `{name}`, {burst}; {fix}");
         require(cost <= burst, "limits", never)
     }
-}
-
-/// Checks one part of the key of `limit`, and readies it for requests. `routes` are in the order of
-/// their ids.
-fn source(
-    part: &KeyPart,
-    limit: &str,
-    routes: &[(String, Route)],
-    context: &Context,
-) -> Result<KeySource, ConfigError> {
-    let mut source = KeySource::new(part.clone());
-    match part {
-        KeyPart::Header(name) => {
-            require(is_token(name), "key", format_args!("{name:?} is not the name of a header"))?;
-        }
-        KeyPart::Param(_) => {
-            let lists = |route: &Route| {
-                route.limits.iter().any(|(name, _)| name.trim().eq_ignore_ascii_case(limit))
-            };
-            let ids = RouteId::all().zip(routes);
-            source.listed_by =
-                ids.filter(|(_, (_, route))| lists(route)).map(|(id, _)| id).collect();
-        }
-        KeyPart::Custom(name) => {
-            let known = &context.hooks.keys;
-            let unknown =
-                || ConfigError::unknown("key", "key_fn", name, known.keys().map(|n| &**n));
-            source.closure = Some(known.get(&name.to_lowercase()).ok_or_else(unknown)?.clone());
-        }
-        _ => {}
-    }
-    Ok(source)
 }
 
 impl fmt::Display for LimitRule {

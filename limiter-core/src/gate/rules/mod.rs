@@ -1,9 +1,11 @@
 //! A configuration, checked and made ready for requests, and the state that lives beside it.
 
+mod backend;
 mod compile;
 mod context;
 mod counters;
 mod describe;
+mod key;
 mod limit;
 mod registry;
 mod route;

@@ -8,7 +8,7 @@ use crate::backend::BackendState;
 use crate::config::Limit;
 use crate::gate::identity::LimitHints;
 use crate::gate::respond::StaleCache;
-use crate::limit::{LimitState, SharedLimit};
+use crate::limit::{LimitState, SharedLimit, Turns};
 use crate::store::redis::{ExitTasks, Redis, StoreConfig};
 use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
@@ -32,6 +32,7 @@ pub(super) struct LimitEntry {
     /// Set while the limit is counted in Redis.
     pub(super) shared: Option<Arc<SharedLimit>>,
     pub(super) hints: Arc<LimitHints>,
+    pub(super) turns: Arc<Turns>,
 }
 
 /// The registry that new rules will have. It takes what they name from the one in force and creates
@@ -78,7 +79,7 @@ impl Draft<'_> {
         let (key, Context { labels, clock, .. }) = (name.to_ascii_lowercase(), self.context);
         let mut entry = self.current.limits.get(&key).cloned().unwrap_or_else(|| {
             let (state, _) = LimitState::new(name, labels, quota, limit.max_keys, clock.clone());
-            LimitEntry { state, shared: None, hints: Arc::default() }
+            LimitEntry { state, shared: None, hints: Arc::default(), turns: Arc::default() }
         });
         let share =
             |redis| entry.shared.take().unwrap_or_else(|| SharedLimit::new(redis, &entry.state));

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::backend::BackendRule;
 use super::context::Context;
 use super::counters::LimitCounters;
 use super::limit::LimitRule;
 use super::route::{RouteOptions, RoutePolicy, RouteRule};
-use crate::backend::{BackendConfig, BackendState};
+use crate::algorithms::slots::Concurrency;
 use crate::gate::identity::Clients;
 use crate::gate::respond::{HeaderStyles, StalePolicy};
 use crate::gate::routes::{Matches, RouteId, Router};
@@ -23,6 +24,8 @@ pub(crate) struct Rules {
     pub(crate) redis: Option<Redis>,
     pub(crate) clients: Clients,
     pub(crate) header_styles: HeaderStyles,
+    /// `[overload] shed`. It is off under a clock that tests control, since lag is real time.
+    pub(crate) shed: Option<bool>,
     /// Sorted by name.
     pub(crate) limits: Vec<Arc<LimitRule>>,
     /// Sorted by name.
@@ -34,11 +37,6 @@ pub(crate) struct Rules {
     pub(crate) limit_counters: Vec<LimitCounters>,
     /// `None` if no route keeps stale copies.
     pub(crate) stale: Option<StalePolicy>,
-}
-
-pub(crate) struct BackendRule {
-    pub(crate) state: Arc<BackendState>,
-    pub(crate) config: BackendConfig,
 }
 
 impl Rules {
@@ -72,6 +70,13 @@ impl Rules {
     #[inline]
     pub(crate) fn backend(&self, options: &RouteOptions) -> Option<&BackendRule> {
         self.backends.get(usize::from(options.backend?))
+    }
+
+    /// Whether requests with these options are shed for lag, unless they are exempt.
+    #[inline]
+    pub(crate) fn sheds(&self, options: &RouteOptions) -> bool {
+        let is_auto = |backend: &BackendRule| backend.config.concurrency == Some(Concurrency::Auto);
+        self.shed.unwrap_or_else(|| self.backend(options).is_some_and(is_auto))
     }
 
     pub(crate) fn backend_named(&self, name: &str) -> Option<&BackendRule> {

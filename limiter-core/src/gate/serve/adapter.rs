@@ -7,6 +7,7 @@ use super::body::BodyWatch;
 use crate::backend::Upload;
 use crate::gate::identity::RequestView;
 use crate::gate::respond::{Field, FieldValue};
+use crate::overload::Probe;
 use crate::values::reply::Reply;
 
 /// What an adapter has left of a request when the gate answers that request itself.
@@ -56,6 +57,9 @@ pub trait Adapter {
     fn call(service: &mut Self::Service, request: Self::Request) -> Self::Future;
     /// Wraps the service's result.
     fn output(result: <Self::Future as Future>::Output) -> Self::Output;
+
+    /// Starts a task on the current Tokio runtime, in the queue in which handlers wait to run.
+    fn spawn(probe: Probe);
 
     /// A response of the gate's own.
     fn respond(reply_to: ReplyTo<Self>, reply: Reply) -> Self::Output;

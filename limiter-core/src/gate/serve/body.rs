@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::algorithms::breaker::Outcome;
 use crate::backend::{BackendState, Call, Slot};
 use crate::gate::admit::Settlement;
 use crate::gate::respond::{Capture, grpc};
@@ -24,8 +23,8 @@ pub struct BodyWatch {
     slot: Option<Slot>,
     capture: Option<Box<Capture>>,
     settlement: Option<Box<Settlement>>,
-    /// The breaker's permit, kept only for a gRPC call whose outcome is in its trailers.
-    call: Option<Box<Call<Arc<BackendState>>>>,
+    /// The breaker's permit, kept while the body can still break or its trailers tell of a failure.
+    call: Option<Call<Arc<BackendState>>>,
     pub(super) web_trailers: Option<Box<grpc::WebTrailers>>,
     /// The bytes still to come, if known: a server may stop reading there.
     pub(super) remaining: Option<u64>,
@@ -44,7 +43,7 @@ impl BodyWatch {
             slot,
             capture,
             settlement,
-            call: call.filter(Call::is_unjudged).map(Box::new),
+            call: call.filter(Call::is_unjudged),
             web_trailers: None,
             remaining: None,
         }
@@ -61,8 +60,11 @@ impl BodyWatch {
                 self.end();
                 return None;
             }
-            BodyShape::Sized(..=SMALL) => self.slot = None,
-            BodyShape::Sized(_) | BodyShape::Stream => {}
+            BodyShape::Sized(..=SMALL) => {
+                self.slot = None;
+                self.call.take_if(|call| !call.is_deferred());
+            }
+            BodyShape::Sized(_) | BodyShape::Stream => self.call.iter_mut().for_each(Call::stream),
         }
         if let BodyShape::Sized(size) = shape {
             self.remaining = Some(size);
@@ -78,12 +80,21 @@ impl BodyWatch {
             && self.call.is_none()
     }
 
+    /// Takes note that the server asks for more of the body. Since the last chunk it has been waiting
+    /// for the client to read.
+    pub fn resume(&mut self) {
+        self.slot.iter_mut().for_each(Slot::resume);
+    }
+
     /// Takes note of a chunk of the body.
     pub fn data(&mut self, chunk: &[u8]) {
+        self.slot.iter_mut().for_each(Slot::await_client);
         self.capture.take_if(|capture| !capture.push(chunk));
         self.web_trailers.iter_mut().for_each(|trailers| trailers.push(chunk));
         self.remaining = self.remaining.map(|left| left.saturating_sub(chunk.len() as u64));
-        if self.remaining == Some(0) && (self.call.is_none() || self.web_trailers.is_some()) {
+        let awaits_trailers =
+            self.call.as_ref().is_some_and(Call::is_deferred) && self.web_trailers.is_none();
+        if self.remaining == Some(0) && !awaits_trailers {
             self.end();
         }
     }
@@ -95,7 +106,7 @@ impl BodyWatch {
             settlement.answered(status);
         }
         if status >= Some(500) {
-            self.call.take().iter_mut().for_each(|call| call.finish(Outcome::Failure));
+            self.call.take().iter_mut().for_each(Call::break_off);
         }
         self.capture = None;
         self.end();
@@ -103,7 +114,7 @@ impl BodyWatch {
 
     /// Takes note that the body has ended in an error.
     pub fn fail(mut self) {
-        self.call.iter_mut().for_each(|call| call.finish(Outcome::Failure));
+        self.call.iter_mut().for_each(Call::break_off);
     }
 
     /// Takes note that the body is complete: frees the slot, settles, and stores the stale copy.

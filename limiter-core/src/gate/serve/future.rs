@@ -53,10 +53,16 @@ pub(crate) fn serve<A: Adapter, B>(
                 let output = Some(refuse::<A>(&rules, request, &denial));
                 return GateFuture { state: State::Refused { output } };
             }
-            AtOnce::Guarded => {
+            AtOnce::Guarded { was_resolved } => {
                 // The request takes the instance that is ready, and leaves a clone behind.
                 let service = std::mem::replace(service, service.clone());
-                let future = boxed(Guarded { rules: rules.clone(), matches, service, request });
+                let future = boxed(Guarded {
+                    rules: rules.clone(),
+                    matches,
+                    was_resolved,
+                    service,
+                    request,
+                });
                 return GateFuture { state: State::Guarded { future } };
             }
         }

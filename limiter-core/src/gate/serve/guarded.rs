@@ -12,7 +12,7 @@ use super::degrade::Degrader;
 use super::judge::{Judgement, judge};
 use super::response::{refuse, send_reply, write_quota};
 use crate::backend::Call;
-use crate::gate::admit::{Admission, Decisions, Denial, Grant, Usage};
+use crate::gate::admit::{Admission, Arrival, Decisions, Denial, Grant, Usage};
 use crate::gate::identity::RequestHead;
 use crate::gate::respond::{Capture, grpc};
 use crate::gate::routes::Matches;
@@ -23,6 +23,8 @@ use crate::values::refusal::{Reason, Refusal};
 pub struct Guarded<A: Adapter> {
     pub(super) rules: Arc<Rules>,
     pub(super) matches: Matches,
+    /// Whether the short path has resolved it before.
+    pub(super) was_resolved: bool,
     /// The instance that was polled ready, which may hold some of the service's capacity.
     pub(super) service: A::Service,
     pub(super) request: A::Request,
@@ -41,7 +43,8 @@ impl<A: Adapter> Guarded<A> {
             let resolved = {
                 let (view, mut merged) = (A::view(&self.request), None);
                 let policy = rules.policy(matches, &mut merged);
-                admission.resolve(&view, matches, policy, || degrader.has_answer(&view))
+                let arrival = Arrival { matches, was_resolved: self.was_resolved, spawn: A::spawn };
+                admission.resolve(&view, &arrival, policy, || degrader.has_answer(&view))
             };
             match resolved {
                 Ok(()) => unready_while_waiting(&mut self.service, pin!(admission.admit())).await,

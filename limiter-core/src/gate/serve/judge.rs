@@ -50,7 +50,7 @@ pub(super) fn judge<A: Adapter>(
             outcome =
                 hook(&Answer { backend: &call.backend().name, status, header }).unwrap_or(outcome);
         }
-        call.finish(outcome);
+        call.answer(outcome);
     }
     match outcome {
         _ if failed => Judgement::Failed,

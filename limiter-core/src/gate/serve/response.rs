@@ -1,5 +1,7 @@
 //! Writes the gate's replies and quota headers into a framework's response.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::adapter::{Adapter, ReplyTo, header};
 use crate::gate::admit::Denial;
 use crate::gate::respond::FieldValue::{Number, Text};
@@ -37,9 +39,12 @@ pub(super) fn send_reply<A: Adapter>(
     is_degraded: bool,
 ) -> A::Output {
     use Field::{ContentType, Limit, Remaining, Reset, RetryAfter};
-    denial.route.inspect(|id| {
-        rules.route(*id).counters.count_unserved(denial.refusal.reason(), is_degraded)
-    });
+    let counters = denial.route.map(|id| &rules.route(id).counters);
+    counters.inspect(|counters| counters.count_unserved(denial.refusal.reason(), is_degraded));
+    if denial.refusal.is_over_share() {
+        rules.context.overload.over_share.fetch_add(1, Relaxed);
+        counters.inspect(|counters| counters.over_share.increment(1));
+    }
     let mut quota = denial.tightest.and_then(|tightest| tightest.status(rules));
     // Marking a response as a refusal allocates, and a 429 has to be cheap. An outer gate knows a
     // 429 by its `Retry-After` instead.

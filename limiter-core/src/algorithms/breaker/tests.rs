@@ -1,8 +1,13 @@
 //! The breaker's transitions, to the nanosecond.
 
+use std::time::Duration;
+
 use super::BreakerState::{Closed, HalfOpen, Open};
 use super::Outcome::{Failure, Ignore, Success};
 use super::*;
+use crate::algorithms::fair::CallerId;
+use crate::values::refusal::Refusal;
+use crate::values::time::Moment;
 
 const NANO: Duration = Duration::from_nanos(1);
 const SECOND: Duration = Duration::from_secs(1);
@@ -40,11 +45,11 @@ impl Rig {
     }
 
     fn admit(&mut self) -> Permit {
-        self.breaker.admit(self.now).unwrap()
+        self.breaker.admit(CallerId::UNNAMED, self.now).unwrap()
     }
 
     fn record(&mut self, permit: Permit, outcome: Outcome) -> BreakerState {
-        self.breaker.record(permit, outcome, self.now);
+        self.breaker.record(permit, Report::Judged(outcome), self.now);
         self.breaker.state()
     }
 
@@ -57,7 +62,7 @@ impl Rig {
     }
 
     fn wait(&mut self) -> Option<Duration> {
-        self.breaker.check(self.now).err()
+        self.breaker.check(CallerId::UNNAMED, self.now).err()
     }
 }
 
@@ -192,7 +197,7 @@ fn successes_are_summed_elsewhere_only_while_none_can_open_it() {
     rig.calls(&[Failure]);
     assert_eq!(rig.breaker.window.slice_end, rig.now + SECOND);
     assert_eq!(rig.breaker.successes_are_harmless_until(), None);
-    rig.breaker.add_successes(6);
+    rig.breaker.add_successes(6, [CallerId::UNNAMED].into_iter());
     assert_eq!(rig.calls(&[Failure; 3]), Closed);
     assert_eq!(rig.calls(&[Failure]), Open);
     assert_eq!(rig.breaker.successes_are_harmless_until(), None);

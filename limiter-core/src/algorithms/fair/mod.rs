@@ -1,0 +1,9 @@
+//! What slots, queues, the breaker and shedding use to tell callers apart and share fairly.
+
+mod callers;
+mod offered;
+mod queue;
+
+pub(crate) use self::callers::{CallerId, Callers};
+pub(crate) use self::offered::{OfferedLoads, RequestRate, is_light};
+pub(crate) use self::queue::{FairQueue, Place};

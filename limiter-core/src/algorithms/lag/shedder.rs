@@ -1,0 +1,130 @@
+//! Decides on each request while a runtime is overloaded.
+//!
+//! Requests pass until the lag reaches an *allowance*. The rest of the round is then refused, which is
+//! quick, so the next beat comes soon and requests pass again. A handler may wait before it computes, so
+//! the work that has been admitted counts as lag even before it shows.
+
+use std::time::Duration;
+
+use super::ON_TIME;
+use super::onset::deep_round;
+use crate::algorithms::slots::Priority;
+use crate::values::time::Moment;
+
+/// The allowance of the lowest rank that is being served. A request waits for about two rounds.
+const LEAST_ALLOWANCE: Duration = Duration::from_millis(6);
+/// What the ranks above it are allowed besides, and what high priority is allowed besides that.
+const FOR_RANK: Duration = Duration::from_millis(40);
+const FOR_HIGH: Duration = Duration::from_millis(100);
+/// A rank counts as being served for this long after one of its requests passed.
+const SERVED_FOR: Duration = Duration::from_millis(300);
+/// After a request is shed for lag, all lower ranks are refused for this long.
+const YIELD_FOR: Duration = Duration::from_millis(100);
+/// The allowance grows while the runtime idles, and falls back in about this time while it sheds.
+const FALLS_IN: Duration = Duration::from_millis(200);
+/// Shedding ends when the allowance is a deep round, and nothing has been shed for this long.
+const QUIET: Duration = Duration::from_millis(250);
+/// The cost of a request is averaged over about this long.
+const COST_MEMORY: Duration = Duration::from_millis(500);
+const MAX_COST: Duration = Duration::from_millis(250);
+/// Work is admitted this much faster than it was done, so that a rise in capacity is found.
+const HEADROOM: f32 = 1.1;
+
+/// A refusal.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Shed {
+    pub(crate) is_over_share: bool,
+}
+
+/// When the requests of one rank last passed, and were last shed for lag.
+#[derive(Debug, Default, Clone, Copy)]
+struct RankHistory {
+    passed: Option<Moment>,
+    shed: Option<Moment>,
+}
+
+#[derive(Debug)]
+pub(super) struct Shedder {
+    /// What the allowance has above [`LEAST_ALLOWANCE`].
+    slack: Duration,
+    /// From the lowest rank: each priority has its heavy callers, and then the others.
+    ranks: [RankHistory; 6],
+    last_shed: Moment,
+    /// When the work that has been admitted should be done.
+    busy_until: Moment,
+    /// The time at work and the requests admitted in it, both fading.
+    work: Duration,
+    admitted: f32,
+}
+
+impl Shedder {
+    /// `cost` is a first estimate of the runtime's time for each request.
+    pub(super) fn new(cost: Duration, now: Moment) -> Self {
+        let work = COST_MEMORY / 4;
+        Self {
+            slack: Duration::ZERO,
+            ranks: Default::default(),
+            last_shed: now,
+            busy_until: now,
+            work,
+            admitted: work.div_duration_f32(cost.max(Duration::from_micros(1))),
+        }
+    }
+
+    pub(super) fn cost(&self) -> Duration {
+        self.work.div_f32(self.admitted.max(0.5)).min(MAX_COST)
+    }
+
+    pub(super) fn admit(
+        &mut self,
+        priority: Priority,
+        is_heavy: bool,
+        lag: Duration,
+        now: Moment,
+    ) -> Result<(), Shed> {
+        let rank = 2 * priority as usize + usize::from(!is_heavy);
+        let within = |at: Option<Moment>, span| at.is_some_and(|at| now.since(at) < span);
+        let outranks = self.ranks[..rank].iter().any(|lower| within(lower.passed, SERVED_FOR));
+        let yields = self.ranks[rank + 1..].iter().any(|higher| within(higher.shed, YIELD_FOR));
+        let mut allowance = LEAST_ALLOWANCE + self.slack;
+        if priority == Priority::High {
+            allowance += FOR_HIGH;
+        }
+        if outranks {
+            allowance += FOR_RANK;
+        }
+        let is_late = lag.max(self.busy_until.since(now)) > allowance;
+        if is_late || yields {
+            if is_late {
+                self.ranks[rank].shed = Some(now);
+            }
+            self.last_shed = now;
+            let light = &self.ranks[rank | 1];
+            let has_company = within(light.passed.max(light.shed), Duration::from_secs(1));
+            return Err(Shed { is_over_share: is_heavy && has_company });
+        }
+        self.busy_until = self.busy_until.max(now) + self.cost().div_f32(HEADROOM);
+        (self.ranks[rank].passed, self.admitted) = (Some(now), self.admitted + 1.0);
+        Ok(())
+    }
+
+    /// Returns whether the overload is over.
+    pub(super) fn end_round(&mut self, round: Duration, silence: Duration, now: Moment) -> bool {
+        let cost = self.cost();
+        // A silence of many requests' length is a pause, and not their cost.
+        let spent = if silence > deep_round(cost) { round.saturating_sub(silence) } else { round };
+        if round <= ON_TIME {
+            // Slower requests come in coarser steps, and need more slack to keep the runtime busy.
+            self.slack += (round / 2).max(cost / 5);
+        } else {
+            self.work += spent;
+        }
+        if now.since(self.last_shed) < round {
+            self.slack = self.slack.mul_f32((-round.div_duration_f32(FALLS_IN)).exp());
+        }
+        let left = (-spent.div_duration_f32(COST_MEMORY)).exp();
+        (self.work, self.admitted) = (self.work.mul_f32(left), self.admitted * left);
+        self.slack = self.slack.min(deep_round(cost));
+        self.slack == deep_round(cost) && now.since(self.last_shed) >= QUIET
+    }
+}

@@ -1,0 +1,100 @@
+//! The step "wait": a request's turns in the leaky buckets that delay it.
+
+use futures_util::future::try_join_all;
+use smallvec::SmallVec;
+
+use super::claim::{Claim, Denial, Tightest};
+use crate::algorithms::fair::CallerId;
+use crate::algorithms::turns::Group;
+use crate::limit::{Appeal, Charge, Charges};
+use crate::values::decision::Decision;
+use crate::values::refusal::{Reason, Refusal};
+
+/// A request's claims, and a charge for each in the same order.
+#[derive(Default)]
+pub(super) struct Claims<'r> {
+    pub(super) claims: SmallVec<[Claim<'r>; 2]>,
+    pub(super) charges: Charges,
+    /// The claims that have been taken out of the lists above, to wait for a turn.
+    queued: Vec<Queued<'r>>,
+}
+
+struct Queued<'r> {
+    claim: Claim<'r>,
+    charge: Charge,
+    /// Set if the bucket has refused the charge, and its line has a turn all the same.
+    appealed: Option<Group>,
+}
+
+impl<'r> Claims<'r> {
+    /// After a refusal: if it came only from leaky buckets whose lines each have a turn for the caller,
+    /// sets those claims aside, so that the rest can be reserved again.
+    #[cold]
+    pub(super) fn appeal(&mut self, caller: CallerId) -> Result<(), Appeal> {
+        let mut granted = Vec::new();
+        for (at, (claim, charge)) in self.claims.iter().zip(self.charges.iter_mut()).enumerate() {
+            if charge.is_refused() {
+                match claim.limit.turns.appeal(charge, caller) {
+                    Appeal::Granted(group) => granted.push((at, group)),
+                    denied => return Err(denied),
+                }
+            }
+        }
+        granted.into_iter().rev().for_each(|(at, group)| self.set_aside(at, Some(group)));
+        Ok(())
+    }
+
+    fn set_aside(&mut self, at: usize, appealed: Option<Group>) {
+        let (claim, charge) = (self.claims.remove(at), self.charges.remove(at));
+        self.queued.push(Queued { claim, charge, appealed });
+    }
+
+    /// Whether a request whose charges have been made must wait.
+    #[inline]
+    pub(super) fn must_wait(&mut self) -> bool {
+        !self.queued.is_empty() || self.charges.iter_mut().any(|charge| charge.delay().is_some())
+    }
+
+    /// Waits for every turn, and returns the tightest limit. Dropping the future frees the turns.
+    pub(super) async fn wait(
+        &mut self,
+        caller: CallerId,
+        mut tightest: Option<Tightest<'r>>,
+    ) -> Result<Option<Tightest<'r>>, Denial<'r>> {
+        while let Some(at) = { self.charges.iter_mut().position(|own| own.delay().is_some()) } {
+            self.set_aside(at, None);
+        }
+        let turns = self.queued.drain(..).map(|Queued { claim, charge, appealed }| {
+            let decision = charge.decision();
+            let waiting = claim.limit.turns.join(charge, caller, appealed);
+            async move {
+                let turn = match waiting {
+                    Some(waiting) => waiting.turn().await,
+                    None => None,
+                };
+                // A claim that was not appealed has been counted as allowed already.
+                if appealed.is_some() || turn.is_none() {
+                    claim.count(turn.is_some(), true);
+                }
+                turn.map(|turn| (claim, turn, appealed)).ok_or_else(|| displaced(&claim, decision))
+            }
+        });
+        for (claim, charge, appealed) in try_join_all(turns).await? {
+            if let (Some(_), Some(decision)) = (appealed, charge.decision()) {
+                tightest = Some(Tightest::of(tightest, &claim, decision));
+            }
+            self.claims.push(claim);
+            self.charges.push(charge);
+        }
+        Ok(tightest)
+    }
+}
+
+/// The denial of a request that has lost its turn. `decision` is what its bucket had said.
+fn displaced<'r>(claim: &Claim<'r>, decision: Option<Decision>) -> Denial<'r> {
+    let decision = decision.unwrap_or(Decision::UNLIMITED).into_refusal(Refusal::SOON);
+    let tightest = Tightest::of(None, claim, decision);
+    let refusal = Refusal::new(Reason::RateLimited).by(claim.limit.name());
+    let refusal = refusal.retry_in(decision.retry_after()).over_share(true);
+    Denial { tightest: Some(tightest), ..refusal.into() }
+}

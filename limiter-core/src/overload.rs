@@ -1,0 +1,228 @@
+//! Measures the lag of each Tokio runtime that serves requests, for all gates of the process.
+//!
+//! A runtime's probe runs only while requests come, so an idle process has no timer for it.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, LazyLock, Weak};
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::runtime::{Handle, Id};
+
+use crate::algorithms::fair::CallerId;
+use crate::algorithms::lag::{Lag, Shed, TICK};
+use crate::algorithms::slots::Priority;
+use crate::metrics::{self, Gauge, Labels};
+use crate::values::time::{Clock, Moment};
+
+/// A probe stops after this many beats without a request, about 200 ms.
+const LINGER: u32 = 100;
+/// A probe that is this late gets a successor, as it may be stuck behind one handler on one worker.
+const REPLACE_AFTER: Duration = Duration::from_millis(50);
+const PUBLISH_EVERY: Duration = Duration::from_millis(100);
+
+/// A task that measures the lag. It must be spawned into the queue in which handlers wait to run.
+pub type Probe = BoxFuture<'static, ()>;
+
+static MONITORS: Mutex<Vec<Weak<Monitor>>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// The monitor of the runtime that this thread last served a request on.
+    static MONITOR: RefCell<Option<Arc<Monitor>>> = const { RefCell::new(None) };
+    /// The request that this thread last admitted under lag, until its cost has been measured.
+    static ADMITTED: Cell<Option<(CallerId, Moment)>> = const { Cell::new(None) };
+}
+
+struct Monitor {
+    runtime: Id,
+    /// Before this moment, requests pass without the lock.
+    calm_until: AtomicU64,
+    /// Whether a request has come since the last beat.
+    is_wanted: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    lag: Lag,
+    /// The number of the latest probe, and when a probe last began or beat. `None` while none runs.
+    probe: Option<(u64, Moment)>,
+    probes: u64,
+    /// Set if a probe has panicked, as it does on a runtime without timers.
+    is_broken: bool,
+    published: Moment,
+}
+
+/// Whether this thread's runtime is known to keep up. If not, ask [`admit`].
+#[inline]
+pub(crate) fn is_calm(now: Moment) -> bool {
+    let is_calm = |monitor: &Arc<Monitor>| {
+        if !monitor.is_wanted.load(Relaxed) {
+            monitor.is_wanted.store(true, Relaxed);
+        }
+        now.0 < monitor.calm_until.load(Relaxed)
+    };
+    MONITOR.try_with(|own| own.borrow().as_ref().is_some_and(is_calm)).unwrap_or(true)
+}
+
+/// Decides on a request, and has a probe `spawn`ed if one is needed. `now` is the system's.
+pub(crate) fn admit(
+    priority: Priority,
+    caller: CallerId,
+    spawn: fn(Probe),
+    now: Moment,
+) -> Result<(), Shed> {
+    let Some(monitor) = Monitor::current() else { return Ok(()) };
+    let (verdict, probe) = monitor.update(now, |state| {
+        if state.is_broken {
+            return (Ok(()), None);
+        }
+        if state.probe.is_none() {
+            state.lag.restart(now);
+        }
+        let verdict = state.lag.admit(priority, caller, now);
+        ADMITTED.set(verdict.ok().map(|()| (caller, now)));
+        let needs_probe = state.probe.is_none_or(|(_, seen)| now.since(seen) > REPLACE_AFTER);
+        if needs_probe {
+            state.probes += 1;
+            state.probe = Some((state.probes, now));
+        }
+        (verdict, needs_probe.then_some(state.probes))
+    });
+    if let Some(number) = probe {
+        spawn(Box::pin(Prober { monitor, number }.run()));
+    }
+    verdict
+}
+
+/// The largest lag of any runtime, and whether any is shedding.
+pub(crate) fn worst() -> (Duration, bool) {
+    let (now, mut worst) = (Clock::system().now(), (Duration::ZERO, false));
+    for monitor in MONITORS.lock().iter().filter_map(Weak::upgrade) {
+        if let State { lag, probe: Some(_), .. } = &*monitor.state.lock() {
+            worst = (worst.0.max(lag.current(now)), worst.1 || lag.is_shedding());
+        }
+    }
+    worst
+}
+
+fn publish() {
+    static GAUGES: LazyLock<[Gauge; 2]> =
+        LazyLock::new(|| [metrics::LAG, metrics::SHEDDING].map(|metric| metric.with(Labels::NONE)));
+    if metrics::is_recorded() {
+        let (lag, is_shedding) = worst();
+        GAUGES[0].set(lag.as_secs_f64());
+        GAUGES[1].set(is_shedding.into());
+    }
+}
+
+impl Monitor {
+    /// `None` outside a Tokio runtime.
+    fn current() -> Option<Arc<Self>> {
+        let runtime = Handle::try_current().ok()?.id();
+        let own = |own: &RefCell<Option<Arc<Self>>>| {
+            let own = &mut *own.borrow_mut();
+            own.take_if(|monitor| monitor.runtime != runtime);
+            own.get_or_insert_with(|| Self::of(runtime)).clone()
+        };
+        MONITOR.try_with(own).ok()
+    }
+
+    fn of(runtime: Id) -> Arc<Self> {
+        let mut monitors = MONITORS.lock();
+        monitors.retain(|monitor| monitor.strong_count() > 0);
+        let known = monitors.iter().filter_map(Weak::upgrade).find(|own| own.runtime == runtime);
+        known.unwrap_or_else(|| {
+            let (calm_until, is_wanted, state) = Default::default();
+            let monitor = Arc::new(Self { runtime, calm_until, is_wanted, state });
+            monitors.push(Arc::downgrade(&monitor));
+            monitor
+        })
+    }
+
+    fn update<R>(&self, now: Moment, change: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        if let Some((caller, admitted)) = ADMITTED.take() {
+            state.lag.measure(caller, admitted, now);
+        }
+        let (was_shedding, result) = (state.lag.is_shedding(), change(&mut state));
+        let calm_until = state.probe.and(state.lag.calm_until()).unwrap_or_default();
+        self.calm_until.store(calm_until.0, Relaxed);
+        let is_shedding = state.lag.is_shedding();
+        let is_due = now.since(state.published) >= PUBLISH_EVERY || state.probe.is_none();
+        if is_due {
+            state.published = now;
+        }
+        drop(state);
+        match (was_shedding, is_shedding) {
+            (false, true) => tracing::warn!("the runtime is overloaded, so requests are shed"),
+            (true, false) => tracing::info!("the runtime keeps up again"),
+            _ if !is_due => return result,
+            _ => {}
+        }
+        publish();
+        result
+    }
+}
+
+/// One probe. Its monitor hears of its end, however that comes.
+struct Prober {
+    monitor: Arc<Monitor>,
+    number: u64,
+}
+
+impl Prober {
+    async fn run(self) {
+        let (runtime, mut quiet_beats) = (Handle::current().metrics(), 0);
+        loop {
+            // Tasks from other threads, such as new connections, wait in a queue of their own.
+            let has_remote_backlog = runtime.global_queue_depth() > 0;
+            requeue().await;
+            let now = Clock::system().now();
+            let goes_on = self.monitor.update(now, |state| {
+                if !has_remote_backlog {
+                    state.lag.beat(now);
+                }
+                let is_wanted =
+                    self.monitor.is_wanted.swap(false, Relaxed) || state.lag.is_shedding();
+                quiet_beats = if is_wanted { 0 } else { quiet_beats + 1 };
+                let Some((latest, seen)) = &mut state.probe else { return false };
+                *seen = now;
+                *latest == self.number && quiet_beats < LINGER
+            });
+            if !goes_on {
+                return;
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+}
+
+impl Drop for Prober {
+    fn drop(&mut self) {
+        let is_broken = std::thread::panicking();
+        self.monitor.update(Clock::system().now(), |state| {
+            state.probe.take_if(|(latest, _)| *latest == self.number);
+            state.is_broken |= is_broken;
+        });
+    }
+}
+
+/// Goes to the back of the queue. A multi-threaded runtime runs the task that was woken last first,
+/// but not one that wakes itself.
+async fn requeue() {
+    let mut has_waited = false;
+    poll_fn(|cx| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}
