@@ -42,6 +42,7 @@ struct Monitor {
     runtime: Id,
     /// Before this moment, requests pass without the lock.
     calm_until: AtomicU64,
+    is_probed: AtomicBool,
     /// Whether a request has come since the last beat.
     is_wanted: AtomicBool,
     state: Mutex<State>,
@@ -68,6 +69,19 @@ pub(crate) fn is_calm(now: Moment) -> bool {
         now.0 < monitor.calm_until.load(Relaxed)
     };
     MONITOR.try_with(|own| own.borrow().as_ref().is_some_and(is_calm)).unwrap_or(true)
+}
+
+/// Takes note that a handler which had to wait has answered. Otherwise, a runtime that is busy
+/// finishing such handlers would look like one that is paused.
+#[inline(never)]
+pub(crate) fn see_answer() {
+    _ = MONITOR.try_with(|own| {
+        let Some(monitor) = &*own.borrow() else { return };
+        let now = Clock::system().now();
+        if monitor.is_probed.load(Relaxed) && now.0 >= monitor.calm_until.load(Relaxed) {
+            monitor.state.lock().lag.see_event(now);
+        }
+    });
 }
 
 /// Decides on a request, and has a probe `spawn`ed if one is needed. `now` is the system's.
@@ -138,8 +152,8 @@ impl Monitor {
         monitors.retain(|monitor| monitor.strong_count() > 0);
         let known = monitors.iter().filter_map(Weak::upgrade).find(|own| own.runtime == runtime);
         known.unwrap_or_else(|| {
-            let (calm_until, is_wanted, state) = Default::default();
-            let monitor = Arc::new(Self { runtime, calm_until, is_wanted, state });
+            let (calm_until, is_probed, is_wanted, state) = Default::default();
+            let monitor = Arc::new(Self { runtime, calm_until, is_probed, is_wanted, state });
             monitors.push(Arc::downgrade(&monitor));
             monitor
         })
@@ -153,6 +167,7 @@ impl Monitor {
         let (was_shedding, result) = (state.lag.is_shedding(), change(&mut state));
         let calm_until = state.probe.and(state.lag.calm_until()).unwrap_or_default();
         self.calm_until.store(calm_until.0, Relaxed);
+        self.is_probed.store(state.probe.is_some(), Relaxed);
         let is_shedding = state.lag.is_shedding();
         let is_due = now.since(state.published) >= PUBLISH_EVERY || state.probe.is_none();
         if is_due {

@@ -1,10 +1,11 @@
 //! A backend's breaker and timeout, as requests meet them.
 
+use axum::http::Method;
 use limiter_testkit::eventually_async;
 use limiter_tower::BreakerState;
 
 use crate::harness::{
-    Layer, PATIENCE, Rig, SECOND, Server, Site, at_once, in_turn, one_backend, one_limit,
+    Ending, Layer, PATIENCE, Rig, SECOND, Server, Site, at_once, in_turn, one_backend, one_limit,
 };
 
 cases!(memory:
@@ -19,6 +20,9 @@ cases!(memory:
     a_result_from_before_the_last_change_is_ignored,
     a_timeout_cancels_the_handler_and_is_a_failure,
     a_stream_is_judged_at_its_head,
+    a_stream_that_the_server_breaks_is_a_failure,
+    preflights_are_not_judged,
+    consecutive_failures_open_it_whatever_the_ratio,
     a_slow_upload_is_not_the_backends_failure,
     a_stalled_upload_does_not_keep_the_probe,
     a_broken_upload_is_not_the_backends_failure,
@@ -157,6 +161,39 @@ async fn a_stream_is_judged_at_its_head(rig: &Rig) {
     server.handler.release("body");
     assert_eq!(stream.finish().await.unwrap().body, "run 2, end");
     assert_eq!(db.breaker_state(), BreakerState::Closed);
+}
+
+async fn a_stream_that_the_server_breaks_is_a_failure(rig: &Rig) {
+    for breaker in ["min_calls = 3, failure_ratio = 1", "consecutive_failures = 3"] {
+        let (server, db) = rig.serve_db(&one_backend(&format!("breaker = {{ {breaker} }}")));
+        for name in ["a", "b", "c"] {
+            assert_eq!(db.breaker_state(), BreakerState::Closed, "{breaker}");
+            let stream = server.get("/").stream(name).ending(Ending::Error).open().await.unwrap();
+            server.handler.release(name);
+            assert!(stream.finish().await.is_err());
+        }
+        server.get("/").await.assert_problem(503, "breaker_open");
+    }
+}
+
+async fn preflights_are_not_judged(rig: &Rig) {
+    let server = rig.serve(&one_backend("breaker = { min_calls = 3, failure_ratio = 0.9 }"));
+    let preflight =
+        server.request(Method::OPTIONS, "/").header("access-control-request-method", "PUT");
+    for _ in 0..3 {
+        assert_eq!(in_turn([preflight.clone(), server.get("/").answer(500)]).await, [200, 500]);
+    }
+    server.get("/").await.assert_problem(503, "breaker_open");
+    rig.time.advance(5 * SECOND);
+    assert_eq!(preflight.times(5).await, [200; 5]);
+    assert_eq!(server.get("/").answer(500).times(2).await, [500, 503], "it is still probing");
+}
+
+async fn consecutive_failures_open_it_whatever_the_ratio(rig: &Rig) {
+    let server = rig.serve(&one_backend("breaker.consecutive_failures = 3"));
+    let statuses = [200, 200, 500, 500, 200, 500, 500, 404, 500, 502, 500];
+    assert_eq!(in_turn(statuses.map(|status| server.get("/").answer(status))).await, statuses);
+    server.get("/").await.assert_problem(503, "breaker_open");
 }
 
 async fn a_slow_upload_is_not_the_backends_failure(rig: &Rig) {

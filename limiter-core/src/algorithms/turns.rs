@@ -57,6 +57,10 @@ impl<T, W> Line<T, W> {
         (2..self.waiters.len()).contains(&(self.waiters.waiting_for(caller) as usize))
     }
 
+    pub(crate) fn waiting(&self) -> usize {
+        self.waiters.len()
+    }
+
     fn last(&self) -> Option<TurnPlace> {
         self.waiters.last_up_to(Group::Others)
     }

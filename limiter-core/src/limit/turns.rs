@@ -58,6 +58,12 @@ pub(crate) enum Appeal {
 }
 
 impl Turns {
+    /// The number of requests that are waiting, for all keys.
+    pub(crate) fn waiting(&self) -> usize {
+        self.0.lock().values().map(Line::waiting).sum()
+    }
+
+    /// Looks for a turn for a request whose charge has been `refused`.
     pub(crate) fn appeal(&self, refused: &Charge, caller: CallerId) -> Appeal {
         let denied = |is_over_share| Appeal::Denied { is_over_share };
         let Some(id) = LineId::of(refused) else { return denied(false) };

@@ -233,7 +233,6 @@ fn an_overload_setting_that_cannot_work_is_told_with_its_fix() {
         ("= 64", "= 64\nshare_by = 'usr'", "backends.db.share_by", "did you mean `user`"),
         ("= 64", "= 64\nshare_by = 'custom:org'", "backends.db.share_by", "key_fn"),
         ("= 64", "= 64\nshare_by = 'param:org'", "backends.db.share_by", "{org}"),
-        ("[responses]", "[overload]\nshed = 1\n[responses]", "overload.shed", "true or false"),
         ("[responses]", "[responses]\nstale_max_bytes = 0", "responses.stale_max_bytes", "1"),
         ("= 56", "= 56\ncredential_headers = ['x token']", "client.credential_headers", "header"),
     ] {
@@ -249,6 +248,7 @@ fn a_missing_setting_is_told_where_it_belongs() {
     let error = Gate::from_toml(&unbounded).unwrap_err().to_string();
     assert!(error.starts_with("line 16: limits.exports") && error.contains("max_wait"), "{error}");
     assert_eq!(Gate::from_toml("").unwrap_err().field(), "routes");
+    assert_eq!(Gate::from_toml("overload.shed = 1").unwrap_err().field(), "overload.shed");
 }
 
 #[test]

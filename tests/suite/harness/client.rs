@@ -137,6 +137,11 @@ impl Request {
         self.header(steer::SIZE, bytes.to_string())
     }
 
+    /// The handler keeps its thread for this many milliseconds, as if it computed.
+    pub(crate) fn blocks(self, millis: u64) -> Self {
+        self.header(steer::BLOCKS, millis.to_string())
+    }
+
     /// Has the handler return a `Reply` of its own making with `status`.
     pub(crate) fn reply(self, status: u16) -> Self {
         self.header(steer::REPLY, status.to_string())

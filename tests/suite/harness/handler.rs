@@ -28,6 +28,7 @@ pub(super) mod steer {
     pub(crate) const STREAM: &str = "x-test-stream";
     pub(crate) const ENDING: &str = "x-test-ending";
     pub(crate) const HEADER: &str = "x-test-header";
+    pub(crate) const BLOCKS: &str = "x-test-blocks";
     pub(crate) const SIZE: &str = "x-test-size";
 }
 
@@ -86,6 +87,7 @@ pub(super) struct Order {
     ending: Ending,
     header: Option<(String, String)>,
     size: usize,
+    blocks: usize,
     used: Option<u64>,
     used_later: Option<u64>,
     check: Option<String>,
@@ -108,6 +110,7 @@ impl Order {
                 .and_then(|line| line.split_once(": "))
                 .map(|(name, value)| (name.to_owned(), value.to_owned())),
             size: number(steer::SIZE),
+            blocks: number(steer::BLOCKS),
             used: header(steer::USED).map(|cost| cost.parse().unwrap()),
             used_later: header(steer::USED_LATER).map(|cost| cost.parse().unwrap()),
             check: header(steer::CHECK).map(str::to_owned),
@@ -223,6 +226,7 @@ impl Handler {
         if let Some(name) = &order.hold {
             self.released(name).await;
         }
+        std::thread::sleep(std::time::Duration::from_millis(order.blocks as u64));
         if order.panic {
             panic_quietly();
         }

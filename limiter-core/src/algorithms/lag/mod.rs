@@ -32,7 +32,7 @@ pub(crate) struct Lag {
     last_round: Duration,
     /// The latest beat that was on time.
     idle_at: Moment,
-    /// The latest beat or request, and the longest time without either in this round.
+    /// The latest event, and the longest time without one in this round.
     last_event: Moment,
     longest_silence: Duration,
     state: State,
@@ -67,7 +67,8 @@ impl Lag {
         self.last_round.max(now.since(self.beat)).saturating_sub(2 * TICK)
     }
 
-    fn see_event(&mut self, now: Moment) {
+    /// Takes note that the runtime is at work, as when a request ends.
+    pub(crate) fn see_event(&mut self, now: Moment) {
         self.longest_silence = self.longest_silence.max(now.since(self.last_event));
         self.last_event = self.last_event.max(now);
     }

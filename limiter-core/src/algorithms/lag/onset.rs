@@ -1,8 +1,8 @@
 //! Tells overload from lag that passes by itself.
 //!
 //! A round serves what arrived during the one before. So rounds grow under overload, and shrink after a
-//! burst. A *silence*, in which no request begins, is a paused process or one slow handler: it is not
-//! load, and excuses rounds as long as itself while what piled up in it is worked off.
+//! burst. A *silence*, in which no request begins or ends, is a paused process or one slow handler: it
+//! is not load, and excuses long rounds while what piled up in it is worked off.
 
 use std::time::Duration;
 
@@ -70,7 +70,7 @@ impl Backlog {
         self.requests = self.requests.saturating_add(1);
         self.longest_silence = self.longest_silence.max(silence);
         let work = lag.saturating_sub(silence).max(self.last_work);
-        let is_deep = work > deep_round(self.cost(now)) + self.longest_silence;
+        let is_deep = work > deep_round(self.cost(now)) + self.longest_silence * RECOVERY;
         let has_stood =
             now.since(self.shallow_at) > STANDING + self.longest_silence * (1 + RECOVERY);
         (is_deep && self.work(now) >= PERSISTS) || has_stood

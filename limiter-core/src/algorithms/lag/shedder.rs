@@ -50,6 +50,8 @@ pub(super) struct Shedder {
     /// From the lowest rank: each priority has its heavy callers, and then the others.
     ranks: [RankHistory; 6],
     last_shed: Moment,
+    /// The longest silence of late, which a request of a lower rank may cause again.
+    longest_request: Duration,
     /// When the work that has been admitted should be done.
     busy_until: Moment,
     /// The time at work and the requests admitted in it, both fading.
@@ -65,6 +67,7 @@ impl Shedder {
             slack: Duration::ZERO,
             ranks: Default::default(),
             last_shed: now,
+            longest_request: cost,
             busy_until: now,
             work,
             admitted: work.div_duration_f32(cost.max(Duration::from_micros(1))),
@@ -91,7 +94,7 @@ impl Shedder {
             allowance += FOR_HIGH;
         }
         if outranks {
-            allowance += FOR_RANK;
+            allowance += FOR_RANK + 4 * self.longest_request;
         }
         let is_late = lag.max(self.busy_until.since(now)) > allowance;
         if is_late || yields {
@@ -115,7 +118,7 @@ impl Shedder {
         let spent = if silence > deep_round(cost) { round.saturating_sub(silence) } else { round };
         if round <= ON_TIME {
             // Slower requests come in coarser steps, and need more slack to keep the runtime busy.
-            self.slack += (round / 2).max(cost / 5);
+            self.slack += (round / 2).max(cost / 16);
         } else {
             self.work += spent;
         }
@@ -124,6 +127,8 @@ impl Shedder {
         }
         let left = (-spent.div_duration_f32(COST_MEMORY)).exp();
         (self.work, self.admitted) = (self.work.mul_f32(left), self.admitted * left);
+        self.longest_request =
+            self.longest_request.mul_f32(left).max(silence.min(deep_round(cost)));
         self.slack = self.slack.min(deep_round(cost));
         self.slack == deep_round(cost) && now.since(self.last_shed) >= QUIET
     }

@@ -73,13 +73,14 @@ impl Holder {
 #[derive(Debug, Default, Clone, Copy)]
 struct Survey {
     made: Moment,
-    heaviest: Option<Rival>,
+    /// The two heaviest, so that every caller has one that is not itself.
+    heaviest: [Option<Rival>; 2],
     most_held: u32,
     /// The slots of heavy callers that have stalled.
     stalled: u32,
 }
 
-/// The heaviest caller, if it is heavy.
+/// A heavy caller.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Rival {
     caller: CallerId,
@@ -182,8 +183,11 @@ impl Holders {
             }
             survey.most_held = survey.most_held.max(holder.held);
             survey.stalled += if holder.is_stalled(self.usual, now) { holder.held } else { 0 };
-            if survey.heaviest.is_none_or(|heaviest| weight > heaviest.weight) {
-                survey.heaviest = Some(Rival { caller, weight, cost, priority: holder.priority });
+            let mut rival = Some(Rival { caller, weight, cost, priority: holder.priority });
+            for known in &mut survey.heaviest {
+                if known.map(|own| own.weight) < rival.map(|own| own.weight) {
+                    std::mem::swap(known, &mut rival);
+                }
             }
         }
         (self.survey, self.changes) = (survey, 0);
@@ -205,9 +209,9 @@ impl Holders {
             (Holder::default(), self.survey);
         let holder = self.callers.get(caller).unwrap_or(&newcomer);
         let (held, offered) = (holder.held, holder.offered(self.usual, now));
+        let heaviest = heaviest.into_iter().flatten().find(|rival| rival.caller != caller);
         let is_light = heaviest.is_some_and(|rival| {
-            rival.caller != caller
-                && held <= limit / 2
+            (held <= limit / 2 || 4.0 * held as f32 <= rival.weight)
                 && is_light(offered, rival.weight, limit as f32)
         });
         let is_below_share = is_light || held + waiting + 1 < most_held;

@@ -39,6 +39,8 @@ pub struct LimitSnapshot {
     pub shadow: bool,
     /// The requests that it has refused in this process or, as a shadow, would have.
     pub refused: u64,
+    /// The requests that are waiting for a leaky bucket's turns in this process.
+    pub waiting: usize,
     /// The keys held in memory.
     pub keys: usize,
     /// The charges that went to an overflow bucket.
@@ -97,6 +99,7 @@ impl Gate {
             quota: limit.base.to_string(),
             shadow: limit.shadow,
             refused: limit.store.state.refusals(),
+            waiting: limit.turns.waiting(),
             keys: limit.store.state.keys(),
             overflowed: limit.store.state.overflowed(),
             replicas: limit.store.shared.as_ref().map(|shared| shared.replicas()),

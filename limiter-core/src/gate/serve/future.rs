@@ -3,7 +3,7 @@
 use std::fmt;
 use std::future::Future;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use arc_swap::ArcSwap;
 use pin_project_lite::pin_project;
@@ -15,6 +15,7 @@ use crate::gate::admit::AtOnce;
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::Matches;
 use crate::gate::rules::Rules;
+use crate::overload;
 
 pin_project! {
     /// The response future of a gate. `B` is the framework's box for a [`Guarded`] request.
@@ -28,7 +29,7 @@ pin_project! {
     #[project = Projection]
     enum State<A: Adapter, B> {
         // The handler runs, and only the quota headers are left to add.
-        Admitted { #[pin] future: A::Future, quota: Option<QuotaStatus> },
+        Admitted { #[pin] future: A::Future, quota: Option<QuotaStatus>, has_waited: bool },
         Refused { output: Option<A::Output> },
         Guarded { #[pin] future: B },
     }
@@ -67,7 +68,9 @@ pub(crate) fn serve<A: Adapter, B>(
             }
         }
     };
-    GateFuture { state: State::Admitted { future: A::call(service, request), quota } }
+    GateFuture {
+        state: State::Admitted { future: A::call(service, request), quota, has_waited: false },
+    }
 }
 
 impl<A: Adapter, B: Future<Output = A::Output>> Future for GateFuture<A, B> {
@@ -76,8 +79,14 @@ impl<A: Adapter, B: Future<Output = A::Output>> Future for GateFuture<A, B> {
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<A::Output> {
         match self.project().state.project() {
-            Projection::Admitted { future, quota } => {
-                let result = ready!(future.poll(cx));
+            Projection::Admitted { future, quota, has_waited } => {
+                let Poll::Ready(result) = future.poll(cx) else {
+                    *has_waited = true;
+                    return Poll::Pending;
+                };
+                if *has_waited {
+                    overload::see_answer();
+                }
                 let Some(quota) = quota.take() else { return Poll::Ready(A::output(result)) };
                 let mut output = A::output(result);
                 write_quota::<A>(&mut output, quota);

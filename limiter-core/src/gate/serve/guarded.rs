@@ -17,6 +17,7 @@ use crate::gate::identity::RequestHead;
 use crate::gate::respond::{Capture, grpc};
 use crate::gate::routes::Matches;
 use crate::gate::rules::Rules;
+use crate::overload;
 use crate::values::refusal::{Reason, Refusal};
 
 /// A request that needs more than an immediate decision from limits in memory.
@@ -89,6 +90,8 @@ impl<A: Adapter> Guarded<A> {
                 None => Ok(handler.await),
             }
         };
+
+        overload::see_answer();
 
         // The answer: the handler's own, unless it failed and there is a degraded one.
         let (refusal, output) = match result {
