@@ -79,7 +79,7 @@ pub(crate) fn see_answer() {
         let Some(monitor) = &*own.borrow() else { return };
         let now = Clock::system().now();
         if monitor.is_probed.load(Relaxed) && now.0 >= monitor.calm_until.load(Relaxed) {
-            monitor.state.lock().lag.see_event(now);
+            monitor.state.lock().lag.see_answer(now);
         }
     });
 }

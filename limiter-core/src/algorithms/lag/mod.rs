@@ -67,8 +67,15 @@ impl Lag {
         self.last_round.max(now.since(self.beat)).saturating_sub(2 * TICK)
     }
 
-    /// Takes note that the runtime is at work, as when a request ends.
-    pub(crate) fn see_event(&mut self, now: Moment) {
+    /// Takes note that a handler which had to wait has answered.
+    pub(crate) fn see_answer(&mut self, now: Moment) {
+        self.see_event(now);
+        if let State::Shedding(shedder) = &mut self.state {
+            shedder.count_waited();
+        }
+    }
+
+    fn see_event(&mut self, now: Moment) {
         self.longest_silence = self.longest_silence.max(now.since(self.last_event));
         self.last_event = self.last_event.max(now);
     }

@@ -1,8 +1,8 @@
 //! Decides on each request while a runtime is overloaded.
 //!
 //! Requests pass until the lag reaches an *allowance*. The rest of the round is then refused, which is
-//! quick, so the next beat comes soon and requests pass again. A handler may wait before it computes, so
-//! the work that has been admitted counts as lag even before it shows.
+//! quick, so the next beat comes soon and requests pass again. Handlers that wait may compute later, when
+//! refusing is too late. So those are also *paced*, to about the rate at which they were finished.
 
 use std::time::Duration;
 
@@ -18,17 +18,21 @@ const FOR_RANK: Duration = Duration::from_millis(40);
 const FOR_HIGH: Duration = Duration::from_millis(100);
 /// A rank counts as being served for this long after one of its requests passed.
 const SERVED_FOR: Duration = Duration::from_millis(300);
-/// After a request is shed for lag, all lower ranks are refused for this long.
+/// After a request is shed for lack of time, all lower ranks are refused for this long.
 const YIELD_FOR: Duration = Duration::from_millis(100);
-/// The allowance grows while the runtime idles, and falls back in about this time while it sheds.
-const FALLS_IN: Duration = Duration::from_millis(200);
+/// The allowance grows while the runtime idles, and falls back in about this time while lag sheds.
+const FALLS_IN: Duration = Duration::from_millis(100);
 /// Shedding ends when the allowance is a deep round, and nothing has been shed for this long.
 const QUIET: Duration = Duration::from_millis(250);
 /// The cost of a request is averaged over about this long.
-const COST_MEMORY: Duration = Duration::from_millis(500);
+const COST_MEMORY: Duration = Duration::from_secs(1);
 const MAX_COST: Duration = Duration::from_millis(250);
 /// Work is admitted this much faster than it was done, so that a rise in capacity is found.
 const HEADROOM: f32 = 1.1;
+
+/// Work is paced only while this many times the capacity is offered. Below that, pacing would refuse
+/// bursts that the runtime can take.
+const PACED_FROM: f32 = 1.3;
 
 /// A refusal.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,7 +40,7 @@ pub(crate) struct Shed {
     pub(crate) is_over_share: bool,
 }
 
-/// When the requests of one rank last passed, and were last shed for lag.
+/// When the requests of one rank last passed, and were last shed for lack of time.
 #[derive(Debug, Default, Clone, Copy)]
 struct RankHistory {
     passed: Option<Moment>,
@@ -45,11 +49,15 @@ struct RankHistory {
 
 #[derive(Debug)]
 pub(super) struct Shedder {
-    /// What the allowance has above [`LEAST_ALLOWANCE`].
+    /// What the allowance for lag has above [`LEAST_ALLOWANCE`].
     slack: Duration,
+    /// The requests, shed or not, of this round and of about [`QUIET`] before it.
+    offered_now: f32,
+    offered: f32,
     /// From the lowest rank: each priority has its heavy callers, and then the others.
     ranks: [RankHistory; 6],
     last_shed: Moment,
+    last_shed_for_lag: Moment,
     /// The longest silence of late, which a request of a lower rank may cause again.
     longest_request: Duration,
     /// When the work that has been admitted should be done.
@@ -57,16 +65,22 @@ pub(super) struct Shedder {
     /// The time at work and the requests admitted in it, both fading.
     work: Duration,
     admitted: f32,
+    /// Those of them whose handlers have waited.
+    waited: f32,
 }
 
 impl Shedder {
     /// `cost` is a first estimate of the runtime's time for each request.
     pub(super) fn new(cost: Duration, now: Moment) -> Self {
-        let work = COST_MEMORY / 4;
+        let work = COST_MEMORY / 8;
         Self {
             slack: Duration::ZERO,
+            offered_now: 0.0,
+            offered: 0.0,
+            waited: 0.0,
             ranks: Default::default(),
             last_shed: now,
+            last_shed_for_lag: now,
             longest_request: cost,
             busy_until: now,
             work,
@@ -76,6 +90,11 @@ impl Shedder {
 
     pub(super) fn cost(&self) -> Duration {
         self.work.div_f32(self.admitted.max(0.5)).min(MAX_COST)
+    }
+
+    fn is_paced(&self) -> bool {
+        let load = (self.offered + self.offered_now) * self.cost().div_duration_f32(QUIET);
+        self.waited > self.admitted / 4.0 && load > PACED_FROM
     }
 
     pub(super) fn admit(
@@ -89,14 +108,24 @@ impl Shedder {
         let within = |at: Option<Moment>, span| at.is_some_and(|at| now.since(at) < span);
         let outranks = self.ranks[..rank].iter().any(|lower| within(lower.passed, SERVED_FOR));
         let yields = self.ranks[rank + 1..].iter().any(|higher| within(higher.shed, YIELD_FOR));
-        let mut allowance = LEAST_ALLOWANCE + self.slack;
+        let mut allowance = LEAST_ALLOWANCE;
         if priority == Priority::High {
             allowance += FOR_HIGH;
         }
         if outranks {
             allowance += FOR_RANK + 4 * self.longest_request;
         }
-        let is_late = lag.max(self.busy_until.since(now)) > allowance;
+        self.offered_now += 1.0;
+        if !self.is_paced() {
+            self.busy_until = now;
+        }
+        let is_lagging = lag > allowance + self.slack;
+        if is_lagging {
+            self.last_shed_for_lag = now;
+        }
+        // More slack would let in a burst after each lag, and that would bring the next.
+        let is_ahead = self.busy_until.since(now) > allowance + self.slack.min(self.cost());
+        let is_late = is_lagging || is_ahead;
         if is_late || yields {
             if is_late {
                 self.ranks[rank].shed = Some(now);
@@ -111,6 +140,10 @@ impl Shedder {
         Ok(())
     }
 
+    pub(super) fn count_waited(&mut self) {
+        self.waited += 1.0;
+    }
+
     /// Returns whether the overload is over.
     pub(super) fn end_round(&mut self, round: Duration, silence: Duration, now: Moment) -> bool {
         let cost = self.cost();
@@ -118,18 +151,22 @@ impl Shedder {
         let spent = if silence > deep_round(cost) { round.saturating_sub(silence) } else { round };
         if round <= ON_TIME {
             // Slower requests come in coarser steps, and need more slack to keep the runtime busy.
-            self.slack += (round / 2).max(cost / 16);
+            let gain = (round / 2).max(cost / 16);
+            self.slack = (self.slack + gain).min(deep_round(cost));
         } else {
             self.work += spent;
         }
-        if now.since(self.last_shed) < round {
+        if now.since(self.last_shed_for_lag) < round {
             self.slack = self.slack.mul_f32((-round.div_duration_f32(FALLS_IN)).exp());
         }
         let left = (-spent.div_duration_f32(COST_MEMORY)).exp();
         (self.work, self.admitted) = (self.work.mul_f32(left), self.admitted * left);
+        self.waited *= left;
         self.longest_request =
             self.longest_request.mul_f32(left).max(silence.min(deep_round(cost)));
-        self.slack = self.slack.min(deep_round(cost));
-        self.slack == deep_round(cost) && now.since(self.last_shed) >= QUIET
+        self.offered = self.offered * (-round.div_duration_f32(QUIET)).exp()
+            + std::mem::take(&mut self.offered_now);
+
+        self.slack >= deep_round(cost) && now.since(self.last_shed) >= QUIET
     }
 }

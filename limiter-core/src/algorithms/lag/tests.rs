@@ -133,7 +133,7 @@ fn run(sources: &[Source], pause: Range<f64>, seed: u64) -> Record {
             Task::Compute(at) => {
                 now += requests[at].work;
                 if sources[requests[at].source].wait > 0.0 {
-                    lag.see_event(moment(now));
+                    lag.see_answer(moment(now));
                 }
                 requests[at].latency = Some(now - requests[at].arrived);
                 open -= 1;
@@ -228,7 +228,7 @@ fn handlers_that_wait_before_they_compute_are_paced() {
             let sources = [Source { wait, ..crowd(5.0, work) }];
             let record = run(&sources, NO_PAUSE, seed).during(5.0..10.0);
             vec![
-                at_least("goodput", record.goodput(), 0.8),
+                at_least("goodput", record.goodput(), 0.85),
                 at_most("p99", record.p99(), wait + 0.1),
             ]
         });

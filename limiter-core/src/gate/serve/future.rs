@@ -3,19 +3,19 @@
 use std::fmt;
 use std::future::Future;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use arc_swap::ArcSwap;
 use pin_project_lite::pin_project;
 
 use super::adapter::Adapter;
 use super::guarded::Guarded;
+use super::handler::poll_handler;
 use super::response::{refuse, write_quota};
 use crate::gate::admit::AtOnce;
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::Matches;
 use crate::gate::rules::Rules;
-use crate::overload;
 
 pin_project! {
     /// The response future of a gate. `B` is the framework's box for a [`Guarded`] request.
@@ -80,13 +80,7 @@ impl<A: Adapter, B: Future<Output = A::Output>> Future for GateFuture<A, B> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<A::Output> {
         match self.project().state.project() {
             Projection::Admitted { future, quota, has_waited } => {
-                let Poll::Ready(result) = future.poll(cx) else {
-                    *has_waited = true;
-                    return Poll::Pending;
-                };
-                if *has_waited {
-                    overload::see_answer();
-                }
+                let result = ready!(poll_handler(future, has_waited, cx));
                 let Some(quota) = quota.take() else { return Poll::Ready(A::output(result)) };
                 let mut output = A::output(result);
                 write_quota::<A>(&mut output, quota);

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::adapter::{Adapter, ReplyTo, header};
 use super::body::BodyWatch;
 use super::degrade::Degrader;
+use super::handler::poll_handler;
 use super::judge::{Judgement, judge};
 use super::response::{refuse, send_reply, write_quota};
 use crate::backend::Call;
@@ -17,7 +18,6 @@ use crate::gate::identity::RequestHead;
 use crate::gate::respond::{Capture, grpc};
 use crate::gate::routes::Matches;
 use crate::gate::rules::Rules;
-use crate::overload;
 use crate::values::refusal::{Reason, Refusal};
 
 /// A request that needs more than an immediate decision from limits in memory.
@@ -83,15 +83,15 @@ impl<A: Adapter> Guarded<A> {
                 if let Err(output) = poll_fn(|cx| A::poll_ready(&mut self.service, cx)).await {
                     return output;
                 }
-                A::output(A::call(&mut self.service, self.request).await)
+                let (mut future, mut has_waited) =
+                    (pin!(A::call(&mut self.service, self.request)), false);
+                A::output(poll_fn(|cx| poll_handler(future.as_mut(), &mut has_waited, cx)).await)
             });
             match &mut grant.call {
                 Some(call) => call.guard(handler).await,
                 None => Ok(handler.await),
             }
         };
-
-        overload::see_answer();
 
         // The answer: the handler's own, unless it failed and there is a degraded one.
         let (refusal, output) = match result {

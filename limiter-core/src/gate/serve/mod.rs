@@ -6,6 +6,7 @@ mod degrade;
 mod drain;
 mod future;
 mod guarded;
+mod handler;
 mod judge;
 mod response;
 
