@@ -285,6 +285,16 @@ fn the_handler_sleeps_and_trickles_for_as_long_as_asked() {
 }
 
 #[test]
+fn computing_handlers_take_turns_on_the_two_workers() {
+    on_both(None, |playground| {
+        let start = Instant::now();
+        let sent = [(); 6].map(|()| playground.connect().send("GET /", &["x-demo-cpu: 100ms"]));
+        assert_eq!(sent.map(|connection| connection.response().status), [200; 6]);
+        assert!(start.elapsed() >= Duration::from_millis(300), "more than two ran at once");
+    });
+}
+
+#[test]
 fn the_handler_reads_the_whole_upload() {
     // More than the sockets can buffer, so writing it fails unless the handler reads.
     let upload = "x".repeat(32 << 20);
@@ -302,6 +312,9 @@ fn a_bad_demo_header_gets_a_400_that_names_it() {
             ("x-demo-sleep", "soon"),
             ("x-demo-sleep", "11min"),
             ("x-demo-sleep", "99999999999999999999999 years"),
+            ("x-demo-cpu", "hard"),
+            ("x-demo-cpu", "-2ms"),
+            ("x-demo-cpu", "11s"),
             ("x-demo-stream", "-1s"),
             ("x-demo-stream", "1 day"),
             ("x-demo-status", "101"),

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 pub(crate) const HELP: &str = "\
 One handler answers every method and path, and counts its runs in x-served. Request headers steer it:
   x-demo-sleep: 200ms   wait before answering (at most 10min), on a connection of --pool
+  x-demo-cpu: 2ms       then compute for this long (at most 10s), which blocks the worker
   x-demo-status: 500    answer with this status (200 to 599)
   x-demo-stream: 2s     trickle the body for this long (at most 10min)
   x-demo-used: 40       the real cost, reported to metered limits when the body ends
@@ -28,6 +29,8 @@ pub(crate) const SERVED_HEADER: &str = "x-served";
 pub(crate) const CONTENT_TYPE: &str = "text/plain; charset=utf-8";
 
 const LONGEST: Duration = Duration::from_secs(600);
+/// Nothing can cancel a handler while it computes, so its bound is lower.
+const LONGEST_CPU: Duration = Duration::from_secs(10);
 const DRIP_EVERY: Duration = Duration::from_millis(100);
 
 static SERVED: AtomicU64 = AtomicU64::new(0);
@@ -85,7 +88,7 @@ pub(crate) async fn handle<E>(
     upload: impl Stream<Item = Result<Bytes, E>>,
 ) -> Answer {
     let served = SERVED.fetch_add(1, Ordering::Relaxed) + 1;
-    let Script { user, pause, status, stream, used } = match drain(upload)
+    let Script { user, pause, cpu, status, stream, used } = match drain(upload)
         .await
         .and_then(|()| Script::read(headers))
     {
@@ -94,6 +97,9 @@ pub(crate) async fn handle<E>(
     };
     if let Some(pause) = pause {
         pool.query(pause).await;
+    }
+    if let Some(cpu) = cpu {
+        compute(cpu);
     }
     let text = format!("path={path} user={} served={served}\n", user.unwrap_or("-"));
     let report = move || {
@@ -124,6 +130,7 @@ enum BadRequest {
 struct Script<'a> {
     user: Option<&'a str>,
     pause: Option<Duration>,
+    cpu: Option<Duration>,
     status: u16,
     stream: Option<Duration>,
     used: Option<u64>,
@@ -139,10 +146,15 @@ impl<'a> Script<'a> {
         let status = header(headers, "x-demo-status", "a status from 200 to 599", |text| {
             text.parse().ok().filter(|status| (200..600).contains(status))
         })?;
+        let cpu =
+            header(headers, "x-demo-cpu", "a duration of at most 10s, such as 2ms", |text| {
+                parse_duration(text).ok().filter(|span| *span <= LONGEST_CPU)
+            })?;
         plan(headers)?;
         Ok(Self {
             user: user(headers)?,
             pause: span("x-demo-sleep")?,
+            cpu,
             status: status.unwrap_or(200),
             stream: span("x-demo-stream")?,
             used: header(headers, "x-demo-used", "a whole number", |text| text.parse().ok())?,
@@ -173,6 +185,14 @@ fn header<'a, T>(
 ) -> Result<Option<T>, BadRequest> {
     let Some(line) = headers.first(name) else { return Ok(None) };
     str::from_utf8(line).ok().and_then(parse).map(Some).ok_or(BadRequest::Header { name, wanted })
+}
+
+/// Keeps the thread busy for `span` without yielding to the runtime.
+fn compute(span: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < span {
+        std::hint::spin_loop();
+    }
 }
 
 /// Reads the whole upload and keeps none of it.
