@@ -1,8 +1,10 @@
-//! `cargo bench -p limiter-benches [-- [--write] FILTER...]` prints the tables, and with `--write`
-//! also puts their rows into the manual.
+//! `cargo bench -p limiter-benches [-- [--write | --ours] FILTER...]` prints the tables. `--write`
+//! also puts their rows into the manual, and `--ours` leaves the peers out of `staying up`.
 
 use std::path::Path;
 use std::process::ExitCode;
+
+use limiter_benches::Options;
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/benchmarks.md");
 
@@ -10,8 +12,15 @@ fn main() -> ExitCode {
     // Cargo passes `--bench`.
     let (flags, filters): (Vec<_>, Vec<_>) =
         std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
-    let page = flags.iter().any(|flag| flag == "--write").then_some(Path::new(PAGE));
-    match limiter_benches::compare(&filters, Path::new(env!("CARGO_BIN_EXE_heap")), page) {
+    let has = |name| flags.iter().any(|flag| flag == name);
+    let options = Options {
+        filters: &filters,
+        only_ours: has("--ours"),
+        heap: Path::new(env!("CARGO_BIN_EXE_heap")),
+        server: Path::new(env!("CARGO_BIN_EXE_server")),
+        page: has("--write").then_some(Path::new(PAGE)),
+    };
+    match limiter_benches::compare(&options) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("{error}");

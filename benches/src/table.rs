@@ -115,12 +115,12 @@ pub(crate) fn print_sheet<const N: usize>(
     Sheet::new(columns, lines)
 }
 
-fn print_headings<const N: usize>(columns: [(&str, usize); N]) {
+pub(crate) fn print_headings<const N: usize>(columns: [(&str, usize); N]) {
     print_line(columns, &columns.map(|(heading, _)| heading.to_owned()));
     print_line(columns, &columns.map(|(_, width)| "-".repeat(width)));
 }
 
-fn print_line<const N: usize>(columns: [(&str, usize); N], cells: &[String; N]) {
+pub(crate) fn print_line<const N: usize>(columns: [(&str, usize); N], cells: &[String; N]) {
     let padded = cells.iter().zip(columns).map(|(cell, (_, width))| format!("{cell:width$}"));
     println!("| {} |", padded.collect::<Vec<_>>().join(" | "));
 }
@@ -133,6 +133,10 @@ fn amount(value: f64, unit: Unit) -> String {
         Unit::Bytes => format!("{value:.1} B"),
         Unit::Allocations => format!("{value:.2}"),
     }
+}
+
+pub(crate) fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
 }
 
 pub(crate) fn times(ratio: f64) -> String {

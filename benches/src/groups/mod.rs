@@ -11,6 +11,7 @@ mod keyed;
 pub(crate) mod memory;
 pub(crate) mod overload;
 mod redis;
+pub(crate) mod staying_up;
 mod tower;
 pub(crate) mod wrk;
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 use self::contenders::{AUTO, Contender};
 use self::drive::{Baseline, Tally};
 use crate::page::Sheet;
-use crate::table::{print_sheet, times};
+use crate::table::{percent, print_sheet, times};
 use crate::timing;
 
 pub(crate) const NAME: &str = "overload";
@@ -84,8 +84,4 @@ fn line(load: u32, name: &str, tally: &Tally, baseline: Baseline) -> [String; CO
             String::new()
         },
     ]
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.1}%", share * 100.0)
 }
