@@ -22,6 +22,7 @@ pages! {
     costs "../../docs/costs.md"
     operations "../../docs/operations.md"
     degrading "../../docs/degrading.md"
+    overload "../../docs/overload.md"
     redis "../../docs/redis.md"
     filters "../../docs/filters.md"
     migrating "../../docs/migrating.md"

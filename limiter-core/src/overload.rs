@@ -24,6 +24,7 @@ use crate::values::time::{Clock, Moment};
 const LINGER: u32 = 100;
 /// A probe that is this late gets a successor, as it may be stuck behind one handler on one worker.
 const REPLACE_AFTER: Duration = Duration::from_millis(50);
+const EXCUSE_FOR: Duration = Duration::from_millis(5);
 const PUBLISH_EVERY: Duration = Duration::from_millis(100);
 
 /// A task that measures the lag. It must be spawned into the queue in which handlers wait to run.
@@ -57,7 +58,14 @@ struct State {
     /// Set if a probe has panicked, as it does on a runtime without timers.
     is_broken: bool,
     published: Moment,
+    /// Who made the latest request of this round.
+    last_origin: Option<Origin>,
+    /// Until this moment the runtime counts as calm, whatever its lag.
+    excused_until: Moment,
 }
+
+/// The task that makes a request; `None` in `block_on`.
+type Origin = Option<tokio::task::Id>;
 
 /// Whether this thread's runtime is known to keep up. If not, ask [`admit`].
 #[inline]
@@ -98,6 +106,14 @@ pub(crate) fn admit(
         }
         if state.probe.is_none() {
             state.lag.restart(now);
+            state.last_origin = None;
+        }
+        // A task that makes one request after another without yielding, as a test's loop does, keeps the
+        // probe from running. But those requests are not queueing.
+        let origin = tokio::task::try_id();
+        if state.last_origin.replace(origin) == Some(origin) && !state.lag.is_shedding() {
+            state.excused_until = now + EXCUSE_FOR;
+            return (Ok(()), None);
         }
         let verdict = state.lag.admit(priority, caller, now);
         ADMITTED.set(verdict.ok().map(|()| (caller, now)));
@@ -166,7 +182,7 @@ impl Monitor {
         }
         let (was_shedding, result) = (state.lag.is_shedding(), change(&mut state));
         let calm_until = state.probe.and(state.lag.calm_until()).unwrap_or_default();
-        self.calm_until.store(calm_until.0, Relaxed);
+        self.calm_until.store(calm_until.max(state.excused_until).0, Relaxed);
         self.is_probed.store(state.probe.is_some(), Relaxed);
         let is_shedding = state.lag.is_shedding();
         let is_due = now.since(state.published) >= PUBLISH_EVERY || state.probe.is_none();
@@ -202,6 +218,7 @@ impl Prober {
             let goes_on = self.monitor.update(now, |state| {
                 if !has_remote_backlog {
                     state.lag.beat(now);
+                    state.last_origin = None;
                 }
                 let is_wanted =
                     self.monitor.is_wanted.swap(false, Relaxed) || state.lag.is_shedding();

@@ -71,3 +71,14 @@ async fn an_idle_runtime_has_no_probe() {
         eventually_async("the probe stops", PATIENCE, async || tasks() == 0).await;
     }
 }
+
+#[tokio::test]
+async fn a_loop_that_never_yields_is_not_shed() {
+    let gate = Gate::builder().shed(true).build().unwrap();
+    let handler = async || std::thread::sleep(std::time::Duration::from_millis(2));
+    let app = axum::Router::new().fallback(handler).layer(GateLayer::new(&gate));
+    for _ in 0..700 {
+        let Ok(response) = app.clone().oneshot(axum::extract::Request::new(String::new())).await;
+        assert_eq!(response.status(), 200);
+    }
+}

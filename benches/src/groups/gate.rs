@@ -39,7 +39,25 @@ pub(super) fn rows() -> Vec<Row> {
         row("1,000 routes", even, || routes(1_000)),
         row("behind two proxies", Target::None, behind_proxies),
         row("a header key", Target::None, header_key),
+        row("by the lag check", Target::AtMost(15.0), || by_setting("", "overload.shed = true")),
+        row("by fairness", Target::AtMost(15.0), || {
+            let db = |key| {
+                format!(
+                    "backends.db = {{ concurrency = 64, share_by = '{key}' }}\nroutes.'/products'.backend = 'db'"
+                )
+            };
+            by_setting(&db("global"), &db("user"))
+        }),
     ]
+}
+
+/// What our gate takes `with` some lines of its file, beyond what it takes `without`.
+fn by_setting(without: &str, with: &str) -> Vec<Score> {
+    let gate = |name, lines| {
+        let layer = on_every_route(&format!("{lines}\n{}", limit("a", LOAD, "ip")), "'a'");
+        quoted(name, LOAD, layer.layer(handler()))
+    };
+    timing::added(gate("without", without), vec![gate(OURS, with)])
 }
 
 /// A client's slot is free again long before its next request, so none waits.

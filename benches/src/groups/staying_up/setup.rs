@@ -9,9 +9,8 @@ use serde::{Deserialize, Serialize};
 pub(super) const FILE: &str = r#"
     client.trusted_proxies = ["127.0.0.1"]
 
-    backends.db.concurrency = "auto"
-    routes."/browse" = { backend = "db" }
-    routes."/pay" = { backend = "db", priority = "high" }
+    overload.shed = true
+    routes."/pay".priority = "high"
 
     backends.pool.concurrency = 8
     routes."/query" = { backend = "pool" }
