@@ -42,20 +42,21 @@ impl Table {
 
     pub(crate) fn print(&mut self, row: &Row, outcome: &Outcome) {
         let Outcome { ours: Score { value: ours, .. }, peers } = outcome;
-        let best = peers.first().expect("a row has a peer");
+        let best = peers.first();
         let named = |peer: &Score| format!("{}: {}", peer.name, amount(peer.value, row.unit));
         let (target, met) = match row.target {
             Target::None => (String::new(), None),
-            Target::Ratio(ratio) => {
-                (format!("{}×", (ratio * 100.0).round() / 100.0), Some(ours * ratio <= best.value))
-            }
+            Target::Ratio(ratio) => (
+                format!("{}×", (ratio * 100.0).round() / 100.0),
+                best.map(|best| ours * ratio <= best.value),
+            ),
             Target::AtMost(most) => (format!("≤ {}", amount(most, row.unit)), Some(*ours <= most)),
         };
         let line = [
             row.name.clone(),
             amount(*ours, row.unit),
-            named(best),
-            outcome.ratio(best).map(times).unwrap_or_default(),
+            best.map(named).unwrap_or_default(),
+            best.and_then(|best| outcome.ratio(best)).map(times).unwrap_or_default(),
             target,
             met.map_or("", |met| if met { "yes" } else { "no" }).to_owned(),
             peers.get(1).map(named).unwrap_or_default(),
@@ -64,7 +65,7 @@ impl Table {
         self.lines.push(line);
         let scores = iter::once(&outcome.ours).chain(peers);
         self.redis.extend(scores.filter_map(|score| redis_line(row, score)));
-        if let Some(mean) = row.mean {
+        if let (Some(mean), Some(best)) = (row.mean, best) {
             let ratios = self.ratios.entry(mean).or_default();
             let by_name = peers.iter().map(|peer| (peer.name.as_str(), peer));
             for (name, peer) in iter::once(("each row's best peer", best)).chain(by_name) {

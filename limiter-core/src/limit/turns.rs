@@ -168,9 +168,11 @@ impl Waiting<'_> {
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
-        // A waiter that is out of its line must not leave a later line of the same key.
-        if matches!(self.turn.try_recv(), Err(oneshot::error::TryRecvError::Empty)) {
-            self.turns.change(self.id, self.state.clock.now(), |line| line.leave(self.place));
-        }
+        self.turns.change(self.id, self.state.clock.now(), |line| {
+            // A waiter that is out of its line must not leave a later line of the same key.
+            if matches!(self.turn.try_recv(), Err(oneshot::error::TryRecvError::Empty)) {
+                line.leave(self.place);
+            }
+        });
     }
 }
