@@ -15,7 +15,7 @@ use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 
 use limiter_core::adapter::{
-    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, Probe, ReplyTo, Upload,
+    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, ReplyTo, Ticker, Upload,
 };
 use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
 
@@ -141,10 +141,10 @@ where
 
     /// A worker's handlers run in a `LocalSet`. As they are not `Send`, any task that runs one is in
     /// it; a test may call the service outside a task.
-    fn spawn(probe: Probe) {
+    fn spawn(ticker: Ticker) {
         match tokio::task::try_id() {
-            Some(_) => tokio::task::spawn_local(probe),
-            None => tokio::spawn(probe),
+            Some(_) => tokio::task::spawn_local(ticker),
+            None => tokio::spawn(ticker),
         };
     }
 

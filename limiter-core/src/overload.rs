@@ -1,6 +1,6 @@
 //! Measures the lag of each Tokio runtime that serves requests, for all gates of the process.
 //!
-//! A runtime's probe runs only while requests come, so an idle process has no timer for it.
+//! A runtime's ticker runs only while requests come, so an idle process has no timer for it.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -20,15 +20,16 @@ use crate::algorithms::slots::Priority;
 use crate::metrics::{self, Gauge, Labels};
 use crate::values::time::{Clock, Moment};
 
-/// A probe stops after this many beats without a request, about 200 ms.
+/// A ticker stops after this many beats without a request, about 200 ms.
 const LINGER: u32 = 100;
-/// A probe that is this late gets a successor, as it may be stuck behind one handler on one worker.
+/// A ticker that is this late gets a successor, as it may be stuck behind one handler on one worker.
 const REPLACE_AFTER: Duration = Duration::from_millis(50);
+/// How long a task that does not yield stays on the short path before it is looked at again.
 const EXCUSE_FOR: Duration = Duration::from_millis(5);
 const PUBLISH_EVERY: Duration = Duration::from_millis(100);
 
 /// A task that measures the lag. It must be spawned into the queue in which handlers wait to run.
-pub type Probe = BoxFuture<'static, ()>;
+pub type Ticker = BoxFuture<'static, ()>;
 
 static MONITORS: Mutex<Vec<Weak<Monitor>>> = Mutex::new(Vec::new());
 
@@ -43,7 +44,7 @@ struct Monitor {
     runtime: Id,
     /// Before this moment, requests pass without the lock.
     calm_until: AtomicU64,
-    is_probed: AtomicBool,
+    is_ticking: AtomicBool,
     /// Whether a request has come since the last beat.
     is_wanted: AtomicBool,
     state: Mutex<State>,
@@ -52,16 +53,27 @@ struct Monitor {
 #[derive(Default)]
 struct State {
     lag: Lag,
-    /// The number of the latest probe, and when a probe last began or beat. `None` while none runs.
-    probe: Option<(u64, Moment)>,
-    probes: u64,
-    /// Set if a probe has panicked, as it does on a runtime without timers.
+    /// `None` while no ticker runs.
+    ticker: Option<Running>,
+    /// The number of the latest ticker to be spawned.
+    tickers: u64,
+    /// Set if a ticker has panicked, as it does on a runtime without timers.
     is_broken: bool,
     published: Moment,
     /// Who made the latest request of this round.
     last_origin: Option<Origin>,
     /// Until this moment the runtime counts as calm, whatever its lag.
     excused_until: Moment,
+}
+
+/// The ticker in charge, and its successors. The first of them to run takes charge and retires the rest,
+/// whose beats would look like an idle runtime.
+#[derive(Clone, Copy)]
+struct Running {
+    in_charge: u64,
+    first_successor: u64,
+    /// When one of them last ran or was spawned.
+    seen: Moment,
 }
 
 /// The task that makes a request; `None` in `block_on`.
@@ -86,30 +98,30 @@ pub(crate) fn see_answer() {
     _ = MONITOR.try_with(|own| {
         let Some(monitor) = &*own.borrow() else { return };
         let now = Clock::system().now();
-        if monitor.is_probed.load(Relaxed) && now.0 >= monitor.calm_until.load(Relaxed) {
+        if monitor.is_ticking.load(Relaxed) && now.0 >= monitor.calm_until.load(Relaxed) {
             monitor.state.lock().lag.see_answer(now);
         }
     });
 }
 
-/// Decides on a request, and has a probe `spawn`ed if one is needed. `now` is the system's.
+/// Decides on a request, and has a ticker `spawn`ed if one is needed. `now` is the system's.
 pub(crate) fn admit(
     priority: Priority,
     caller: CallerId,
-    spawn: fn(Probe),
+    spawn: fn(Ticker),
     now: Moment,
 ) -> Result<(), Shed> {
     let Some(monitor) = Monitor::current() else { return Ok(()) };
-    let (verdict, probe) = monitor.update(now, |state| {
+    let (verdict, ticker) = monitor.update(now, |state| {
         if state.is_broken {
             return (Ok(()), None);
         }
-        if state.probe.is_none() {
+        if state.ticker.is_none() {
             state.lag.restart(now);
             state.last_origin = None;
         }
         // A task that makes one request after another without yielding, as a test's loop does, keeps the
-        // probe from running. But those requests are not queueing.
+        // ticker from running. But those requests are not queueing.
         let origin = tokio::task::try_id();
         if state.last_origin.replace(origin) == Some(origin) && !state.lag.is_shedding() {
             state.excused_until = now + EXCUSE_FOR;
@@ -117,15 +129,17 @@ pub(crate) fn admit(
         }
         let verdict = state.lag.admit(priority, caller, now);
         ADMITTED.set(verdict.ok().map(|()| (caller, now)));
-        let needs_probe = state.probe.is_none_or(|(_, seen)| now.since(seen) > REPLACE_AFTER);
-        if needs_probe {
-            state.probes += 1;
-            state.probe = Some((state.probes, now));
+        let needs_ticker = state.ticker.is_none_or(|own| now.since(own.seen) > REPLACE_AFTER);
+        if needs_ticker {
+            state.tickers += 1;
+            let first =
+                Running { in_charge: state.tickers, first_successor: state.tickers + 1, seen: now };
+            state.ticker.get_or_insert(first).seen = now;
         }
-        (verdict, needs_probe.then_some(state.probes))
+        (verdict, needs_ticker.then_some(state.tickers))
     });
-    if let Some(number) = probe {
-        spawn(Box::pin(Prober { monitor, number }.run()));
+    if let Some(number) = ticker {
+        spawn(Box::pin(TickerState { monitor, number }.run()));
     }
     verdict
 }
@@ -134,7 +148,7 @@ pub(crate) fn admit(
 pub(crate) fn worst() -> (Duration, bool) {
     let (now, mut worst) = (Clock::system().now(), (Duration::ZERO, false));
     for monitor in MONITORS.lock().iter().filter_map(Weak::upgrade) {
-        if let State { lag, probe: Some(_), .. } = &*monitor.state.lock() {
+        if let State { lag, ticker: Some(_), .. } = &*monitor.state.lock() {
             worst = (worst.0.max(lag.current(now)), worst.1 || lag.is_shedding());
         }
     }
@@ -168,8 +182,8 @@ impl Monitor {
         monitors.retain(|monitor| monitor.strong_count() > 0);
         let known = monitors.iter().filter_map(Weak::upgrade).find(|own| own.runtime == runtime);
         known.unwrap_or_else(|| {
-            let (calm_until, is_probed, is_wanted, state) = Default::default();
-            let monitor = Arc::new(Self { runtime, calm_until, is_probed, is_wanted, state });
+            let (calm_until, is_ticking, is_wanted, state) = Default::default();
+            let monitor = Arc::new(Self { runtime, calm_until, is_ticking, is_wanted, state });
             monitors.push(Arc::downgrade(&monitor));
             monitor
         })
@@ -181,11 +195,11 @@ impl Monitor {
             state.lag.measure(caller, admitted, now);
         }
         let (was_shedding, result) = (state.lag.is_shedding(), change(&mut state));
-        let calm_until = state.probe.and(state.lag.calm_until()).unwrap_or_default();
+        let calm_until = state.ticker.and(state.lag.calm_until()).unwrap_or_default();
         self.calm_until.store(calm_until.max(state.excused_until).0, Relaxed);
-        self.is_probed.store(state.probe.is_some(), Relaxed);
+        self.is_ticking.store(state.ticker.is_some(), Relaxed);
         let is_shedding = state.lag.is_shedding();
-        let is_due = now.since(state.published) >= PUBLISH_EVERY || state.probe.is_none();
+        let is_due = now.since(state.published) >= PUBLISH_EVERY || state.ticker.is_none();
         if is_due {
             state.published = now;
         }
@@ -201,13 +215,13 @@ impl Monitor {
     }
 }
 
-/// One probe. Its monitor hears of its end, however that comes.
-struct Prober {
+/// One ticker. Its monitor hears of its end, however that comes.
+struct TickerState {
     monitor: Arc<Monitor>,
     number: u64,
 }
 
-impl Prober {
+impl TickerState {
     async fn run(self) {
         let (runtime, mut quiet_beats) = (Handle::current().metrics(), 0);
         loop {
@@ -216,6 +230,17 @@ impl Prober {
             requeue().await;
             let now = Clock::system().now();
             let goes_on = self.monitor.update(now, |state| {
+                let is_retired = |own: Running| {
+                    self.number != own.in_charge && self.number < own.first_successor
+                };
+                if state.ticker.is_none_or(is_retired) {
+                    return false;
+                }
+                state.ticker = Some(Running {
+                    in_charge: self.number,
+                    first_successor: state.tickers + 1,
+                    seen: now,
+                });
                 if !has_remote_backlog {
                     state.lag.beat(now);
                     state.last_origin = None;
@@ -223,9 +248,7 @@ impl Prober {
                 let is_wanted =
                     self.monitor.is_wanted.swap(false, Relaxed) || state.lag.is_shedding();
                 quiet_beats = if is_wanted { 0 } else { quiet_beats + 1 };
-                let Some((latest, seen)) = &mut state.probe else { return false };
-                *seen = now;
-                *latest == self.number && quiet_beats < LINGER
+                quiet_beats < LINGER
             });
             if !goes_on {
                 return;
@@ -235,11 +258,11 @@ impl Prober {
     }
 }
 
-impl Drop for Prober {
+impl Drop for TickerState {
     fn drop(&mut self) {
         let is_broken = std::thread::panicking();
         self.monitor.update(Clock::system().now(), |state| {
-            state.probe.take_if(|(latest, _)| *latest == self.number);
+            state.ticker.take_if(|own| own.in_charge == self.number);
             state.is_broken |= is_broken;
         });
     }

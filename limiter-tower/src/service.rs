@@ -9,7 +9,7 @@ use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body;
 use limiter_core::adapter::{
-    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, Probe, ReplyTo, Upload,
+    self, Adapter, BodyWatch, Field, FieldValue, GateFuture, ReplyTo, Ticker, Upload,
 };
 use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
 use tower_layer::Layer;
@@ -140,8 +140,8 @@ where
         result.map(|response| response.map(GateBody::inner))
     }
 
-    fn spawn(probe: Probe) {
-        tokio::spawn(probe);
+    fn spawn(ticker: Ticker) {
+        tokio::spawn(ticker);
     }
 
     #[inline]

@@ -118,6 +118,8 @@ async fn a_caller_that_fails_is_cut_off_until_it_succeeds(rig: &Rig) {
     rig.time.advance(5 * SECOND);
     assert_eq!(fails.times(2).await, [500, 503]);
     rig.time.advance(5 * SECOND);
+    let preflight = server.request(axum::http::Method::OPTIONS, "/").user("bad");
+    assert_eq!(preflight.header("access-control-request-method", "GET").status().await, 200);
     assert_eq!((bad.times(3).await, db.cut_off()), (vec![200; 3], 0));
 }
 

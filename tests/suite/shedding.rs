@@ -60,7 +60,7 @@ async fn a_handler_that_blocks_once_sheds_nothing(rig: &Rig) {
 }
 
 #[tokio::test]
-async fn an_idle_runtime_has_no_probe() {
+async fn an_idle_runtime_has_no_ticker() {
     let gate = Gate::builder().shed(true).build().unwrap();
     let app = axum::Router::new().fallback(async || ()).layer(GateLayer::new(&gate));
     let tasks = || Handle::current().metrics().num_alive_tasks();
@@ -68,7 +68,7 @@ async fn an_idle_runtime_has_no_probe() {
         assert_eq!(tasks(), 0);
         let Ok(response) = app.clone().oneshot(axum::extract::Request::new(String::new())).await;
         assert_eq!((response.status().as_u16(), tasks()), (200, 1));
-        eventually_async("the probe stops", PATIENCE, async || tasks() == 0).await;
+        eventually_async("the ticker stops", PATIENCE, async || tasks() == 0).await;
     }
 }
 

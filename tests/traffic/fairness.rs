@@ -1,6 +1,6 @@
 //! One client, from one address or a handful, must not take a backend from the others.
 
-use crate::simulation::Work::{Fails, Hangs, NeverReads, NeverUploads, Takes};
+use crate::simulation::Work::{Fails, Flaky, Hangs, NeverReads, NeverUploads, Takes};
 use crate::simulation::{Clients, Misses, Record, backend, clients, ms, run};
 
 /// The others are group 0. The abuser begins at 2 s, and has one address or five. `also` says what
@@ -96,6 +96,26 @@ fn only_the_callers_that_fail_are_cut_off() {
             );
         }
     }
+}
+
+#[test]
+fn an_abuser_that_mixes_in_successes_cannot_open_the_breaker() {
+    others_are_answered(&backend(""), &[5.0], 10, clients(80.0, 1, Flaky(0.7)), stays_closed);
+    let groups =
+        [clients(5.0, 1, Takes(10)), clients(50.0, 1, Flaky(0.4)), clients(30.0, 1, Fails)];
+    let record = run(&backend(""), &groups, 1);
+    assert_eq!((record.opened, record.answered(0, 0.0)), (None, 1.0));
+}
+
+#[test]
+fn one_slow_upload_buys_no_time_to_hang() {
+    let once = |start: f64, work| Clients { during: start..start + 1e-9, ..clients(1.0, 1, work) };
+    let hang = Clients { during: 22.0..22.2, ..clients(90.0, 1, Hangs) };
+    let abuser =
+        [Clients { patience: ms(20_000), ..once(0.0, NeverUploads) }, once(21.0, Takes(5)), hang];
+    let mut groups = vec![clients(20.0, 100, Takes(10))];
+    groups.extend(abuser.map(|own| Clients { network: Some(1), ..own }));
+    assert_eq!(run(&backend("concurrency = 8"), &groups, 1).answered(0, 0.0), 1.0);
 }
 
 #[test]

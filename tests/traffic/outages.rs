@@ -70,3 +70,11 @@ fn scattered_failures_open_nothing_and_cut_off_nobody() {
         assert_eq!((record.opened, record.snapshot.overload.over_share), (None, 0));
     }
 }
+
+#[test]
+fn it_opens_for_one_busy_caller_after_a_visitor_that_never_returns() {
+    let visitor = Clients { during: 4.0..4.001, ..clients(1.0, 1, Takes(20)) };
+    let record =
+        run(&backend(""), &[visitor, Clients { work_from: 5.0, ..clients(50.0, 1, Fails) }], 1);
+    assert!(record.opened.is_some_and(|second| second < 21.0), "{:?}", record.opened);
+}

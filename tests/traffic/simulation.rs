@@ -42,6 +42,8 @@ pub(crate) enum Work {
 pub(crate) struct Clients {
     pub(crate) rate: f64,
     pub(crate) addresses: u32,
+    /// The number of the group whose addresses these are; `None` for this group's own.
+    pub(crate) network: Option<usize>,
     pub(crate) work: Work,
     pub(crate) during: Range<f64>,
     /// Before this, their requests are answered in 20 ms instead.
@@ -51,7 +53,15 @@ pub(crate) struct Clients {
 }
 
 pub(crate) fn clients(rate: f64, addresses: u32, work: Work) -> Clients {
-    Clients { rate, addresses, work, during: 0.0..30.0, work_from: 0.0, patience: ms(40_000) }
+    Clients {
+        rate,
+        addresses,
+        network: None,
+        work,
+        during: 0.0..30.0,
+        work_from: 0.0,
+        patience: ms(40_000),
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -170,8 +180,10 @@ async fn drive(rules: &str, groups: &[Clients], seed: u64) -> Record {
         }
         let is_open = db.as_ref().is_some_and(|db| db.breaker_state() == BreakerState::Open);
         opened = opened.or(is_open.then_some(second));
-        let Clients { addresses, work, work_from, patience, .. } = groups[group];
-        let address = Ipv4Addr::from_bits(((10 + group as u32) << 24) + random.u32(..addresses));
+        let Clients { addresses, network, work, work_from, patience, .. } = groups[group];
+        let address = Ipv4Addr::from_bits(
+            ((10 + network.unwrap_or(group) as u32) << 24) + random.u32(..addresses),
+        );
         let work = match work {
             _ if second < work_from => Work::Takes(20),
             Work::Flaky(share) if random.f64() >= share => Work::Takes(5),

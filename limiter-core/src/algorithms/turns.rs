@@ -7,17 +7,17 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::fair::{CallerId, FairQueue, OfferedLoads, Place};
+use super::fair::{CallerId, FairQueue, OfferedLoads, Place, Weight};
 use crate::values::time::Moment;
 
 /// The order of waiters, before their callers' turns count.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Group {
+pub(crate) enum TurnClass {
     LightCallers,
     Others,
 }
 
-pub(crate) type TurnPlace = Place<Group>;
+pub(crate) type TurnPlace = Place<TurnClass>;
 
 /// The turns `T` and the waiters `W` of one key. There are never more waiters than turns, whose number
 /// the bucket bounds.
@@ -27,7 +27,7 @@ pub(crate) struct Line<T, W> {
     cost: Duration,
     /// Earliest first.
     turns: VecDeque<(Moment, T)>,
-    waiters: FairQueue<Group, W>,
+    waiters: FairQueue<TurnClass, W>,
     loads: OfferedLoads,
 }
 
@@ -38,16 +38,16 @@ impl<T, W> Line<T, W> {
     }
 
     /// Counts a request, once, and says where its caller belongs.
-    pub(crate) fn ask(&mut self, caller: CallerId, now: Moment) -> Group {
+    pub(crate) fn ask(&mut self, caller: CallerId, now: Moment) -> TurnClass {
         match self.loads.ask(caller, self.cost, now) {
-            Some(true) => Group::LightCallers,
-            Some(false) | None => Group::Others,
+            Weight::Light => TurnClass::LightCallers,
+            Weight::Even | Weight::Heavy => TurnClass::Others,
         }
     }
 
     /// Whether a request that the bucket has refused could have a spare turn, or another waiter's.
-    pub(crate) fn has_turn_for(&self, caller: CallerId, group: Group) -> bool {
-        let place = self.waiters.place(group, caller, Duration::ZERO);
+    pub(crate) fn has_turn_for(&self, caller: CallerId, class: TurnClass) -> bool {
+        let place = self.waiters.place(class, caller, Duration::ZERO);
         self.waiters.len() < self.turns.len()
             || self.last().is_some_and(|last| place.outranks(&last))
     }
@@ -62,7 +62,7 @@ impl<T, W> Line<T, W> {
     }
 
     fn last(&self) -> Option<TurnPlace> {
-        self.waiters.last_up_to(Group::Others)
+        self.waiters.last_up_to(TurnClass::Others)
     }
 
     /// Adds a waiter, and the `turn` that it brings. Without one, the last waiter may have to go, and
@@ -70,14 +70,14 @@ impl<T, W> Line<T, W> {
     pub(crate) fn join(
         &mut self,
         caller: CallerId,
-        group: Group,
+        class: TurnClass,
         turn: Option<(Moment, T)>,
         waiter: W,
     ) -> TurnPlace {
         if let Some((at, turn)) = turn {
             self.turns.insert(self.turns.partition_point(|(other, _)| *other <= at), (at, turn));
         }
-        let place = self.waiters.place(group, caller, Duration::ZERO);
+        let place = self.waiters.place(class, caller, Duration::ZERO);
         self.waiters.push(place, caller, self.cost, waiter);
         if let Some(last) = self.last().filter(|_| self.waiters.len() > self.turns.len()) {
             self.waiters.remove(last);

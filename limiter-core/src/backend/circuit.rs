@@ -159,7 +159,7 @@ impl Circuit {
         let after = breaker.state();
         let closed = Some(breaker.generation().0).filter(|_| after == BreakerState::Closed);
         if closed.is_some() && after != before {
-            self.slots.cool();
+            self.slots.restart_warm_up();
         }
         let (cut_off_bits, suspect_bits) = breaker.watched_callers();
         let old_bits = self.cut_off_bits.swap(cut_off_bits, Relaxed);

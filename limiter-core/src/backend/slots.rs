@@ -76,8 +76,8 @@ impl Slots {
     }
 
     /// Starts the warm-up again.
-    pub(super) fn cool(&self) {
-        self.pool.lock().cool(self.clock.now());
+    pub(super) fn restart_warm_up(&self) {
+        self.pool.lock().restart_warm_up(self.clock.now());
     }
 
     #[inline]

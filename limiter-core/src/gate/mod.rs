@@ -31,5 +31,5 @@ pub mod adapter {
     pub use super::respond::{Field, FieldValue, digits};
     pub use super::serve::{Adapter, BodyShape, BodyWatch, Drain, GateFuture, Guarded, ReplyTo};
     pub use crate::backend::Upload;
-    pub use crate::overload::Probe;
+    pub use crate::overload::Ticker;
 }

@@ -14,7 +14,7 @@ use tokio::sync::{Notify, oneshot};
 use super::charge::Charge;
 use super::state::LimitState;
 use crate::algorithms::fair::CallerId;
-use crate::algorithms::turns::{Group, Line, TurnPlace};
+use crate::algorithms::turns::{Line, TurnClass, TurnPlace};
 use crate::store::memory::Digest;
 use crate::values::time::Moment;
 
@@ -51,7 +51,7 @@ struct Waiter {
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Appeal {
     /// The request may [join](Turns::join) without a turn of its own.
-    Granted(Group),
+    Granted(TurnClass),
     Denied {
         is_over_share: bool,
     },
@@ -69,20 +69,20 @@ impl Turns {
         let Some(id) = LineId::of(refused) else { return denied(false) };
         let mut lines = self.0.lock();
         let Some(line) = lines.get_mut(&id) else { return denied(false) };
-        let group = line.ask(caller, refused.local().state.clock.now());
-        match line.has_turn_for(caller, group) {
-            true => Appeal::Granted(group),
+        let class = line.ask(caller, refused.local().state.clock.now());
+        match line.has_turn_for(caller, class) {
+            true => Appeal::Granted(class),
             false => denied(line.is_over_share(caller)),
         }
     }
 
-    /// Joins the line with the turn that `charge` has been given or, if it was refused, with the group
+    /// Joins the line with the turn that `charge` has been given or, if it was refused, with the class
     /// of its [`Appeal`]. `None` if the charge is not to a leaky bucket.
     pub(crate) fn join(
         &self,
         charge: Charge,
         caller: CallerId,
-        appealed: Option<Group>,
+        appealed: Option<TurnClass>,
     ) -> Option<Waiting<'_>> {
         let (id, state) = (LineId::of(&charge)?, charge.local().state.clone());
         let (joined, is_first, (sender, turn)) =
@@ -90,8 +90,8 @@ impl Turns {
         let waiter = Waiter { turn: sender, is_first: is_first.clone() };
         let own = charge.delay().map(|delay| (joined + delay, charge));
         let place = self.change(id, joined, |line| {
-            let group = appealed.unwrap_or_else(|| line.ask(caller, joined));
-            line.join(caller, group, own, waiter)
+            let class = appealed.unwrap_or_else(|| line.ask(caller, joined));
+            line.join(caller, class, own, waiter)
         });
         Some(Waiting { turns: self, id, place, state, joined, turn, is_first })
     }

@@ -5,7 +5,9 @@ use std::future::{Ready, ready};
 use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
-use limiter_core::adapter::{Adapter, BodyWatch, Field, FieldValue, Probe, ReplyTo, Upload, serve};
+use limiter_core::adapter::{
+    Adapter, BodyWatch, Field, FieldValue, ReplyTo, Ticker, Upload, serve,
+};
 use limiter_core::{Gate, Identity, Peer, Reply, RequestView};
 
 /// From the peer 10.0.0.1.
@@ -79,7 +81,7 @@ impl Adapter for Bare {
     fn hand_over(_: &mut Request, _: impl FnOnce() -> Option<Upload>) {}
     fn extend<T: Clone + Send + Sync + 'static>(_: &mut Request, _: impl FnOnce(Option<T>) -> T) {}
 
-    fn spawn(_: Probe) {}
+    fn spawn(_: Ticker) {}
 
     fn poll_ready((): &mut (), _: &mut Context<'_>) -> Poll<Result<(), Response>> {
         Poll::Ready(Ok(()))

@@ -246,12 +246,16 @@ impl Breaker {
         }
         self.step_aside(&mut permit);
         let opens = match self.phase {
-            _ if report == Report::Judged(Outcome::Ignore) => false,
+            _ if report == Report::Judged(Outcome::Ignore) => {
+                if permit.is_trial {
+                    self.suspects.void_trial(permit.caller, now);
+                }
+                false
+            }
             Phase::Open { .. } | Phase::Forced { .. } => false,
             Phase::HalfOpen { .. } => self.record_probe(permit, report, now),
             Phase::Closed if self.suspects.cut_off_until(permit.caller).is_some() => {
-                self.record_cut_off(permit, report, now);
-                false
+                self.record_cut_off(permit, report, now)
             }
             Phase::Closed => self.record_closed(permit, report, now),
         };
@@ -267,6 +271,10 @@ impl Breaker {
         let Phase::HalfOpen { passed, .. } = &mut self.phase else { return false };
         if let Report::Judged(Outcome::Failure) | Report::Abandoned = report {
             self.suspects.blame(permit.caller, self.openings.saturating_add(1));
+            if report == Report::Abandoned && !permit.is_trial {
+                // The next to ask says who else there is.
+                self.least_blame = u32::MAX;
+            }
             return report != Report::Abandoned && !permit.is_trial;
         }
         if permit.is_trial {
@@ -280,16 +288,17 @@ impl Breaker {
         false
     }
 
-    /// The calls of a caller that is cut off say nothing about the backend.
-    fn record_cut_off(&mut self, permit: Permit, report: Report, now: Moment) {
+    /// Only the trials of a caller that is cut off count. Returns whether the breaker opens.
+    fn record_cut_off(&mut self, permit: Permit, report: Report, now: Moment) -> bool {
         match report {
-            _ if !permit.is_trial => {}
+            _ if !permit.is_trial => false,
             Report::Judged(Outcome::Success) | Report::StreamBegan | Report::StreamEnded => {
                 self.suspects.pass_trial(permit.caller, now);
+                false
             }
             _ => {
                 let wait = |times| wait(&self.config, &mut self.jitter, times);
-                self.suspects.fail_trial(permit.caller, wait, now);
+                self.suspects.fail_trial(permit.caller, wait, &self.config, now) == Fault::Backend
             }
         }
     }
@@ -361,7 +370,7 @@ impl Breaker {
             }
             Phase::Open { .. } => {
                 self.least_blame = u32::MAX;
-                self.suspects.allow_trials();
+                self.suspects.open();
             }
             Phase::HalfOpen { .. } | Phase::Forced { .. } => {}
         }

@@ -7,7 +7,7 @@ use crate::algorithms::fair::{CallerId, Callers};
 use crate::values::refusal::Refusal;
 use crate::values::time::Moment;
 
-/// The latest callers to succeed are remembered in this many places, by their ids.
+/// The latest callers to succeed are remembered, up to this many.
 pub(crate) const WITNESSES: usize = 6;
 /// At most this many callers can be blamed at once,
 const FEW: usize = 8;
@@ -24,7 +24,7 @@ const FORGET_AFTER: u32 = 30;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fault {
     Backend,
-    /// A few callers, who are now cut off. Another has been served since they began to fail.
+    /// A few callers, who are now cut off. Another has been served since one of them began to fail.
     Callers,
     /// Only a few callers have failed, but nobody has been served since. Those that failed repeatedly
     /// are cut off, and the next calls of the others will tell.
@@ -60,6 +60,8 @@ struct Suspect {
     /// The value of [`Suspects::failures`] after its first failure.
     first_failure: u64,
     last_failed: Moment,
+    /// Its latest success since it became a suspect.
+    served: Option<Witness>,
     /// Callers with less of it get the probes.
     blame: u32,
     /// Whether it has made a trial call since the breaker last opened.
@@ -71,9 +73,17 @@ struct Suspect {
 struct CutOff {
     until: Moment,
     times: u32,
+    /// Whether another caller has been served since this one began to fail.
+    is_proven: bool,
 }
 
 impl Suspect {
+    /// Whether it fails so seldom that its successes speak for the backend.
+    fn is_clean(&self, config: &BreakerConfig) -> bool {
+        let allowed = config.failure_ratio / 2.0 * f64::from(self.calls);
+        self.cut_off.is_none() && self.in_a_row < 3 && f64::from(self.failures) <= allowed
+    }
+
     fn is_failing(&self, config: &BreakerConfig) -> bool {
         self.in_a_row >= 3
             || f64::from(self.failures) >= config.failure_ratio * f64::from(self.calls)
@@ -87,10 +97,19 @@ impl Suspects {
         self.callers.entry(caller, weight)
     }
 
-    /// Takes note that `caller` was served, without counting the call.
+    /// Takes note that `caller` was served, without counting the call. A suspect keeps its own note, so
+    /// that it cannot push out those of the others.
     pub(super) fn witness(&mut self, caller: CallerId, at: Moment) {
-        let witness = Witness { caller, at, failures_before: self.failures };
-        self.witnesses[(caller.0 % WITNESSES as u64) as usize] = Some(witness);
+        let witness = Some(Witness { caller, at, failures_before: self.failures });
+        if let Some(own) = self.callers.get_mut(caller) {
+            own.served = witness;
+            return;
+        }
+        let age = |known: &&mut Option<Witness>| match known {
+            Some(known) if known.caller == caller => None,
+            known => Some(known.map(|known| (known.at, known.failures_before))),
+        };
+        self.witnesses.iter_mut().min_by_key(age).into_iter().for_each(|oldest| *oldest = witness);
     }
 
     pub(super) fn count_success(&mut self, caller: CallerId, now: Moment) {
@@ -131,47 +150,62 @@ impl Suspects {
         }
     }
 
+    /// The latest success of a caller that hardly fails, other than `worst`.
+    fn latest_witness(
+        &self,
+        worst: CallerId,
+        config: &BreakerConfig,
+        now: Moment,
+    ) -> Option<Witness> {
+        let is_clean = |witness: &Witness| {
+            witness.caller != worst
+                && now.since(witness.at) < config.window
+                && self.callers.get(witness.caller).is_none_or(|own| own.is_clean(config))
+        };
+        let of_suspects = self.callers.iter().filter_map(|(_, own)| own.served);
+        let all = self.witnesses.into_iter().flatten().chain(of_suspects);
+        all.filter(is_clean).max_by_key(|witness| witness.failures_before)
+    }
+
     /// Finds who is at fault, and cuts off or blames the callers that are.
     pub(super) fn judge(&mut self, config: &BreakerConfig, now: Moment) -> Fault {
-        let all: f32 = self.callers.iter().map(|(_, own)| own.failures).sum();
-        let failing =
-            self.callers.iter().filter(|(_, own)| own.failures > 0.0 && own.is_failing(config));
-        let mut failing: Vec<_> =
-            failing.map(|(caller, own)| (caller, own.failures, own.first_failure)).collect();
-        failing.sort_unstable_by(|(_, a, _), (_, b, _)| b.total_cmp(a));
+        let failed = self.callers.iter().filter(|(_, own)| own.failures > 0.0);
+        let mut failed: Vec<_> = failed.map(|(caller, own)| (caller, own.failures)).collect();
+        failed.sort_unstable_by(|(_, a), (_, b)| b.total_cmp(a));
+        let Some(&(worst, most)) = failed.first() else { return Fault::Backend };
+        let sum = |callers: &[(CallerId, f32)]| callers.iter().map(|(_, own)| own).sum::<f32>();
+        let all = sum(&failed);
         let is_repeated = |failures: f32| failures >= REPEATED.max(all / 32.0);
-        let are_many = failing.get(FEW).is_some_and(|(_, failures, _)| is_repeated(*failures));
-        failing.truncate(FEW);
-        let theirs: f32 = failing.iter().map(|(_, failures, _)| failures).sum();
-        if are_many || theirs < THEIR_PART * all || failing.is_empty() {
-            return Fault::Backend;
-        }
+        let are_many =
+            failed.get(FEW).is_some_and(|(_, next)| is_repeated(*next) || !is_repeated(most));
+        failed.truncate(FEW);
+        let are_few = !are_many && sum(&failed) >= THEIR_PART * all;
 
-        let recent = self.witnesses.map(|own| own.filter(|own| now.since(own.at) < config.window));
-        let is_healthy = |witness: &&Witness| {
-            let own = self.callers.get(witness.caller);
-            own.is_none_or(|own| own.cut_off.is_none() && !own.is_failing(config))
-        };
-        let healthy = recent.iter().flatten().filter(is_healthy);
-        let Some(latest) = healthy.map(|witness| witness.failures_before).max() else {
+        let Some(witness) = self.latest_witness(worst, config, now).filter(|_| are_few) else {
             // Who was being served until the outage has as good a claim to a probe as anyone.
-            let was_served = |caller| recent.iter().flatten().any(|own| own.caller == caller);
-            for &(caller, ..) in failing.iter().filter(|(caller, ..)| !was_served(*caller)) {
-                self.blame(caller, 1);
+            for (caller, _) in failed {
+                let was_served =
+                    |own: &Witness| own.caller == caller && now.since(own.at) < config.window;
+                let was_served = self.witnesses.iter().flatten().any(was_served);
+                self.blame(caller, u32::from(!was_served));
             }
             return Fault::Backend;
         };
-        failing.retain(|(_, failures, _)| is_repeated(*failures));
-        let is_proven = failing.iter().any(|(.., first_failure)| latest >= *first_failure);
-        for (caller, ..) in failing {
-            self.cut_off_bits |= caller.bit();
+        let mut fault = Fault::Undecided;
+        for (caller, _) in failed.into_iter().filter(|(_, failures)| is_repeated(*failures)) {
             let own = self.entry(caller);
-            own.cut_off.get_or_insert(CutOff { until: now + config.open_for, times: 1 });
-            if is_proven {
-                (own.calls, own.failures) = (0.0, 0.0);
+            if !own.is_failing(config) {
+                continue;
             }
+            let until = now + config.open_for;
+            let cut_off = own.cut_off.get_or_insert(CutOff { until, times: 1, is_proven: false });
+            if witness.failures_before >= own.first_failure {
+                (cut_off.is_proven, own.calls, own.failures) = (true, 0.0, 0.0);
+                fault = Fault::Callers;
+            }
+            self.cut_off_bits |= caller.bit();
         }
-        if is_proven { Fault::Callers } else { Fault::Undecided }
+        fault
     }
 
     pub(super) fn blame(&mut self, caller: CallerId, blame: u32) {
@@ -203,23 +237,42 @@ impl Suspects {
         self.callers.get(caller).is_some_and(|own| !own.has_tried && own.cut_off.is_none())
     }
 
-    pub(super) fn allow_trials(&mut self) {
+    /// Takes note that the breaker opens. That clears those who were cut off without proof.
+    pub(super) fn open(&mut self) {
         self.callers.retain(|own| {
             own.has_tried = false;
+            own.cut_off.take_if(|cut_off| !cut_off.is_proven);
             true
         });
+        self.update_bits();
     }
 
-    /// Cuts the caller off again, for as long as `wait` says of the number of times.
+    /// Lets the caller try again at once, after a trial that has shown nothing.
+    pub(super) fn void_trial(&mut self, caller: CallerId, now: Moment) {
+        let own = self.entry(caller);
+        own.has_tried = false;
+        own.cut_off.iter_mut().for_each(|cut_off| cut_off.until = now);
+    }
+
+    /// Cuts the caller off again, for as long as `wait` says of the number of times. The backend is at
+    /// fault if nobody has been served since the caller began to fail, nor within the window.
     pub(super) fn fail_trial(
         &mut self,
         caller: CallerId,
         wait: impl FnOnce(u32) -> Duration,
+        config: &BreakerConfig,
         now: Moment,
-    ) {
-        if let Some(own) = &mut self.entry(caller).cut_off {
-            own.times = own.times.saturating_add(1);
-            own.until = now + wait(own.times);
+    ) -> Fault {
+        let witness = self.latest_witness(caller, config, now);
+        let own = self.entry(caller);
+        let Some(cut_off) = &mut own.cut_off else { return Fault::Undecided };
+        cut_off.times = cut_off.times.saturating_add(1);
+        cut_off.until = now + wait(cut_off.times);
+        cut_off.is_proven |= witness.is_some_and(|seen| seen.failures_before >= own.first_failure);
+        match (cut_off.is_proven, witness) {
+            (true, _) => Fault::Callers,
+            (false, Some(_)) => Fault::Undecided,
+            (false, None) => Fault::Backend,
         }
     }
 

@@ -11,6 +11,19 @@ use crate::values::time::Moment;
 /// One request adds at most this much load, so that a lone slow call does not make its caller heavy.
 const MAX_LOAD_PER_REQUEST: f32 = 0.25;
 
+/// A caller with less load than this, or fewer requests a second, is not what overloads anything.
+const HEAVY_LOAD: f32 = 0.15;
+const HEAVY_RATE: f32 = 3.0;
+
+/// How a caller compares with the others.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Weight {
+    /// Nobody is heavy.
+    Even,
+    Light,
+    Heavy,
+}
+
 /// Requests a second, averaged over about the last second.
 #[derive(Debug, Default, Clone, Copy)]
 pub(crate) struct RequestRate {
@@ -65,21 +78,21 @@ impl Offered {
 }
 
 impl OfferedLoads {
-    /// A caller with less load than this, or fewer requests, is not what overloads anything.
-    const HEAVY: (f32, f32) = (0.15, 3.0);
-
-    /// Counts a request that costs `usual` unless its caller's are known to differ. Returns whether
-    /// that caller is light; `None` if nobody is heavy.
-    pub(crate) fn ask(&mut self, caller: CallerId, usual: Duration, now: Moment) -> Option<bool> {
+    /// Counts a request that costs `usual` unless its caller's are known to differ. Returns how that
+    /// caller compares with the heaviest.
+    pub(crate) fn ask(&mut self, caller: CallerId, usual: Duration, now: Moment) -> Weight {
         let own = self.callers.entry(caller, |known| known.load(now));
         own.rate.count(now);
         own.cost = own.measured.unwrap_or(usual);
         let (own, load) = (*own, own.load(now));
         let other = self.heaviest.filter(|(id, known)| *id != caller && known.load(now) > load);
         let (_, heaviest) = *self.heaviest.insert(other.unwrap_or((caller, own)));
-        let is_heavy =
-            heaviest.load(now) >= Self::HEAVY.0 && heaviest.rate.at(now) >= Self::HEAVY.1;
-        is_heavy.then(|| is_light(load, heaviest.load(now), 1.0))
+        let is_heavy = heaviest.load(now) >= HEAVY_LOAD && heaviest.rate.at(now) >= HEAVY_RATE;
+        match is_light(load, heaviest.load(now), 1.0) {
+            _ if !is_heavy => Weight::Even,
+            true => Weight::Light,
+            false => Weight::Heavy,
+        }
     }
 
     /// Takes note of what one of the caller's requests has cost.

@@ -1,6 +1,6 @@
 //! Shedding by a runtime's own lag.
 //!
-//! A probe goes round the runtime's queue, and each time that it gets to run is a *beat*. The time
+//! A ticker goes round the runtime's queue, and each time that it gets to run is a *beat*. The time
 //! between two beats is a *round*, and the *lag* is the time since the last. `onset` decides when lag
 //! means overload, and `shedder` then decides on each request.
 
@@ -14,11 +14,11 @@ use std::time::Duration;
 use self::onset::Backlog;
 pub(crate) use self::shedder::Shed;
 use self::shedder::Shedder;
-use super::fair::{CallerId, OfferedLoads};
+use super::fair::{CallerId, OfferedLoads, Weight};
 use super::slots::Priority;
 use crate::values::time::Moment;
 
-/// The probe's sleep between beats, which is the shortest that Tokio's timers have.
+/// The ticker's sleep between beats, which is the shortest that Tokio's timers have.
 pub(crate) const TICK: Duration = Duration::from_millis(1);
 /// A round this short shows that the runtime had nothing to do.
 const ON_TIME: Duration = Duration::from_millis(3);
@@ -48,7 +48,7 @@ enum State {
 }
 
 impl Lag {
-    /// Starts afresh, for a probe that has not been running.
+    /// Starts afresh, for a ticker that has not been running.
     pub(crate) fn restart(&mut self, now: Moment) {
         *self = Self { beat: now, idle_at: now, last_event: now, ..Self::default() };
     }
@@ -124,7 +124,7 @@ impl Lag {
                 Ok(())
             }
             State::Shedding(shedder) => {
-                let is_heavy = self.loads.ask(caller, shedder.cost(), now) == Some(false);
+                let is_heavy = self.loads.ask(caller, shedder.cost(), now) == Weight::Heavy;
                 shedder.admit(priority, is_heavy, lag, now)
             }
         }

@@ -12,8 +12,10 @@ use crate::values::time::Moment;
 const PERSISTS: Duration = Duration::from_millis(350);
 /// A round is deep if it has this many requests, which chance seldom brings at 70% load,
 const DEEP_REQUESTS: u32 = 15;
-/// and lasts at least the first of these. At the second it is deep whatever it has.
-const DEEP: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
+/// and lasts at least this long.
+const SHORTEST_DEEP: Duration = Duration::from_millis(100);
+/// A round of this length is deep however few its requests are.
+const ALWAYS_DEEP: Duration = Duration::from_secs(1);
 /// Rounds of half that depth are overload once they have gone on for this long, as they do when a
 /// fixed number of clients keeps the runtime full.
 const STANDING: Duration = Duration::from_secs(1);
@@ -22,7 +24,7 @@ const RECOVERY: u32 = 4;
 
 /// The length of a deep round, for requests of this `cost`.
 pub(super) fn deep_round(cost: Duration) -> Duration {
-    (cost * DEEP_REQUESTS).clamp(DEEP.0, DEEP.1)
+    (cost * DEEP_REQUESTS).clamp(SHORTEST_DEEP, ALWAYS_DEEP)
 }
 
 /// A stretch of time in which every round has been late.

@@ -53,8 +53,8 @@ struct Request {
 enum Task {
     Begin(usize),
     Compute(usize),
-    ProbeWakes,
-    ProbeBeats,
+    TickerWakes,
+    TickerBeats,
 }
 
 fn moment(seconds: f64) -> Moment {
@@ -84,7 +84,7 @@ fn arrivals(sources: &[Source], seed: u64) -> Vec<Request> {
 /// Serves `sources`. The process stands still during `pause`.
 fn run(sources: &[Source], pause: Range<f64>, seed: u64) -> Record {
     let (mut requests, mut lag) = (arrivals(sources, seed), Lag::default());
-    let (mut queue, mut timers) = (VecDeque::from([Task::ProbeWakes]), BinaryHeap::new());
+    let (mut queue, mut timers) = (VecDeque::from([Task::TickerWakes]), BinaryHeap::new());
     let (mut now, mut next, mut open, mut ticks) = (0.0, 0, requests.len(), 0);
     let (mut admitted, timer_at) = (None, |at: f64| Reverse((at / MILLI).ceil() as u64));
     while open > 0 {
@@ -104,16 +104,16 @@ fn run(sources: &[Source], pause: Range<f64>, seed: u64) -> Record {
             now = requests.get(next).map_or(timer, |request| request.arrived.min(timer));
             continue;
         };
-        if let Task::Begin(_) | Task::ProbeBeats = task
+        if let Task::Begin(_) | Task::TickerBeats = task
             && let Some((caller, at)) = admitted.take()
         {
             lag.measure(caller, at, moment(now));
         }
         match task {
-            Task::ProbeWakes => queue.push_back(Task::ProbeBeats),
-            Task::ProbeBeats => {
+            Task::TickerWakes => queue.push_back(Task::TickerBeats),
+            Task::TickerBeats => {
                 lag.beat(moment(now));
-                timers.push((timer_at(now + MILLI), Task::ProbeWakes));
+                timers.push((timer_at(now + MILLI), Task::TickerWakes));
             }
             Task::Begin(at) => {
                 let (Request { caller, source, .. }, began) = (requests[at], moment(now));

@@ -7,7 +7,7 @@ use crate::algorithms::fair::{CallerId, Callers, RequestRate, is_light};
 use crate::values::time::Moment;
 
 /// A caller is heavy if it holds or asks for this part of the slots, and for at least two. So an abuser
-/// with this many addresses is still seen.
+/// that spreads its requests over this many addresses is still seen.
 const HANDFUL: f32 = 8.0;
 /// A heavy caller has stalled when none of its calls has ended for this long, and for four usual calls.
 const STALL: Duration = Duration::from_millis(500);
@@ -31,12 +31,15 @@ struct Holder {
     held: u32,
     /// Its answered calls since it last stalled.
     served: u32,
+    /// The mean time that its calls hold a slot, and that its answered calls do.
     mean_hold: Option<Duration>,
+    mean_served: Option<Duration>,
     /// Counts only the requests that found the pool full.
     rate: RequestRate,
+    /// The lowest at which it has taken its present slots.
     priority: Priority,
     last_taken: Moment,
-    /// When a call last ended in good time or, before that, when it began to hold slots.
+    /// When one of its calls last ended without having stalled, or when it went from no slot to one.
     progress: Moment,
 }
 
@@ -56,8 +59,9 @@ impl Holder {
     }
 
     fn stalls_after(&self, usual: Option<Duration>) -> Duration {
-        let own = self.mean_hold.filter(|_| self.served > 0);
-        STALL.max(4 * own.max(usual).unwrap_or_default())
+        // A caller may be slower than others, but cannot buy unbounded time with one slow call.
+        let usual = usual.unwrap_or_default();
+        STALL.max(4 * self.mean_served.unwrap_or_default().clamp(usual, 4 * usual))
     }
 
     /// Before any call has been answered, a long one may be ordinary. The caller must then be asking
@@ -119,19 +123,18 @@ impl Holders {
     }
 
     /// Counts a request that found the pool full.
-    pub(super) fn count_request(&mut self, caller: CallerId, priority: Priority, now: Moment) {
-        let holder = self.entry(caller, now);
-        holder.rate.count(now);
-        holder.priority = priority;
+    pub(super) fn count_request(&mut self, caller: CallerId, now: Moment) {
+        self.entry(caller, now).rate.count(now);
     }
 
     #[inline]
     pub(super) fn take(&mut self, caller: CallerId, priority: Priority, now: Moment) {
         let holder = self.entry(caller, now);
         if holder.held == 0 {
-            holder.progress = now;
+            (holder.progress, holder.priority) = (now, priority);
         }
-        (holder.held, holder.priority, holder.last_taken) = (holder.held + 1, priority, now);
+        (holder.held, holder.priority, holder.last_taken) =
+            (holder.held + 1, holder.priority.min(priority), now);
     }
 
     /// Returns whether the call says something about the backend. It does not if it went unanswered
@@ -148,7 +151,9 @@ impl Holders {
         let (held_for, usual, others_are_served) =
             (now.since(started), self.usual, self.last_served > started);
         if is_served {
-            self.usual = Some(usual.map_or(held_for, |usual| (usual * 31 + held_for) / 32));
+            // One slow call must not move it far, or a caller could put off being found stalled.
+            let mean = |usual: Duration| (usual * 31 + held_for.min(4 * usual + STALL)) / 32;
+            self.usual = Some(usual.map_or(held_for, mean));
             self.last_served = now;
         }
         let holder = self.entry(caller, now);
@@ -162,8 +167,12 @@ impl Holders {
             && others_are_served
             && holder.weight(usual, now) >= heavy_from(limit).min(HANDFUL);
         holder.held = holder.held.saturating_sub(1);
-        holder.mean_hold =
-            Some(holder.mean_hold.map_or(held_for, |mean| (mean * 7 + held_for) / 8));
+        let add =
+            |mean: Option<Duration>| Some(mean.map_or(held_for, |mean| (mean * 7 + held_for) / 8));
+        holder.mean_hold = add(holder.mean_hold);
+        if is_served {
+            holder.mean_served = add(holder.mean_served);
+        }
         !is_own_fault
     }
 
@@ -215,8 +224,8 @@ impl Holders {
                 && is_light(offered, rival.weight, limit as f32)
         });
         let is_below_share = is_light || held + waiting + 1 < most_held;
-        // A newcomer borrows one slot, and one more for each call that is answered. So an abuser's
-        // next address cannot take all that there is to borrow.
+        // A newcomer borrows one slot, and one more for each call that is answered. So no one
+        // address can take all that there is to borrow.
         let is_trusted =
             held <= holder.served.min(limit / 2) && !holder.is_stalled(self.usual, now);
         Standing {

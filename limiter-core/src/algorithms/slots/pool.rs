@@ -136,7 +136,7 @@ impl<W> Pool<W> {
     }
 
     /// Starts the warm-up again, if the settings have one.
-    pub(crate) fn cool(&mut self, now: Moment) {
+    pub(crate) fn restart_warm_up(&mut self, now: Moment) {
         self.cold_at = now;
     }
 
@@ -180,7 +180,7 @@ impl<W> Pool<W> {
             return Ok(Prospect::Slot);
         }
         self.ask_when_full(request, now)
-            .inspect_err(|_| self.holders.count_request(request.caller, request.priority, now))
+            .inspect_err(|_| self.holders.count_request(request.caller, now))
     }
 
     fn ask_when_full(&mut self, request: SlotRequest, now: Moment) -> Result<Prospect, Full> {
@@ -257,7 +257,7 @@ impl<W> Pool<W> {
         waiter: W,
         now: Moment,
     ) -> Option<W> {
-        self.holders.count_request(request.caller, request.priority, now);
+        self.holders.count_request(request.caller, now);
         self.waiting[request.priority as usize] += 1;
         self.waiters.push(wait.place, request.caller, wait.cost, waiter);
         self.leave(wait.displaces?)
@@ -331,7 +331,7 @@ impl<W> Pool<W> {
     }
 
     /// When a waiter should next call [`Self::expire`] and [`Self::serve_next`], in case nothing else
-    /// does. The more waiters there are, the less often each must.
+    /// does. Any waiter's check serves all, so a long queue checks less often.
     pub(crate) fn next_check(&self, now: Moment) -> Moment {
         let recheck = now + RECHECK * (1 + self.waiters.len() as u32 / 64);
         self.cohorts.next_expiry(self.settings.max_hold).map_or(recheck, |at| at.min(recheck))

@@ -16,7 +16,7 @@ use crate::gate::identity::{Caller, RequestView};
 use crate::gate::routes::Matches;
 use crate::gate::rules::{RouteOptions, RoutePolicy, Rules};
 use crate::limit::{Appeal, Charge};
-use crate::overload::{self, Probe};
+use crate::overload::{self, Ticker};
 use crate::values::key::Key;
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::Moment;
@@ -31,8 +31,8 @@ pub(crate) struct Arrival<'a> {
     pub(crate) matches: &'a Matches,
     /// Whether the short path has resolved it before.
     pub(crate) was_resolved: bool,
-    /// Its framework's way to start a probe of the lag.
-    pub(crate) spawn: fn(Probe),
+    /// Its framework's way to start the lag's ticker.
+    pub(crate) spawn: fn(Ticker),
 }
 
 /// Collects what one request asks of its limits and its backend, and then asks for it.

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::claim::{Claim, Denial, Tightest};
 use crate::algorithms::fair::CallerId;
-use crate::algorithms::turns::Group;
+use crate::algorithms::turns::TurnClass;
 use crate::limit::{Appeal, Charge, Charges};
 use crate::values::decision::Decision;
 use crate::values::refusal::{Reason, Refusal};
@@ -16,14 +16,14 @@ pub(super) struct Claims<'r> {
     pub(super) claims: SmallVec<[Claim<'r>; 2]>,
     pub(super) charges: Charges,
     /// The claims that have been taken out of the lists above, to wait for a turn.
-    queued: Vec<Queued<'r>>,
+    queued: Vec<SetAside<'r>>,
 }
 
-struct Queued<'r> {
+struct SetAside<'r> {
     claim: Claim<'r>,
     charge: Charge,
     /// Set if the bucket has refused the charge, and its line has a turn all the same.
-    appealed: Option<Group>,
+    appealed: Option<TurnClass>,
 }
 
 impl<'r> Claims<'r> {
@@ -35,18 +35,18 @@ impl<'r> Claims<'r> {
         for (at, (claim, charge)) in self.claims.iter().zip(self.charges.iter_mut()).enumerate() {
             if charge.is_refused() {
                 match claim.limit.turns.appeal(charge, caller) {
-                    Appeal::Granted(group) => granted.push((at, group)),
+                    Appeal::Granted(class) => granted.push((at, class)),
                     denied => return Err(denied),
                 }
             }
         }
-        granted.into_iter().rev().for_each(|(at, group)| self.set_aside(at, Some(group)));
+        granted.into_iter().rev().for_each(|(at, class)| self.set_aside(at, Some(class)));
         Ok(())
     }
 
-    fn set_aside(&mut self, at: usize, appealed: Option<Group>) {
+    fn set_aside(&mut self, at: usize, appealed: Option<TurnClass>) {
         let (claim, charge) = (self.claims.remove(at), self.charges.remove(at));
-        self.queued.push(Queued { claim, charge, appealed });
+        self.queued.push(SetAside { claim, charge, appealed });
     }
 
     /// Whether a request whose charges have been made must wait.
@@ -64,7 +64,7 @@ impl<'r> Claims<'r> {
         while let Some(at) = { self.charges.iter_mut().position(|own| own.delay().is_some()) } {
             self.set_aside(at, None);
         }
-        let turns = self.queued.drain(..).map(|Queued { claim, charge, appealed }| {
+        let turns = self.queued.drain(..).map(|SetAside { claim, charge, appealed }| {
             let decision = charge.decision();
             let waiting = claim.limit.turns.join(charge, caller, appealed);
             async move {
@@ -76,7 +76,8 @@ impl<'r> Claims<'r> {
                 if appealed.is_some() || turn.is_none() {
                     claim.count(turn.is_some(), true);
                 }
-                turn.map(|turn| (claim, turn, appealed)).ok_or_else(|| displaced(&claim, decision))
+                turn.map(|turn| (claim, turn, appealed))
+                    .ok_or_else(|| displaced(&claim, decision, caller))
             }
         });
         for (claim, charge, appealed) in try_join_all(turns).await? {
@@ -91,10 +92,10 @@ impl<'r> Claims<'r> {
 }
 
 /// The denial of a request that has lost its turn. `decision` is what its bucket had said.
-fn displaced<'r>(claim: &Claim<'r>, decision: Option<Decision>) -> Denial<'r> {
+fn displaced<'r>(claim: &Claim<'r>, decision: Option<Decision>, caller: CallerId) -> Denial<'r> {
     let decision = decision.unwrap_or(Decision::UNLIMITED).into_refusal(Refusal::SOON);
     let tightest = Tightest::of(None, claim, decision);
     let refusal = Refusal::new(Reason::RateLimited).by(claim.limit.name());
-    let refusal = refusal.retry_in(decision.retry_after()).over_share(true);
+    let refusal = refusal.retry_in(decision.retry_after()).over_share(caller != CallerId::UNNAMED);
     Denial { tightest: Some(tightest), ..refusal.into() }
 }

@@ -7,7 +7,7 @@ use super::body::BodyWatch;
 use crate::backend::Upload;
 use crate::gate::identity::RequestView;
 use crate::gate::respond::{Field, FieldValue};
-use crate::overload::Probe;
+use crate::overload::Ticker;
 use crate::values::reply::Reply;
 
 /// What an adapter has left of a request when the gate answers that request itself.
@@ -59,7 +59,7 @@ pub trait Adapter {
     fn output(result: <Self::Future as Future>::Output) -> Self::Output;
 
     /// Starts a task on the current Tokio runtime, in the queue in which handlers wait to run.
-    fn spawn(probe: Probe);
+    fn spawn(ticker: Ticker);
 
     /// A response of the gate's own.
     fn respond(reply_to: ReplyTo<Self>, reply: Reply) -> Self::Output;
