@@ -3,6 +3,7 @@
 #[macro_use]
 mod harness;
 
+mod auto;
 mod breaker;
 mod client;
 mod debts;

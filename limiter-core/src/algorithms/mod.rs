@@ -3,7 +3,6 @@
 pub(crate) mod adaptive;
 pub(crate) mod breaker;
 pub(crate) mod bucket;
-mod congestion;
 pub(crate) mod fair;
 #[cfg(all(feature = "filters", feature = "redis"))]
 pub(crate) mod filter;

@@ -71,7 +71,8 @@ impl Slots {
     pub(super) fn configure(self: &Arc<Self>, settings: Option<PoolSettings>) {
         if self.are_limited.swap(settings.is_some(), Relaxed) || settings.is_some() {
             let settings = settings.unwrap_or(PoolSettings::UNLIMITED);
-            self.locked(self.clock.now(), |pool| pool.configure(settings), |_| ());
+            let now = self.clock.now();
+            self.locked(now, |pool| pool.configure(settings, now), |_| ());
         }
     }
 
@@ -165,6 +166,9 @@ impl Slots {
         let mut grants = SmallVec::<[_; 2]>::new();
         while let Some(grant) = pool.serve_next(now) {
             grants.push(grant);
+        }
+        while let Some(waiter) = pool.shed_next() {
+            drop(waiter.send(Err(Full { is_over_share: false })));
         }
         let result = after(&mut pool);
         if metrics::is_recorded() {

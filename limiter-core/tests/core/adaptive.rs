@@ -2,75 +2,18 @@
 
 use std::f64::consts::TAU;
 use std::fmt::Debug;
-use std::ops::Range;
 
 use limiter_core::Concurrency;
 use limiter_core::Priority::{High, Low, Normal};
 
 use crate::simulation::Spread::{Exponential, Fixed, LogNormal, TwoRoutes};
-use crate::simulation::{Clients, Record, Scenario, Spread, steady, step};
-use crate::support::{HOUR, SECOND};
-
-#[derive(Debug, Clone, Copy)]
-struct Server {
-    pool: usize,
-    /// The mean seconds that a call holds a connection.
-    work: f64,
-    spread: Spread,
-}
+use crate::simulation::{Clients, Misses, Scenario, Server, Spread, steady, step};
+use crate::support::SECOND;
 
 fn servers() -> impl Iterator<Item = Server> {
     [(4, 0.01), (4, 0.05), (10, 0.02), (10, 0.1), (10, 0.2), (100, 0.2)]
         .into_iter()
         .flat_map(|(pool, work)| [Fixed, Exponential].map(|spread| Server { pool, work, spread }))
-}
-
-impl Server {
-    /// Arrivals at `load` times the capacity.
-    fn flood(self, load: f64) -> Clients {
-        Clients::Open(steady(load * self.pool as f64 / self.work))
-    }
-
-    fn under(self, clients: Clients, seconds: u32) -> Scenario {
-        Scenario {
-            concurrency: Concurrency::Auto,
-            pool: steady(self.pool),
-            work: steady(self.work),
-            spread: self.spread,
-            clients: vec![(Normal, clients)],
-            patience: HOUR,
-            seconds,
-        }
-    }
-}
-
-/// Gathers the misses, so that a failure shows every case.
-#[derive(Default)]
-struct Misses(Vec<String>);
-
-impl Misses {
-    fn check(&mut self, met: bool, case: impl Debug, found: String) {
-        if !met {
-            self.0.push(format!("{case:?}: {found}"));
-        }
-    }
-
-    /// The pool is 90% used, and the p99 is within three times that without a queue.
-    fn settled(&mut self, case: impl Debug, record: &Record, pool: usize, span: Range<u32>) {
-        let (used, slowdown) = (record.busy(span.clone()) / pool as f64, record.slowdown(span));
-        let found = format!("{used:.2} of the pool used, p99 {slowdown:.2} times unloaded");
-        self.check(used >= 0.9 && slowdown <= 3.0, case, found);
-    }
-
-    fn nothing_shed(&mut self, case: impl Debug, scenario: Scenario) {
-        let record = scenario.run();
-        self.check(record.shed() == 0, case, format!("{} shed", record.shed()));
-    }
-
-    #[track_caller]
-    fn assert_none(self) {
-        assert!(self.0.is_empty(), "\n{}", self.0.join("\n"));
-    }
 }
 
 fn settles_under(clients: impl Fn(Server) -> Clients) {

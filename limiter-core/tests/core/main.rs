@@ -1,6 +1,7 @@
 //! The public API without HTTP.
 
 mod adaptive;
+mod adaptive_onset;
 mod backend;
 mod buckets;
 mod config;

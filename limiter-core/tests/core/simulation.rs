@@ -3,18 +3,21 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::f64::consts::TAU;
+use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::FutureExt;
-use limiter_core::{Backend, BackendConfig, CallError, Clock, Concurrency, Outcome, Priority};
+use limiter_core::{
+    Backend, BackendConfig, CallError, Clock, Concurrency, Outcome, Priority, Reason,
+};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::support::ms;
+use crate::support::{HOUR, SECOND, ms};
 
 /// A value that depends on the seconds since the start.
 type Curve<T> = Box<dyn Fn(f64) -> T>;
@@ -61,6 +64,8 @@ pub(crate) enum Clients {
     Closed(u32),
     /// This many arrive together after a second, and then once in this many seconds.
     Bursts { size: u32, every: u32 },
+    /// This many arrive after a second, evenly over this many milliseconds.
+    Crowd { size: u32, over: u32 },
 }
 
 pub(crate) struct Scenario {
@@ -73,7 +78,12 @@ pub(crate) struct Scenario {
     pub(crate) clients: Vec<(Priority, Clients)>,
     /// A client leaves after this long, which cancels its call.
     pub(crate) patience: Duration,
+    /// The backend's own `timeout`.
+    pub(crate) timeout: Option<Duration>,
+    /// The calls are made for this many callers in turn.
+    pub(crate) callers: u64,
     pub(crate) seconds: u32,
+    pub(crate) seed: u64,
 }
 
 pub(crate) fn steady<T: Copy + 'static>(value: T) -> Curve<T> {
@@ -93,12 +103,13 @@ impl Scenario {
     /// Steps by milliseconds, the resolution of Tokio's timers.
     async fn drive(self) -> Record {
         let config = BackendConfig::new().concurrency(self.concurrency).breaker(None);
+        let config = self.timeout.into_iter().fold(config, BackendConfig::timeout);
         let backend = Backend::with_clock("db", config, Clock::tokio()).unwrap();
         let pool = Arc::new(Semaphore::new(0));
-        let mut random = Rng::with_seed(1);
+        let mut random = Rng::with_seed(self.seed);
         let (mut record, mut running) = (Record::default(), JoinSet::new());
         let mut sources: Vec<_> = self.clients.iter().map(|_| Source::default()).collect();
-        let mut connections = 0;
+        let (mut connections, mut callers) = (0, (0..self.callers).cycle());
         for tick in 0..self.seconds * 1000 {
             let now = f64::from(tick) / 1000.0;
             resize(&pool, &mut connections, (self.pool)(now));
@@ -111,9 +122,9 @@ impl Scenario {
                 for _ in 0..sources[index].arrivals(clients, tick, &mut random) {
                     let work = (self.work)(now) * self.spread.draw(&mut random);
                     let work = ms((work * 1000.0).round().max(1.0) as u64);
-                    let call = Call { second: tick / 1000, priority: *priority, work, took: None };
-                    let mut call =
-                        Box::pin(call.make(backend.clone(), pool.clone(), self.patience));
+                    let call = Call::new(tick, *priority, work);
+                    let backend = backend.for_caller(callers.next().unwrap());
+                    let mut call = Box::pin(call.make(backend, pool.clone(), self.patience));
                     // Most calls are refused at once, and need no task.
                     if let Some(refused) = (&mut call).now_or_never() {
                         sources[index].rest(tick);
@@ -174,20 +185,31 @@ impl Source {
             }
             Clients::Closed(count) => count - self.waiting - self.refusals.len() as u32,
             Clients::Bursts { size, every } => size * u32::from(tick % (every * 1000) == 1000),
+            Clients::Crowd { size, over } => {
+                let by = |tick: u32| size * tick.saturating_sub(1000).min(over) / over;
+                by(tick + 1) - by(tick)
+            }
         }
     }
 }
 
 #[derive(Clone, Copy)]
 struct Call {
-    second: u32,
+    /// The time from the start of the scenario to its arrival.
+    arrived: Duration,
     priority: Priority,
     work: Duration,
     /// None if it was shed.
     took: Option<Duration>,
+    /// How long it waited to be shed.
+    shed_after: Duration,
 }
 
 impl Call {
+    fn new(tick: u32, priority: Priority, work: Duration) -> Self {
+        Self { arrived: ms(tick.into()), priority, work, took: None, shed_after: Duration::ZERO }
+    }
+
     async fn make(self, backend: Backend, pool: Arc<Semaphore>, patience: Duration) -> Self {
         let start = Instant::now();
         let query = async {
@@ -197,9 +219,10 @@ impl Call {
         };
         match timeout(patience, backend.call_as(self.priority, query, |_| Outcome::Success)).await {
             Ok(Ok(())) => Self { took: Some(start.elapsed()), ..self },
-            Ok(Err(CallError::Refused(_))) => self,
-            Ok(Err(error)) => panic!("{error:?}"),
-            Err(_) => Self { took: Some(patience), work: Duration::ZERO, ..self },
+            Ok(Err(CallError::Refused(refusal))) if refusal.reason() != Reason::Timeout => {
+                Self { shed_after: start.elapsed(), ..self }
+            }
+            _ => Self { took: Some(start.elapsed()), work: Duration::ZERO, ..self },
         }
     }
 }
@@ -214,7 +237,7 @@ pub(crate) struct Record {
 
 impl Record {
     fn during(&self, span: Range<u32>) -> impl Iterator<Item = &Call> {
-        self.calls.iter().filter(move |call| span.contains(&call.second))
+        self.calls.iter().filter(move |call| span.contains(&(call.arrived.as_secs() as u32)))
     }
 
     /// The mean number of connections at work.
@@ -240,6 +263,38 @@ impl Record {
         calls().filter(|call| call.took.is_some()).count() as f64 / calls().count() as f64
     }
 
+    /// The mean number of connections that worked during `span` on calls which were then answered.
+    pub(crate) fn mean_busy(&self, span: Range<u32>) -> f64 {
+        let (from, to) = (SECOND * span.start, SECOND * span.end);
+        let overlaps = self.calls.iter().filter_map(|call| {
+            let end = call.arrived + call.took?;
+            end.min(to).checked_sub(end.saturating_sub(call.work).max(from))
+        });
+        overlaps.sum::<Duration>().div_duration_f64(to - from)
+    }
+
+    /// The least that [`Self::mean_busy`] is in any two seconds of `span`.
+    pub(crate) fn least_busy(&self, span: Range<u32>) -> f64 {
+        let busy = |second| self.mean_busy(second..second + 2);
+        (span.start..span.end - 1).map(busy).fold(f64::INFINITY, f64::min)
+    }
+
+    /// The most seconds that an admitted call queued, in the gate and in the server.
+    pub(crate) fn longest_delay(&self, span: Range<u32>) -> f64 {
+        let delays = self.during(span).filter_map(|call| call.took?.checked_sub(call.work));
+        delays.max().expect("calls were admitted").as_secs_f64()
+    }
+
+    /// The longest that a call waited only to be shed.
+    pub(crate) fn slowest_refusal(&self, span: Range<u32>) -> Duration {
+        self.during(span).map(|call| call.shed_after).max().unwrap_or_default()
+    }
+
+    pub(crate) fn least_limit(&self, span: Range<u32>) -> u32 {
+        let limits = &self.limits[span.start as usize * 10..span.end as usize * 10];
+        limits.iter().flatten().copied().min().unwrap()
+    }
+
     pub(crate) fn shed(&self) -> usize {
         self.calls.iter().filter(|call| call.took.is_none()).count()
     }
@@ -248,5 +303,70 @@ impl Record {
         let limits = &self.limits[span.start as usize * 10..span.end as usize * 10];
         let sum: f64 = limits.iter().map(|limit| limit.map_or(f64::INFINITY, f64::from)).sum();
         sum / limits.len() as f64
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Server {
+    pub(crate) pool: usize,
+    /// The mean seconds that a call holds a connection.
+    pub(crate) work: f64,
+    pub(crate) spread: Spread,
+}
+
+impl Server {
+    /// Arrivals at `load` times the capacity.
+    pub(crate) fn flood(self, load: f64) -> Clients {
+        Clients::Open(steady(load * self.pool as f64 / self.work))
+    }
+
+    pub(crate) fn under(self, clients: Clients, seconds: u32) -> Scenario {
+        Scenario {
+            concurrency: Concurrency::Auto,
+            pool: steady(self.pool),
+            work: steady(self.work),
+            spread: self.spread,
+            clients: vec![(Priority::Normal, clients)],
+            patience: HOUR,
+            timeout: None,
+            callers: 1,
+            seconds,
+            seed: 1,
+        }
+    }
+}
+
+/// Gathers the misses, so that a failure shows every case.
+#[derive(Default)]
+pub(crate) struct Misses(Vec<String>);
+
+impl Misses {
+    pub(crate) fn check(&mut self, met: bool, case: impl Debug, found: String) {
+        if !met {
+            self.0.push(format!("{case:?}: {found}"));
+        }
+    }
+
+    /// The pool is 90% used, and the p99 is within three times that without a queue.
+    pub(crate) fn settled(
+        &mut self,
+        case: impl Debug,
+        record: &Record,
+        pool: usize,
+        span: Range<u32>,
+    ) {
+        let (used, slowdown) = (record.busy(span.clone()) / pool as f64, record.slowdown(span));
+        let found = format!("{used:.2} of the pool used, p99 {slowdown:.2} times unloaded");
+        self.check(used >= 0.9 && slowdown <= 3.0, case, found);
+    }
+
+    pub(crate) fn nothing_shed(&mut self, case: impl Debug, scenario: Scenario) {
+        let record = scenario.run();
+        self.check(record.shed() == 0, case, format!("{} shed", record.shed()));
+    }
+
+    #[track_caller]
+    pub(crate) fn assert_none(self) {
+        assert!(self.0.is_empty(), "\n{}", self.0.join("\n"));
     }
 }

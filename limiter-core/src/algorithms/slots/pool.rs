@@ -6,8 +6,7 @@ use std::time::Duration;
 use super::cohorts::{CohortId, Cohorts};
 use super::holders::{Holders, Rival, Standing};
 use super::settings::{Concurrency, PoolSettings, Priority, QueueSize};
-use crate::algorithms::adaptive::Controller;
-use crate::algorithms::congestion::Sample;
+use crate::algorithms::adaptive::{Controller, MAX_BURST, Sample};
 use crate::algorithms::fair::{CallerId, FairQueue, Place};
 use crate::values::time::Moment;
 
@@ -17,6 +16,11 @@ const RECENT: Duration = Duration::from_secs(1);
 const BORROWERS_TRIED: usize = 64;
 /// How often a waiter looks for what only time brings: a warmer pool, or a caller that has stalled.
 const RECHECK: Duration = Duration::from_millis(100);
+/// The queue of `Auto` until it knows that the backend is overloaded.
+const UNDECIDED: QueueSize =
+    QueueSize { places: MAX_BURST as usize, max_wait: Duration::from_secs(30) };
+/// The slots from which `Auto` counts a warm-up while it has no verdict, if its own limit is lower.
+const UNDECIDED_WARM_SLOTS: u32 = 256;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct SlotRequest {
@@ -29,6 +33,7 @@ pub(crate) struct SlotRequest {
 pub(crate) struct SlotHold {
     cohort: CohortId,
     caller: CallerId,
+    asked: Moment,
     started: Moment,
     in_flight: u32,
 }
@@ -53,6 +58,10 @@ pub(crate) enum Group {
     /// Those that wait only because they outrank low priority. They go newest first: when they cannot
     /// all be served, those that are wait least.
     Brief,
+    /// Those that wait until `Auto` has a verdict, and are below their share. They too go newest first.
+    UndecidedBelowShare,
+    /// The others that wait for the verdict.
+    Undecided,
 }
 
 pub(crate) type SlotPlace = Place<(Reverse<Priority>, Group)>;
@@ -102,9 +111,12 @@ pub(crate) struct Pool<W> {
     cold_at: Moment,
     cohorts: Cohorts,
     holders: Holders,
-    waiters: FairQueue<(Reverse<Priority>, Group), W>,
+    /// Each with the time when it began to wait.
+    waiters: FairQueue<(Reverse<Priority>, Group), (W, Moment)>,
     /// The waiters of each priority.
     waiting: [usize; 3],
+    /// Whether any of them may be waiting for a verdict.
+    awaits_verdict: bool,
     low_last_asked: Option<Moment>,
     typical_hold: Option<Duration>,
 }
@@ -120,17 +132,18 @@ impl<W> Pool<W> {
             holders: Holders::default(),
             waiters: FairQueue::default(),
             waiting: [0; 3],
+            awaits_verdict: false,
             low_last_asked: None,
             typical_hold: None,
         }
     }
 
     /// Changes the settings. The holds and the waiters stay, and so does what `Auto` has learnt.
-    pub(crate) fn configure(&mut self, settings: PoolSettings) {
+    pub(crate) fn configure(&mut self, settings: PoolSettings, now: Moment) {
         self.settings = settings;
         match (settings.concurrency, &self.capacity) {
             (Concurrency::Auto, Capacity::Auto(_)) => {}
-            (Concurrency::Auto, _) => self.capacity = Capacity::Auto(Controller::new()),
+            (Concurrency::Auto, _) => self.capacity = Capacity::Auto(Controller::new(now)),
             (Concurrency::Fixed(slots), _) => self.capacity = Capacity::Fixed(slots),
         }
     }
@@ -149,8 +162,21 @@ impl<W> Pool<W> {
         };
         self.settings.warm_up.map_or(slots, |warm_up| {
             let part = now.since(self.cold_at).div_duration_f64(warm_up).clamp(0.1, 1.0);
-            (f64::from(slots) * part).ceil() as u32
+            let warm = if self.is_undecided() { slots.max(UNDECIDED_WARM_SLOTS) } else { slots };
+            slots.min((f64::from(warm) * part).ceil() as u32)
         })
+    }
+
+    fn is_undecided(&self) -> bool {
+        matches!(&self.capacity, Capacity::Auto(controller) if !controller.is_shedding())
+    }
+
+    #[inline]
+    fn controller(&mut self) -> Option<&mut Controller> {
+        match &mut self.capacity {
+            Capacity::Auto(controller) => Some(controller),
+            Capacity::Fixed(_) => None,
+        }
     }
 
     pub(crate) fn in_flight(&self) -> u32 {
@@ -172,12 +198,11 @@ impl<W> Pool<W> {
         if request.priority == Priority::Low {
             self.low_last_asked = Some(now);
         }
-        let is_full = self.in_flight() >= self.limit(now);
-        if let Capacity::Auto(controller) = &mut self.capacity {
-            controller.on_request(is_full, now);
-        }
         if self.in_flight() < self.limit(now) {
             return Ok(Prospect::Slot);
+        }
+        if let Some(controller) = self.controller() {
+            controller.on_full(now);
         }
         self.ask_when_full(request, now)
             .inspect_err(|_| self.holders.count_request(request.caller, request.priority, now))
@@ -194,15 +219,16 @@ impl<W> Pool<W> {
         let (size, group) = self.queue_for(priority, &standing, now).ok_or(full)?;
         let cost = standing.cost.max(Duration::from_millis(1));
         let place = self.waiters.place((Reverse(priority), group), caller, cost * standing.held);
-        let place = if group == Group::Brief { place.newest_first() } else { place };
-        // The places of a configured queue are for all priorities together.
-        let (taken, lowest) = match self.settings.queue {
-            Some(_) => (self.waiters.len(), Priority::Low),
-            None => (self.waiting[priority as usize], priority),
+        let place = if group >= Group::Brief { place.newest_first() } else { place };
+        // The places of a configured or undecided queue are for all priorities together.
+        let (taken, lowest) = if self.settings.queue.is_some() || self.is_undecided() {
+            (self.waiters.len(), Priority::Low)
+        } else {
+            (self.waiting[priority as usize], priority)
         };
         let mut displaces = None;
         if taken >= size.places {
-            let last = self.waiters.last_up_to((Reverse(lowest), Group::Brief));
+            let last = self.waiters.last_up_to((Reverse(lowest), Group::Undecided));
             displaces = Some(last.filter(|last| place.outranks(last)).ok_or(full)?);
         }
         Ok(Prospect::Wait(Wait { place, max_wait: size.max_wait, displaces, cost }))
@@ -228,6 +254,8 @@ impl<W> Pool<W> {
         let outranks = self.low_last_asked.is_some_and(|last| now.since(last) < RECENT);
         let rival = standing.rival.filter(|rival| rival.priority <= priority);
         Some(match (self.settings.queue, rival, priority) {
+            (_, Some(_), _) if self.is_undecided() => (UNDECIDED, Group::UndecidedBelowShare),
+            _ if self.is_undecided() => (UNDECIDED, Group::Undecided),
             (Some(configured), ..) => (configured, group),
             (_, Some(rival), _) => (self.queue_behind(rival, limit), group),
             (.., Priority::High) => (for_rank(limit.max(8) * 2, 6, Duration::from_secs(1)), group),
@@ -259,15 +287,33 @@ impl<W> Pool<W> {
     ) -> Option<W> {
         self.holders.count_request(request.caller, request.priority, now);
         self.waiting[request.priority as usize] += 1;
-        self.waiters.push(wait.place, request.caller, wait.cost, waiter);
+        self.awaits_verdict |= wait.place.class.1 > Group::Brief;
+        if let Some(controller) = self.controller() {
+            controller.on_arrival(now);
+        }
+        self.waiters.push(wait.place, request.caller, wait.cost, (waiter, now));
         self.leave(wait.displaces?)
     }
 
     /// Takes a waiter out of the queue; `None` if it is out already.
     pub(crate) fn leave(&mut self, place: SlotPlace) -> Option<W> {
-        let waiter = self.waiters.remove(place)?;
+        let (waiter, _) = self.waiters.remove(place)?;
         self.waiting[place.class.0.0 as usize] -= 1;
         Some(waiter)
+    }
+
+    /// Takes out a waiter that must be refused, as `Auto` has found the backend overloaded.
+    #[inline]
+    pub(crate) fn shed_next(&mut self) -> Option<W> {
+        if !self.awaits_verdict || self.is_undecided() {
+            return None;
+        }
+        let last = |priority| self.waiters.last_up_to((Reverse(priority), Group::Undecided));
+        let mut lasts =
+            [Priority::Low, Priority::Normal, Priority::High].into_iter().filter_map(last);
+        let place = lasts.find(|place| place.class.1 > Group::Brief);
+        self.awaits_verdict = place.is_some();
+        self.leave(place?)
     }
 
     /// Gives a slot to the next waiter that can have one.
@@ -286,17 +332,31 @@ impl<W> Pool<W> {
                 self.waiters.iter().take(tried).find(|(_, caller, _)| may_borrow(*caller))?
             }
         };
-        let (waiter, priority) = (self.waiters.serve(place)?, place.class.0.0);
+        let ((waiter, asked), priority) = (self.waiters.serve(place)?, place.class.0.0);
         self.waiting[priority as usize] -= 1;
-        Some((waiter, self.take(SlotRequest { priority, caller }, now)))
+        Some((waiter, self.hold(SlotRequest { priority, caller }, asked, now)))
     }
 
     /// Takes the slot that [`Self::ask`] has just offered.
     #[inline]
     pub(crate) fn take(&mut self, request: SlotRequest, now: Moment) -> SlotHold {
+        if let Some(controller) = self.controller() {
+            controller.on_arrival(now);
+        }
+        self.hold(request, now, now)
+    }
+
+    #[inline]
+    fn hold(&mut self, request: SlotRequest, asked: Moment, now: Moment) -> SlotHold {
         let cohort = self.cohorts.take(self.settings.max_hold, now);
         self.holders.take(request.caller, request.priority, now);
-        SlotHold { cohort, caller: request.caller, started: now, in_flight: self.in_flight() }
+        SlotHold {
+            cohort,
+            caller: request.caller,
+            asked,
+            started: now,
+            in_flight: self.in_flight(),
+        }
     }
 
     /// `client_wait` is the part of the hold that the call spent waiting for its own client.
@@ -308,14 +368,17 @@ impl<W> Pool<W> {
         client_wait: Duration,
         now: Moment,
     ) {
-        let SlotHold { cohort, caller, started, in_flight } = hold;
+        let SlotHold { cohort, caller, asked, started, in_flight } = hold;
         let latency = now.since(started).saturating_sub(client_wait);
         let ending = if client_wait > latency { Ending::Unused } else { ending };
         let is_telling =
             self.holders.release(caller, started, ending == Ending::Served, self.limit(now), now);
         // Quick failures would make the backend look fast.
         let is_quick_failure = ending == Ending::Failed && Some(latency) < self.typical_hold;
+        // A client that spent its patience in the queue would make the backend look slow.
+        let was_impatient = ending == Ending::GaveUp && started.since(asked) > latency;
         if !self.cohorts.release(cohort)
+            || was_impatient
             || !is_telling
             || is_quick_failure
             || ending == Ending::Unused
@@ -337,9 +400,12 @@ impl<W> Pool<W> {
         self.cohorts.next_expiry(self.settings.max_hold).map_or(recheck, |at| at.min(recheck))
     }
 
-    /// Takes back the holds that have reached `max_hold`.
+    /// Takes back the holds that have reached `max_hold`, and tells `Auto` the time.
     #[inline]
     pub(crate) fn expire(&mut self, now: Moment) {
         self.cohorts.expire(self.settings.max_hold, now);
+        if let Capacity::Auto(controller) = &mut self.capacity {
+            controller.on_time(self.cohorts.in_flight, self.waiters.len() as u32, now);
+        }
     }
 }
