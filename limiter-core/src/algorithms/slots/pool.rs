@@ -254,8 +254,11 @@ impl<W> Pool<W> {
         let outranks = self.low_last_asked.is_some_and(|last| now.since(last) < RECENT);
         let rival = standing.rival.filter(|rival| rival.priority <= priority);
         Some(match (self.settings.queue, rival, priority) {
-            (_, Some(_), _) if self.is_undecided() => (UNDECIDED, Group::UndecidedBelowShare),
-            _ if self.is_undecided() => (UNDECIDED, Group::Undecided),
+            (configured, ..) if self.is_undecided() => {
+                let max_wait = configured.map_or(UNDECIDED.max_wait, |own| own.max_wait);
+                let group = rival.map_or(Group::Undecided, |_| Group::UndecidedBelowShare);
+                (QueueSize { max_wait, ..UNDECIDED }, group)
+            }
             (Some(configured), ..) => (configured, group),
             (_, Some(rival), _) => (self.queue_behind(rival, limit), group),
             (.., Priority::High) => (for_rank(limit.max(8) * 2, 6, Duration::from_secs(1)), group),
