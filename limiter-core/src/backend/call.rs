@@ -48,7 +48,7 @@ enum Stage {
 }
 
 impl<B: Borrow<BackendState>> Call<B> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(
         backend: B,
         caller: CallerId,
@@ -174,7 +174,7 @@ impl<B: Borrow<BackendState>> Call<B> {
     }
 
     /// Judges a call that has ended with `outcome`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(&mut self, outcome: Outcome) {
         if let Some((outcome, now)) = self.conclude(outcome) {
             self.report(Report::Judged(outcome), now);
@@ -215,7 +215,7 @@ impl<B: Borrow<BackendState>> Call<B> {
     }
 
     /// Tells the slot how the call has ended. Returns what to tell the breaker, and the time.
-    #[inline]
+    #[inline(always)]
     fn conclude(&mut self, outcome: Outcome) -> Option<(Outcome, Moment)> {
         if let Some(slot) = self.slot.as_mut().filter(|_| !self.is_disregarded) {
             slot.ending = match outcome {
@@ -229,7 +229,7 @@ impl<B: Borrow<BackendState>> Call<B> {
         Some((self.verdict(outcome, now), now))
     }
 
-    #[inline]
+    #[inline(always)]
     fn verdict(&self, outcome: Outcome, now: Moment) -> Outcome {
         let slow_at = self.slow_at.unwrap_or(Moment(u64::MAX));
         match outcome {
@@ -241,6 +241,7 @@ impl<B: Borrow<BackendState>> Call<B> {
     }
 
     /// Reports a call that is dropped before the breaker has heard its end.
+    #[inline(never)]
     fn report_dropped(&mut self) {
         if let Stage::Answered(at) = self.stage {
             return self.report(Report::Judged(Outcome::Success), at);
@@ -275,7 +276,7 @@ impl<B: Borrow<BackendState>> Call<B> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn report(&mut self, report: Report, now: Moment) {
         if let Some(permit) = self.permit.take() {
             self.backend().circuit.record(permit, report, now);
@@ -289,6 +290,8 @@ impl<B: Borrow<BackendState>> Drop for Call<B> {
         if self.permit.is_some() {
             self.report_dropped();
         }
-        drop(self.take_slot());
+        if self.upload.is_some() {
+            drop(self.take_slot());
+        }
     }
 }

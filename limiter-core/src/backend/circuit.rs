@@ -95,7 +95,7 @@ impl Circuit {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit(&self, caller: CallerId, now: Moment) -> Result<Permit, Refusal> {
         match self.closed_for(caller) {
             Some(generation) => Ok(Permit::new(generation, caller, now)),
@@ -103,6 +103,7 @@ impl Circuit {
         }
     }
 
+    #[inline(never)]
     fn ask<T>(&self, ask: impl FnOnce(&mut Breaker) -> Result<T, Duration>) -> Result<T, Refusal> {
         self.locked(|breaker| {
             ask(breaker).map_err(|wait| {
@@ -118,7 +119,7 @@ impl Circuit {
         waited >= LEAST_OVERDUE.max(2 * usual)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn record(&self, permit: Permit, report: Report, now: Moment) {
         if let Report::Judged(Outcome::Success) | Report::StreamBegan = report {
             let Successes { count, latency, callers } = &*self.successes;

@@ -16,11 +16,13 @@ use super::figures::{Figures, Tally};
 use super::load::{self, Class, Source};
 use super::process::{self, Server};
 use super::scenarios::{Traffic, Trial};
-use super::setup::{Contender, PAY, Setup};
+use super::setup::{Contender, PAY, Setup, Work};
 
 const SETTLE: Duration = Duration::from_secs(1);
 /// A step's figures count from the time by which the server should be in control.
 const STEP_SETTLE: Duration = Duration::from_millis(500);
+/// Handlers that wait are admitted faster than they compute, and that backlog has to be worked off first.
+const WAITING_SETTLE: Duration = Duration::from_secs(3);
 const MEASURE: Duration = Duration::from_secs(3);
 const IDLE: Duration = Duration::from_secs(1);
 const START_UP: Duration = Duration::from_secs(10);
@@ -58,7 +60,11 @@ impl<'a> Runner<'a> {
         }
         let Baseline { capacity, unloaded } = self.baseline(trial)?;
         let is_step = trial.traffic == Traffic::Step;
-        let settle = if is_step { STEP_SETTLE } else { SETTLE };
+        let settle = match trial.work {
+            _ if is_step => STEP_SETTLE,
+            Work::Compute { wait, .. } if !wait.is_zero() => WAITING_SETTLE,
+            _ => SETTLE,
+        };
         let measured = settle..settle + MEASURE;
         let samples = self.against(trial, contender, async |client| {
             if is_step {

@@ -74,6 +74,13 @@ impl<T: Default> Callers<T> {
         self.table.shrink_to(self.prune_at, |(own, _)| own.0);
     }
 
+    #[inline]
+    pub(crate) fn remove(&mut self, caller: CallerId) {
+        drop(
+            self.table.find_entry(caller.0, |(own, _)| *own == caller).map(|entry| entry.remove()),
+        );
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = (CallerId, &T)> {
         self.table.iter().map(|(caller, known)| (*caller, known))
     }

@@ -33,11 +33,12 @@ pub(crate) struct RequestRate {
 
 impl RequestRate {
     pub(crate) fn at(self, now: Moment) -> f32 {
-        if self.rate == 0.0 {
-            0.0
-        } else {
-            self.rate * (-now.since(self.as_of).as_secs_f32()).exp()
-        }
+        if self.is_zero() { 0.0 } else { self.rate * (-now.since(self.as_of).as_secs_f32()).exp() }
+    }
+
+    #[inline]
+    pub(crate) fn is_zero(self) -> bool {
+        self.rate == 0.0
     }
 
     pub(crate) fn count(&mut self, now: Moment) {

@@ -153,10 +153,16 @@ impl Holders {
         if is_served {
             // One slow call must not move it far, or a caller could put off being found stalled.
             let mean = |usual: Duration| (usual * 31 + held_for.min(4 * usual + STALL)) / 32;
+
             self.usual = Some(usual.map_or(held_for, mean));
             self.last_served = now;
         }
         let holder = self.entry(caller, now);
+        // A caller that has never found the pool full is not worth remembering.
+        if is_served && holder.held <= 1 && holder.rate.is_zero() {
+            self.callers.remove(caller);
+            return true;
+        }
         if is_served || held_for < holder.stalls_after(usual) {
             (holder.progress, holder.served) =
                 (now, holder.served.saturating_add(is_served.into()));
