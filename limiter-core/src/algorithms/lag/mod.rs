@@ -44,7 +44,7 @@ enum State {
     #[default]
     Calm,
     Behind(Backlog),
-    Shedding(Shedder),
+    Shedding(Box<Shedder>),
 }
 
 impl Lag {
@@ -115,7 +115,7 @@ impl Lag {
         if let State::Behind(backlog) = &mut self.state
             && backlog.is_overload(lag, silence, now)
         {
-            self.state = State::Shedding(Shedder::new(backlog.cost(now), now));
+            self.state = State::Shedding(Box::new(Shedder::new(backlog.cost(now), now)));
         }
         match &mut self.state {
             State::Calm => Ok(()),
