@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::runtime::{Handle, Id};
+use tokio::runtime::{Handle, Id, RuntimeFlavor};
 
 use crate::algorithms::fair::CallerId;
 use crate::algorithms::lag::{Lag, Shed, TICK};
@@ -139,7 +139,7 @@ pub(crate) fn admit(
         (verdict, needs_ticker.then_some(state.tickers))
     });
     if let Some(number) = ticker {
-        spawn(Box::pin(TickerState { monitor, number }.run()));
+        spawn(Box::pin(TickerTask { monitor, number }.run()));
     }
     verdict
 }
@@ -216,25 +216,28 @@ impl Monitor {
 }
 
 /// One ticker. Its monitor hears of its end, however that comes.
-struct TickerState {
+struct TickerTask {
     monitor: Arc<Monitor>,
     number: u64,
 }
 
-impl TickerState {
+impl TickerTask {
     async fn run(self) {
-        let (runtime, mut quiet_beats) = (Handle::current().metrics(), 0);
+        let (runtime, flavor) = (Handle::current().metrics(), Handle::current().runtime_flavor());
+        let mut quiet_beats = 0;
         loop {
             // Tasks from other threads, such as new connections, wait in a queue of their own.
             let has_remote_backlog = runtime.global_queue_depth() > 0;
-            requeue().await;
+            if flavor != RuntimeFlavor::CurrentThread {
+                requeue().await;
+            }
             let now = Clock::system().now();
-            let goes_on = self.monitor.update(now, |state| {
+            let is_urgent = self.monitor.update(now, |state| {
                 let is_retired = |own: Running| {
                     self.number != own.in_charge && self.number < own.first_successor
                 };
                 if state.ticker.is_none_or(is_retired) {
-                    return false;
+                    return None;
                 }
                 state.ticker = Some(Running {
                     in_charge: self.number,
@@ -248,17 +251,18 @@ impl TickerState {
                 let is_wanted =
                     self.monitor.is_wanted.swap(false, Relaxed) || state.lag.is_shedding();
                 quiet_beats = if is_wanted { 0 } else { quiet_beats + 1 };
-                quiet_beats < LINGER
+                (quiet_beats < LINGER).then(|| state.lag.is_beat_urgent() && !has_remote_backlog)
             });
-            if !goes_on {
-                return;
+            match is_urgent {
+                None => return,
+                Some(true) => tokio::task::yield_now().await,
+                Some(false) => tokio::time::sleep(TICK).await,
             }
-            tokio::time::sleep(TICK).await;
         }
     }
 }
 
-impl Drop for TickerState {
+impl Drop for TickerTask {
     fn drop(&mut self) {
         let is_broken = std::thread::panicking();
         self.monitor.update(Clock::system().now(), |state| {

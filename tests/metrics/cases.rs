@@ -2,13 +2,15 @@
 //! has a test binary of its own, whose one test runs these cases in turn.
 
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::Request;
 use axum::{Router, routing::get};
 use limiter_testkit::eventually_async;
-use limiter_tower::{Config, Gate, GateLayer};
+use limiter_tower::{Config, Gate, GateLayer, Outcome};
 use tower::ServiceExt;
 
 pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -67,6 +69,30 @@ pub(crate) async fn run<R: Fn() -> String>(install: impl FnOnce() -> R) {
             r#"limiter_admitted_total{gate="outer",route="*"} 1"#,
         ],
     );
+
+    // One caller fails while another is served.
+    let rules = "client.trusted_proxies = '127.0.0.1'\noverload.shed = true
+        backends.db.breaker.min_calls = 3\nroutes.'/'.backend = 'db'";
+    let is_abuser = std::sync::Arc::new(AtomicBool::new(false));
+    let fails = is_abuser.clone();
+    let builder = Gate::builder().config(Config::from_toml(rules).unwrap());
+    let fair = builder
+        .failure_fn(move |_| fails.load(Relaxed).then_some(Outcome::Failure))
+        .build()
+        .unwrap();
+    for (abuser, status) in [(true, 200), (false, 200), (true, 200), (true, 503)] {
+        is_abuser.store(abuser, Relaxed);
+        assert_eq!(ask(&[&fair], if abuser { "192.0.2.8" } else { "192.0.2.9" }).await, status);
+    }
+    assert_shows(
+        &render(),
+        &[
+            r#"limiter_over_share_total{route="/"} 1"#,
+            r#"limiter_breaker_cut_off{backend="db"} 1"#,
+            "limiter_shedding 0",
+        ],
+    );
+    assert!(render().contains("\nlimiter_lag_seconds "));
 
     // Routes and limits that no request uses leave nothing behind.
     for round in 0..4 {

@@ -102,7 +102,11 @@ impl BackendConfig {
         };
         if let Some(queue) = self.queue {
             has_slots("queue")?;
-            require((1..=MAX_QUEUE).contains(&queue), "queue", "must be from 1 to 100,000")?;
+            require(
+                (1..=MAX_QUEUE).contains(&queue),
+                "queue",
+                "must be from 1 to 100,000; for no queue, leave it out",
+            )?;
         }
         for (span, field) in [(self.max_wait, "max_wait"), (self.warm_up, "warm_up")] {
             span.map_or(Ok(()), |span| has_slots(field).and(require_span(span, field)))?;

@@ -11,7 +11,7 @@ mod tests;
 
 use std::time::Duration;
 
-use self::onset::Backlog;
+use self::onset::{Backlog, ON_TIME};
 pub(crate) use self::shedder::Shed;
 use self::shedder::Shedder;
 use super::fair::{CallerId, OfferedLoads, Weight};
@@ -20,8 +20,6 @@ use crate::values::time::Moment;
 
 /// The ticker's sleep between beats, which is the shortest that Tokio's timers have.
 pub(crate) const TICK: Duration = Duration::from_millis(1);
-/// A round this short shows that the runtime had nothing to do.
-const ON_TIME: Duration = Duration::from_millis(3);
 /// Less lag than this needs no attention.
 const LATE: Duration = Duration::from_millis(10);
 
@@ -60,6 +58,12 @@ impl Lag {
 
     pub(crate) fn is_shedding(&self) -> bool {
         matches!(self.state, State::Shedding(_))
+    }
+
+    /// Whether the ticker should only yield, and not sleep. A sleep would miss the runtime's next look for
+    /// requests, and all that it finds would be shed, even if that leaves it nothing to do.
+    pub(crate) fn is_beat_urgent(&self) -> bool {
+        self.is_shedding() && self.last_round > ON_TIME
     }
 
     /// How long the runtime takes to get to a task, beyond what its timers always take.

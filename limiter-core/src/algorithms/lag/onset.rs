@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use crate::values::time::Moment;
 
+/// A round this short shows that the runtime had nothing to do.
+pub(super) const ON_TIME: Duration = Duration::from_millis(3);
 /// A burst of up to this much work is never shed.
 const PERSISTS: Duration = Duration::from_millis(350);
 /// A round is deep if it has this many requests, which chance seldom brings at 70% load,
-const DEEP_REQUESTS: u32 = 15;
+const DEEP_REQUESTS: u32 = 22;
 /// and lasts at least this long.
 const SHORTEST_DEEP: Duration = Duration::from_millis(100);
 /// A round of this length is deep however few its requests are.

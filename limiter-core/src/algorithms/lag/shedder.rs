@@ -6,8 +6,7 @@
 
 use std::time::Duration;
 
-use super::ON_TIME;
-use super::onset::deep_round;
+use super::onset::{ON_TIME, deep_round};
 use crate::algorithms::slots::Priority;
 use crate::values::time::Moment;
 
@@ -16,6 +15,9 @@ const LEAST_ALLOWANCE: Duration = Duration::from_millis(6);
 /// What the ranks above it are allowed besides, and what high priority is allowed besides that.
 const FOR_RANK: Duration = Duration::from_millis(40);
 const FOR_HIGH: Duration = Duration::from_millis(100);
+/// The queue that built up before the shedding began is not of high priority's making. So for this long,
+/// high priority is allowed this much.
+const ONSET: Duration = Duration::from_secs(1);
 /// A rank counts as being served for this long after one of its requests passed.
 const SERVED_FOR: Duration = Duration::from_millis(300);
 /// After a request is shed for lack of time, all lower ranks are refused for this long.
@@ -49,6 +51,7 @@ struct RankHistory {
 
 #[derive(Debug)]
 pub(super) struct Shedder {
+    began: Moment,
     /// What the allowance for lag has above [`LEAST_ALLOWANCE`].
     slack: Duration,
     /// The requests, shed or not, of this round and of about [`QUIET`] before it.
@@ -58,6 +61,8 @@ pub(super) struct Shedder {
     ranks: [RankHistory; 6],
     last_shed: Moment,
     last_shed_for_lag: Moment,
+    /// When a rank that was being served last had to yield. The idle time after that is no spare capacity.
+    last_yielded: Option<Moment>,
     /// The longest silence of late, which a request of a lower rank may cause again.
     longest_request: Duration,
     /// When the work that has been admitted should be done.
@@ -74,6 +79,7 @@ impl Shedder {
     pub(super) fn new(cost: Duration, now: Moment) -> Self {
         let work = COST_MEMORY / 8;
         Self {
+            began: now,
             slack: Duration::ZERO,
             offered_now: 0.0,
             offered: 0.0,
@@ -81,6 +87,7 @@ impl Shedder {
             ranks: Default::default(),
             last_shed: now,
             last_shed_for_lag: now,
+            last_yielded: None,
             longest_request: cost,
             busy_until: now,
             work,
@@ -110,7 +117,7 @@ impl Shedder {
         let yields = self.ranks[rank + 1..].iter().any(|higher| within(higher.shed, YIELD_FOR));
         let mut allowance = LEAST_ALLOWANCE;
         if priority == Priority::High {
-            allowance += FOR_HIGH;
+            allowance += if now < self.began + ONSET { ONSET } else { FOR_HIGH };
         }
         if outranks {
             allowance += FOR_RANK + 4 * self.longest_request;
@@ -129,6 +136,9 @@ impl Shedder {
         if is_late || yields {
             if is_late {
                 self.ranks[rank].shed = Some(now);
+            }
+            if yields && (now < self.began + ONSET || within(self.ranks[rank].passed, SERVED_FOR)) {
+                self.last_yielded = Some(now);
             }
             self.last_shed = now;
             let light = &self.ranks[rank | 1];
@@ -149,12 +159,12 @@ impl Shedder {
         let cost = self.cost();
         // A silence of many requests' length is a pause, and not their cost.
         let spent = if silence > deep_round(cost) { round.saturating_sub(silence) } else { round };
-        if round <= ON_TIME {
+        if round > ON_TIME {
+            self.work += spent;
+        } else if self.last_yielded.is_none_or(|at| now.since(at) >= YIELD_FOR) {
             // Slower requests come in coarser steps, and need more slack to keep the runtime busy.
             let gain = (round / 2).max(cost / 16);
             self.slack = (self.slack + gain).min(deep_round(cost));
-        } else {
-            self.work += spent;
         }
         if now.since(self.last_shed_for_lag) < round {
             self.slack = self.slack.mul_f32((-round.div_duration_f32(FALLS_IN)).exp());

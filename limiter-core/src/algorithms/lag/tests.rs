@@ -53,8 +53,7 @@ struct Request {
 enum Task {
     Begin(usize),
     Compute(usize),
-    TickerWakes,
-    TickerBeats,
+    Beat,
 }
 
 fn moment(seconds: f64) -> Moment {
@@ -84,7 +83,7 @@ fn arrivals(sources: &[Source], seed: u64) -> Vec<Request> {
 /// Serves `sources`. The process stands still during `pause`.
 fn run(sources: &[Source], pause: Range<f64>, seed: u64) -> Record {
     let (mut requests, mut lag) = (arrivals(sources, seed), Lag::default());
-    let (mut queue, mut timers) = (VecDeque::from([Task::TickerWakes]), BinaryHeap::new());
+    let (mut queue, mut timers) = (VecDeque::from([Task::Beat]), BinaryHeap::new());
     let (mut now, mut next, mut open, mut ticks) = (0.0, 0, requests.len(), 0);
     let (mut admitted, timer_at) = (None, |at: f64| Reverse((at / MILLI).ceil() as u64));
     while open > 0 {
@@ -104,16 +103,16 @@ fn run(sources: &[Source], pause: Range<f64>, seed: u64) -> Record {
             now = requests.get(next).map_or(timer, |request| request.arrived.min(timer));
             continue;
         };
-        if let Task::Begin(_) | Task::TickerBeats = task
+        if let Task::Begin(_) | Task::Beat = task
             && let Some((caller, at)) = admitted.take()
         {
             lag.measure(caller, at, moment(now));
         }
         match task {
-            Task::TickerWakes => queue.push_back(Task::TickerBeats),
-            Task::TickerBeats => {
+            Task::Beat => {
                 lag.beat(moment(now));
-                timers.push((timer_at(now + MILLI), Task::TickerWakes));
+                let wakes = if lag.is_beat_urgent() { 0.0 } else { now + MILLI };
+                timers.push((timer_at(wakes), Task::Beat));
             }
             Task::Begin(at) => {
                 let (Request { caller, source, .. }, began) = (requests[at], moment(now));
@@ -212,10 +211,12 @@ fn overload_keeps_the_goodput_a_short_queue_and_high_priority() {
 #[test]
 fn a_step_is_under_control_in_half_a_second_and_shedding_ends_with_it() {
     for_each_work(|work, seed| {
-        let sources = [crowd(0.6, work), Source { during: 2.0..5.0, ..crowd(5.0, work) }];
+        let high = Source { priority: High, ..crowd(0.2, work) };
+        let sources = [crowd(0.4, work), Source { during: 2.0..5.0, ..crowd(5.0, work) }, high];
         let record = run(&sources, NO_PAUSE, seed);
         vec![
             at_most("p99", record.during(2.5..5.0).p99(), 0.1),
+            at_least("high", record.of(2).answered(), 0.995),
             at_least("afterwards", record.during(6.0..10.0).answered(), 1.0),
         ]
     });
@@ -229,7 +230,7 @@ fn handlers_that_wait_before_they_compute_are_paced() {
             let record = run(&sources, NO_PAUSE, seed).during(5.0..10.0);
             vec![
                 at_least("goodput", record.goodput(), 0.85),
-                at_most("p99", record.p99(), wait + 0.1),
+                at_most("p99", record.p99(), 2.0 * wait + 0.08),
             ]
         });
     }

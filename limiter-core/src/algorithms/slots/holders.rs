@@ -6,8 +6,8 @@ use super::settings::Priority;
 use crate::algorithms::fair::{CallerId, Callers, RequestRate, is_light};
 use crate::values::time::Moment;
 
-/// A caller is heavy if it holds or asks for this part of the slots, and for at least two. So an abuser
-/// that spreads its requests over this many addresses is still seen.
+/// A caller is heavy if it holds or asks for this part of the slots. So an abuser that
+/// spreads its requests over this many addresses is still seen.
 const HANDFUL: f32 = 8.0;
 /// A heavy caller has stalled when none of its calls has ended for this long, and for four usual calls.
 const STALL: Duration = Duration::from_millis(500);
@@ -46,7 +46,8 @@ struct Holder {
 impl Holder {
     fn cost(&self, usual: Option<Duration>, now: Moment) -> Duration {
         let running = if self.held > 0 { now.since(self.progress) } else { Duration::ZERO };
-        self.mean_hold.or(usual).unwrap_or_default().max(running)
+        // A caller with no call behind it gets the benefit of the doubt: the usual call may be an abuser's.
+        self.mean_hold.unwrap_or(usual.unwrap_or_default() / 8).max(running)
     }
 
     fn offered(&self, usual: Option<Duration>, now: Moment) -> f32 {
@@ -192,10 +193,13 @@ impl Holders {
             let (cost, since_taken) = (holder.cost(self.usual, now), now.since(holder.last_taken));
             // A caller that gets no slots keeps nobody from theirs.
             let is_present = since_taken < if holder.held > 0 { max_hold } else { 2 * cost };
-            let weight = if is_present { holder.weight(self.usual, now) } else { 0.0 };
-            if weight < heavy_from(limit) {
+            let offered = if is_present { holder.offered(self.usual, now) } else { 0.0 };
+            // Holding one slot is ordinary, but asking for one all the time is not.
+            let asks_for_much = offered >= (limit as f32 / HANDFUL).max(1.0);
+            if !asks_for_much && !(is_present && holder.held as f32 >= heavy_from(limit)) {
                 continue;
             }
+            let weight = offered.max(holder.held as f32);
             survey.most_held = survey.most_held.max(holder.held);
             survey.stalled += if holder.is_stalled(self.usual, now) { holder.held } else { 0 };
             let mut rival = Some(Rival { caller, weight, cost, priority: holder.priority });
