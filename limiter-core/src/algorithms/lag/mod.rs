@@ -75,7 +75,7 @@ impl Lag {
     pub(crate) fn see_answer(&mut self, now: Moment) {
         self.see_event(now);
         if let State::Shedding(shedder) = &mut self.state {
-            shedder.count_waited();
+            shedder.count_waited(now);
         }
     }
 

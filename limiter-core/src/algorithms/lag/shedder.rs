@@ -150,8 +150,12 @@ impl Shedder {
         Ok(())
     }
 
-    pub(super) fn count_waited(&mut self) {
+    pub(super) fn count_waited(&mut self, now: Moment) {
         self.waited += 1.0;
+        // At first the work is that of handlers which were admitted before the shedding began.
+        if now < self.began + 2 * ONSET {
+            self.admitted = self.admitted.max(self.waited);
+        }
     }
 
     /// Returns whether the overload is over.
