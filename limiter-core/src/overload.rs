@@ -59,7 +59,7 @@ struct State {
     tickers: u64,
     /// Set if a ticker has panicked, as it does on a runtime without timers.
     is_broken: bool,
-    published: Moment,
+    publish_at: Moment,
     /// Who made the latest request of this round.
     last_origin: Option<Origin>,
     /// Until this moment the runtime counts as calm, whatever its lag.
@@ -199,9 +199,9 @@ impl Monitor {
         self.calm_until.store(calm_until.max(state.excused_until).0, Relaxed);
         self.is_ticking.store(state.ticker.is_some(), Relaxed);
         let is_shedding = state.lag.is_shedding();
-        let is_due = now.since(state.published) >= PUBLISH_EVERY || state.ticker.is_none();
+        let is_due = now >= state.publish_at || state.ticker.is_none();
         if is_due {
-            state.published = now;
+            state.publish_at = now + PUBLISH_EVERY;
         }
         drop(state);
         match (was_shedding, is_shedding) {

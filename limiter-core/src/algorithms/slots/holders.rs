@@ -230,7 +230,9 @@ impl Holders {
         let (held, offered) = (holder.held, holder.offered(self.usual, now));
         let heaviest = heaviest.into_iter().flatten().find(|rival| rival.caller != caller);
         let is_light = heaviest.is_some_and(|rival| {
-            (held <= limit / 2 || 4.0 * held as f32 <= rival.weight)
+            // Quick calls hold many slots for a moment when several come free together.
+            let is_brief = 4 * holder.cost(self.usual, now) <= rival.cost;
+            (is_brief || held <= limit / 2 || 4.0 * held as f32 <= rival.weight)
                 && is_light(offered, rival.weight, limit as f32)
         });
         let is_below_share = is_light || held + waiting + 1 < most_held;
