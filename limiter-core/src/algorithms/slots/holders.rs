@@ -196,7 +196,8 @@ impl Holders {
             let offered = if is_present { holder.offered(self.usual, now) } else { 0.0 };
             // Holding one slot is ordinary, but asking for one all the time is not.
             let asks_for_much = offered >= (limit as f32 / HANDFUL).max(1.0);
-            if !asks_for_much && !(is_present && holder.held as f32 >= heavy_from(limit)) {
+            let holds_much = is_present && holder.held as f32 >= heavy_from(limit);
+            if !asks_for_much && !holds_much {
                 continue;
             }
             let weight = offered.max(holder.held as f32);
