@@ -28,8 +28,18 @@ pub enum KeyPart {
     Cookie(String),
     /// The value of this `{parameter}` of the route's pattern.
     Param(String),
+    /// This field of a JSON body, such as `email` or `user.email`, trimmed and in lower case.
+    Json(String),
+    /// This field of a form body, trimmed and in lower case.
+    Form(String),
     /// The result of the closure of this name: see [`GateBuilder::key_fn`](crate::GateBuilder::key_fn).
     Custom(String),
+}
+
+impl KeyPart {
+    pub(crate) fn is_in_body(&self) -> bool {
+        matches!(self, Self::Json(_) | Self::Form(_))
+    }
 }
 
 impl FromStr for KeyPart {
@@ -74,6 +84,8 @@ impl fmt::Display for KeyPart {
             Self::Query(name) => write!(f, "query:{name}"),
             Self::Cookie(name) => write!(f, "cookie:{name}"),
             Self::Param(name) => write!(f, "param:{name}"),
+            Self::Json(name) => write!(f, "json:{name}"),
+            Self::Form(name) => write!(f, "form:{name}"),
             Self::Custom(name) => write!(f, "custom:{name}"),
         }
     }

@@ -21,6 +21,10 @@ pub(crate) fn body(refusal: &Refusal) -> Bytes {
     let detail = match reason {
         Reason::RateLimited => "Too many requests. Try again after the time in Retry-After.",
         Reason::CostTooHigh => "The request costs more than the limit ever allows.",
+        Reason::Banned => {
+            "Too many requests, so this client is banned for the time in Retry-After."
+        }
+        Reason::Blocked => "This client is blocked.",
         Reason::BreakerOpen => "The backend is failing, and is being given time to recover.",
         Reason::Overloaded => "The backend is too busy.",
         Reason::SwitchedOff => "This is switched off for now.",
@@ -33,9 +37,11 @@ pub(crate) fn body(refusal: &Refusal) -> Bytes {
         Reason::KeyTooLong => "A value that a limit counts by is longer than 16 KiB.",
         Reason::NoClientAddress => NO_ADDRESS,
     };
-    let status = reason.status();
+    let status = refusal.status();
     let (kind, title) = match status {
         400 => (None, "Bad Request"),
+        403 => (None, "Forbidden"),
+        429 if reason == Reason::Banned => (Some("abnormal-usage-detected"), "Too Many Requests"),
         429 => (Some("quota-exceeded"), "Too Many Requests"),
         503 => (Some("temporary-reduced-capacity"), "Service Unavailable"),
         504 => (None, "Gateway Timeout"),

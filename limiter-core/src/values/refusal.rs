@@ -12,6 +12,10 @@ pub enum Reason {
     RateLimited,
     /// The cost is more than the bucket holds when full, so waiting cannot help: 429.
     CostTooHigh,
+    /// Refused lately by a limit that bans, and the ban has not ended: 429.
+    Banned,
+    /// The client is in `client.deny`, or its plan or override is `"blocked"`: 403.
+    Blocked,
     /// The backend's breaker is open: 503.
     BreakerOpen,
     /// The backend has no free slot, or the process is behind with its work: 503.
@@ -40,6 +44,8 @@ impl Reason {
         match self {
             Self::RateLimited => "rate_limited",
             Self::CostTooHigh => "cost_too_high",
+            Self::Banned => "banned",
+            Self::Blocked => "blocked",
             Self::BreakerOpen => "breaker_open",
             Self::Overloaded => "overloaded",
             Self::SwitchedOff => "switched_off",
@@ -56,7 +62,8 @@ impl Reason {
     pub fn status(self) -> u16 {
         match self {
             Self::AmbiguousKey | Self::KeyTooLong => 400,
-            Self::RateLimited | Self::CostTooHigh => 429,
+            Self::Blocked => 403,
+            Self::RateLimited | Self::CostTooHigh | Self::Banned => 429,
             Self::HandlerFailed | Self::NoClientAddress => 500,
             Self::BreakerOpen | Self::Overloaded | Self::SwitchedOff | Self::StoreUnavailable => {
                 503
@@ -70,6 +77,7 @@ impl Reason {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
     reason: Reason,
+    status: u16,
     name: Option<Arc<str>>,
     retry_after: Option<Duration>,
     is_over_share: bool,
@@ -80,7 +88,13 @@ impl Refusal {
     pub(crate) const SOON: Duration = Duration::from_secs(1);
 
     pub(crate) fn new(reason: Reason) -> Self {
-        Self { reason, name: None, retry_after: None, is_over_share: false }
+        Self {
+            reason,
+            status: reason.status(),
+            name: None,
+            retry_after: None,
+            is_over_share: false,
+        }
     }
 
     pub(crate) fn by(self, name: &Arc<str>) -> Self {
@@ -89,6 +103,11 @@ impl Refusal {
 
     pub(crate) fn retry_in(self, wait: impl Into<Option<Duration>>) -> Self {
         Self { retry_after: wait.into(), ..self }
+    }
+
+    /// A limit's own `status` stands in for 429, and for nothing else.
+    pub(crate) fn with_limit_status(self, status: u16) -> Self {
+        if self.status == 429 { Self { status, ..self } } else { self }
     }
 
     pub(crate) fn over_share(self, is_over_share: bool) -> Self {
@@ -104,6 +123,11 @@ impl Refusal {
     /// The cause.
     pub fn reason(&self) -> Reason {
         self.reason
+    }
+
+    /// The HTTP status of the usual reply: the reason's, unless the limit has its own.
+    pub fn status(&self) -> u16 {
+        self.status
     }
 
     /// The limit or backend that refused, if it has a name.

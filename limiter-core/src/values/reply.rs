@@ -132,7 +132,7 @@ impl Reply {
     #[inline]
     pub(crate) fn problem(refusal: &Refusal, body: Bytes) -> Self {
         Self {
-            status: refusal.reason().status(),
+            status: refusal.status(),
             content_type: Some(Bytes::from_static(problem::CONTENT_TYPE.as_bytes())),
             retry_after: refusal.retry_after().map(retry_seconds),
             headers: Vec::new(),

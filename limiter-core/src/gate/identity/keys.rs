@@ -48,7 +48,7 @@ impl KeySource {
 }
 
 /// The different values that a request has for one part. An empty one stands for the address.
-type Values<'a> = SmallVec<[Cow<'a, [u8]>; 1]>;
+pub(super) type Values<'a> = SmallVec<[Cow<'a, [u8]>; 1]>;
 
 /// One key of a request.
 #[derive(Clone, Copy)]
@@ -195,7 +195,7 @@ impl<'a, R: RequestView> Caller<'a, R> {
     }
 
     /// None for `global`, and otherwise at least one.
-    fn values<'s>(&'s self, source: &'s KeySource) -> Values<'s> {
+    pub(super) fn values<'s>(&'s self, source: &'s KeySource) -> Values<'s> {
         let mut values = Values::new();
         let mut offer = |value: Cow<'s, [u8]>| {
             if values.len() <= MAX_KEYS_PER_LIMIT && !values.contains(&value) {
@@ -205,7 +205,7 @@ impl<'a, R: RequestView> Caller<'a, R> {
         let request = self.request;
         match &source.part {
             KeyPart::Global => return values,
-            KeyPart::Ip => {}
+            KeyPart::Ip | KeyPart::Json(_) | KeyPart::Form(_) => {}
             KeyPart::User => {
                 self.identity().into_iter().for_each(|who| offer(who.user().as_bytes().into()))
             }

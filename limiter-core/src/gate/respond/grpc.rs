@@ -46,8 +46,9 @@ impl Flavor {
 /// A trailers-only response. A plain 429 would reach the client as UNAVAILABLE.
 pub(crate) fn reply(flavor: Flavor, refusal: &Refusal) -> Reply {
     let reason = refusal.reason();
-    let code = match reason.status() {
+    let code = match refusal.status() {
         400 => "3",
+        403 => "7",
         429 => "8",
         503 => "14",
         504 => "4",

@@ -29,6 +29,8 @@ pub(crate) struct LimitRule {
     pub(crate) key: Vec<KeySource>,
     /// False if a request can have several keys, as it can send a cookie several times.
     pub(crate) has_one_key: bool,
+    /// Whether a part of its key is in the request's body.
+    pub(crate) needs_body: bool,
     pub(crate) except: Networks,
     pub(crate) shadow: bool,
     pub(crate) metered: bool,
@@ -90,6 +92,7 @@ impl LimitRule {
             base: rule(&limit.size)?,
             key,
             has_one_key: !limit.key.iter().any(|part| matches!(part, KeyPart::Cookie(_))),
+            needs_body: limit.key.iter().any(KeyPart::is_in_body),
             except,
             shadow: limit.shadow,
             metered: limit.metered,
@@ -130,7 +133,11 @@ impl LimitRule {
         // A request that finds a leaky bucket busy is resolved again on the guarded path, which
         // would run the key and cost hooks of all its limits twice.
         let repeats_hooks = self.has_queue() && !(hooks.keys.is_empty() && hooks.costs.is_empty());
-        !self.shadow && !self.is_settled_later() && self.store.shared.is_none() && !repeats_hooks
+        !self.shadow
+            && !self.needs_body
+            && !self.is_settled_later()
+            && self.store.shared.is_none()
+            && !repeats_hooks
     }
 
     /// Whether requests may wait for it.
