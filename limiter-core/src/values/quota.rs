@@ -41,6 +41,9 @@ pub struct Quota {
 pub(crate) enum Algorithm {
     TokenBucket,
     LeakyBucket,
+    SlidingWindow,
+    Calendar,
+    Concurrency,
 }
 
 impl Quota {
