@@ -323,7 +323,10 @@ async fn a_burst_that_was_spent_in_memory_stays_spent_in_redis(rig: &Rig) {
     assert_eq!(request.clone().times(4).await, [200, 200, 200, 429]);
     gate.reload(rig.config(&rules(""))).unwrap();
     for response in join_all(vec![request; 20].into_iter().map(async |r| r.await)).await {
-        assert_eq!((response.status, response.number("retry-after").div_ceil(3_600)), (429, 8));
+        // Redis counts the debt from when it hears of it, so the wait grows by the time in transit.
+        let off_by = response.number("retry-after").abs_diff(8 * 3_600);
+        assert_eq!(response.status, 429);
+        assert!(off_by <= PATIENCE.as_secs(), "off by {off_by} s");
     }
     until_left(&rig.gate(&rules("")), "ann", 0).await;
 }
