@@ -51,7 +51,9 @@ pub use algorithms::slots::{Concurrency, Priority};
 pub use backend::{Backend, BackendConfig, CallError, Load};
 #[cfg(feature = "cache")]
 pub use cache::{Cache, CacheBuilder, CacheError, WarmUp};
-pub use config::{Audience, ClientConfig, Config, Limit, Plan, QuotaHeaders, Route};
+pub use config::{
+    Audience, ClientConfig, Condition, Config, Expected, Limit, Plan, QuotaHeaders, Route,
+};
 #[cfg(feature = "filters")]
 pub use filter::{Filter, FilterError, FilterState};
 pub use gate::{

@@ -18,6 +18,8 @@ pub struct ClientConfig {
     pub(crate) header: Option<String>,
     pub(crate) ipv6_prefix: u64,
     pub(crate) credential_headers: Vec<String>,
+    pub(crate) deny: Vec<String>,
+    pub(crate) except: Vec<String>,
 }
 
 impl ClientConfig {
@@ -28,6 +30,8 @@ impl ClientConfig {
             header: None,
             ipv6_prefix: 64,
             credential_headers: Vec::new(),
+            deny: Vec::new(),
+            except: Vec::new(),
         }
     }
 
@@ -46,6 +50,16 @@ impl ClientConfig {
     /// `x-api-key`.
     pub fn credential_headers(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { credential_headers: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Networks or addresses whose requests all get a 403, on every path and before any limit.
+    pub fn deny(self, clients: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { deny: clients.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Networks or addresses to which no limit applies. Backends and shedding still do.
+    pub fn except(self, clients: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { except: clients.into_iter().map(Into::into).collect(), ..self }
     }
 
     /// The leading bits of an IPv6 address that make one client. Default 64.

@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use super::client::{ClientConfig, QuotaHeaders};
-use super::limit::{Limit, Plan, Size};
+use super::condition::{Attribute, Condition, Expected};
+use super::limit::{Allowance, BanConfig, Limit, Plan, Size, Statuses};
 use super::model::{Config, Origin, Settings};
 use super::reader::{Document, Item, Result, Table};
 use super::route::{Audience, Route, Stale};
@@ -82,12 +83,21 @@ fn settings(item: &Item<'_>) -> Result<Settings> {
 }
 
 fn client(item: &Item<'_>) -> Result<ClientConfig> {
-    let table = item.table(&["trusted_proxies", "header", "ipv6_prefix", "credential_headers"])?;
+    let table = item.table(&[
+        "trusted_proxies",
+        "header",
+        "ipv6_prefix",
+        "credential_headers",
+        "deny",
+        "except",
+    ])?;
     let mut client = ClientConfig::new();
     table.set("trusted_proxies", &mut client.trusted_proxies, Item::texts)?;
     table.set("header", &mut client.header, Item::text)?;
     table.set("ipv6_prefix", &mut client.ipv6_prefix, Item::count)?;
     table.set("credential_headers", &mut client.credential_headers, Item::texts)?;
+    table.set("deny", &mut client.deny, Item::texts)?;
+    table.set("except", &mut client.except, Item::texts)?;
     Ok(client)
 }
 
@@ -115,40 +125,106 @@ fn limit(item: &Item<'_>) -> Result<Limit> {
         "shadow",
         "metered",
         "charge_on",
+        "in_flight",
+        "time_zone",
+        "ban",
+        "overrides",
+        "status",
+        "when",
+        "unless",
     ])?;
-    let mut limit = Limit { size: size(&table)?, ..Limit::token_bucket("") };
-    let algorithms =
-        [("token_bucket", Algorithm::TokenBucket), ("leaky_bucket", Algorithm::LeakyBucket)];
-    table.set("algorithm", &mut limit.algorithm, |item| item.choice(&algorithms))?;
+    let algorithms = [
+        ("token_bucket", Algorithm::TokenBucket),
+        ("leaky_bucket", Algorithm::LeakyBucket),
+        ("sliding_window", Algorithm::SlidingWindow),
+        ("calendar", Algorithm::Calendar),
+        ("concurrency", Algorithm::Concurrency),
+    ];
+    let algorithm = table.get("algorithm", |item| item.choice(&algorithms))?;
+    let algorithm = algorithm.unwrap_or(Algorithm::TokenBucket);
+    let mut limit = Limit { size: size(&table, algorithm)?, algorithm, ..Limit::token_bucket("") };
     table.set("key", &mut limit.key, key)?;
     table.set("max_keys", &mut limit.max_keys, Item::count)?;
     table.set("store", &mut limit.in_memory, |item| item.choice(&[("memory", true)]))?;
     table.set("except", &mut limit.except, Item::texts)?;
     table.set("on_outage", &mut limit.on_outage, store::on_outage)?;
-    table.set("plans", &mut limit.plans, |item| item.named(plan))?;
+    table.set("plans", &mut limit.plans, |item| item.named(|item| plan(item, algorithm)))?;
+    table
+        .set("overrides", &mut limit.overrides, |item| item.named(|item| plan(item, algorithm)))?;
     table.set("shadow", &mut limit.shadow, Item::flag)?;
     table.set("metered", &mut limit.metered, Item::flag)?;
-    table.set("charge_on", &mut limit.charge_on, |item| item.list(Item::count))?;
+    table.set("charge_on", &mut limit.charge_on, |item| item.list(statuses))?;
+    table.set("time_zone", &mut limit.time_zone, Item::text)?;
+    table.set("ban", &mut limit.ban, ban)?;
+    table.set("status", &mut limit.status, Item::count)?;
+    table.set("when", &mut limit.when, |item| item.list(condition))?;
+    table.set("unless", &mut limit.unless, |item| item.list(condition))?;
     Ok(limit)
+}
+
+fn statuses(item: &Item<'_>) -> Result<Statuses> {
+    match item.scalar().unwrap_or_default().to_ascii_lowercase().as_bytes() {
+        [class @ b'0'..=b'9', b'x', b'x'] => Ok(Statuses::Class(class - b'0')),
+        _ => item
+            .count()
+            .map(Statuses::One)
+            .map_err(|_| item.error(r#"expected a status such as 401, or a class such as "4xx""#)),
+    }
+}
+
+fn ban(item: &Item<'_>) -> Result<BanConfig> {
+    let table = item.table(&["for", "max"])?;
+    let duration = table.require("for", Item::duration)?;
+    Ok(BanConfig { duration, max: table.get("max", Item::duration)? })
+}
+
+fn condition(item: &Item<'_>) -> Result<Condition> {
+    use Attribute::{Cookie, Header, Host, Ip, Method, Param, Plan, Query, User};
+    let table = item
+        .table(&["user", "plan", "method", "host", "ip", "header", "query", "cookie", "param"])?;
+    let mut tests = Vec::new();
+    for attribute in [User, Plan, Method, Host, Ip] {
+        tests.extend(table.get(attribute.key().0, expected)?.map(|value| (attribute, value)));
+    }
+    for named in [Header, Query, Cookie, Param] {
+        let entries = table.get(named(String::new()).key().0, |item| item.named(expected))?;
+        tests.extend(entries.into_iter().flatten().map(|(name, value)| (named(name), value)));
+    }
+    Ok(Condition { tests })
+}
+
+fn expected(item: &Item<'_>) -> Result<Expected> {
+    let values = || item.list(Item::scalar).map(Expected::OneOf);
+    item.as_bool().map_or_else(values, |is_present| Ok(is_present.into()))
 }
 
 fn key(item: &Item<'_>) -> Result<Vec<KeyPart>> {
     item.list(|item| item.text()?.parse().map_err(|error| item.place(error)))
 }
 
-fn plan(item: &Item<'_>) -> Result<Plan> {
+fn plan(item: &Item<'_>, algorithm: Algorithm) -> Result<Plan> {
     if item.is_table() {
-        return Ok(Plan(Some(size(&item.table(&["rate", "burst", "queue", "max_wait"])?)?)));
+        let table = item.table(&["rate", "in_flight", "burst", "queue", "max_wait"])?;
+        return Ok(Plan(Allowance::Sized(size(&table, algorithm)?)));
     }
     match item.scalar()? {
-        rate if rate.starts_with(|c: char| c.is_ascii_digit()) => Ok(Plan::rate(rate)),
-        _ => item.choice(&[("unlimited", ())]).map(|()| Plan::unlimited()),
+        rate if rate.starts_with(|c: char| c.is_ascii_digit() || c == '.') => Ok(Plan::rate(rate)),
+        _ => {
+            let is_blocked = item.choice(&[("unlimited", false), ("blocked", true)])?;
+            Ok(if is_blocked { Plan::blocked() } else { Plan::unlimited() })
+        }
     }
 }
 
-fn size(table: &Table<'_>) -> Result<Size> {
+fn size(table: &Table<'_>, algorithm: Algorithm) -> Result<Size> {
+    let in_flight = table.get("in_flight", Item::count)?;
+    let rate = match in_flight.is_some() || algorithm == Algorithm::Concurrency {
+        true => table.get("rate", Item::scalar)?,
+        false => Some(table.require("rate", Item::scalar)?),
+    };
     Ok(Size {
-        rate: table.require("rate", Item::scalar)?,
+        rate,
+        in_flight,
         burst: table.get("burst", Item::count)?,
         queue: table.get("queue", Item::count)?,
         max_wait: table.get("max_wait", Item::duration)?,

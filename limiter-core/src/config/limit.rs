@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::condition::Condition;
 use crate::store::memory::DEFAULT_MAX_KEYS;
 use crate::store::redis::OnOutage;
 use crate::values::error::{ConfigError, require};
@@ -22,46 +23,98 @@ pub struct Limit {
     pub(crate) plans: Vec<(String, Plan)>,
     pub(crate) shadow: bool,
     pub(crate) metered: bool,
-    pub(crate) charge_on: Option<Vec<u64>>,
+    pub(crate) charge_on: Option<Vec<Statuses>>,
     pub(crate) on_outage: Option<OnOutage>,
+    pub(crate) time_zone: Option<String>,
+    pub(crate) ban: Option<BanConfig>,
+    /// By the value of the key.
+    pub(crate) overrides: Vec<(String, Plan)>,
+    pub(crate) status: Option<u64>,
+    /// Alternatives, of which one must hold.
+    pub(crate) when: Option<Vec<Condition>>,
+    /// Alternatives, of which none may hold.
+    pub(crate) unless: Option<Vec<Condition>>,
 }
 
-/// The quota of the users on one plan. It has its limit's algorithm.
+/// A limit's `ban` setting.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct BanConfig {
+    /// The length of a first ban.
+    pub(crate) duration: Duration,
+    /// The length at which bans stop doubling.
+    pub(crate) max: Option<Duration>,
+}
+
+/// One entry of `charge_on`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Statuses {
+    One(u64),
+    /// All statuses with this first digit.
+    Class(u8),
+}
+
+/// The quota of the users on one plan, or of one key. It has its limit's algorithm.
 #[derive(Debug, Clone)]
 #[must_use]
-pub struct Plan(pub(crate) Option<Size>);
+pub struct Plan(pub(crate) Allowance);
+
+/// What a plan or an override allows.
+#[derive(Debug, Clone)]
+pub(crate) enum Allowance {
+    Sized(Size),
+    Unlimited,
+    Blocked,
+}
 
 impl Plan {
     /// A plan with a `rate` such as `"1000/min"`.
     pub fn rate(rate: impl Into<String>) -> Self {
-        Self(Some(Size { rate: rate.into(), ..Size::default() }))
+        Self(Allowance::Sized(Size { rate: Some(rate.into()), ..Size::default() }))
+    }
+
+    /// A plan with at most `in_flight` requests at once, for a [`Limit::concurrency`].
+    pub fn in_flight(in_flight: u64) -> Self {
+        Self(Allowance::Sized(Size { in_flight: Some(in_flight), ..Size::default() }))
     }
 
     /// A plan to which the limit does not apply.
     pub fn unlimited() -> Self {
-        Self(None)
+        Self(Allowance::Unlimited)
+    }
+
+    /// A plan whose requests are all refused, with a 403.
+    pub fn blocked() -> Self {
+        Self(Allowance::Blocked)
     }
 
     /// The burst, for a token bucket. Default: the count of the plan's rate.
     pub fn burst(self, burst: u64) -> Self {
-        Self(self.0.map(|size| Size { burst: Some(burst), ..size }))
+        self.resized(|size| size.burst = Some(burst))
     }
 
     /// The queue, for a leaky bucket. Default: the limit's.
     pub fn queue(self, queue: u64) -> Self {
-        Self(self.0.map(|size| Size { queue: Some(queue), ..size }))
+        self.resized(|size| size.queue = Some(queue))
     }
 
     /// The longest wait, for a leaky bucket. Default: the limit's.
     pub fn max_wait(self, max_wait: Duration) -> Self {
-        Self(self.0.map(|size| Size { max_wait: Some(max_wait), ..size }))
+        self.resized(|size| size.max_wait = Some(max_wait))
+    }
+
+    fn resized(mut self, change: impl FnOnce(&mut Size)) -> Self {
+        if let Allowance::Sized(size) = &mut self.0 {
+            change(size);
+        }
+        self
     }
 }
 
 /// The numbers of a quota, as given.
 #[derive(Debug, Default, Clone)]
 pub(crate) struct Size {
-    pub(crate) rate: String,
+    pub(crate) rate: Option<String>,
+    pub(crate) in_flight: Option<u64>,
     pub(crate) burst: Option<u64>,
     pub(crate) queue: Option<u64>,
     pub(crate) max_wait: Option<Duration>,
@@ -69,7 +122,7 @@ pub(crate) struct Size {
 
 impl Size {
     pub(crate) fn quota(&self, algorithm: Algorithm) -> Result<(Rate, Quota), ConfigError> {
-        let rate: Rate = self.rate.parse()?;
+        let rate: Rate = self.rate.as_deref().unwrap_or_default().parse()?;
         let quota = if algorithm == Algorithm::LeakyBucket {
             let zero = "must be above zero; for no waiting, use a token bucket with burst = 1";
             require(self.queue != Some(0), "queue", zero)?;
@@ -89,7 +142,7 @@ impl Limit {
     /// Lets a burst through at once and refuses the rest. `rate` is like `"100/s"` or `"5/10min"`.
     pub fn token_bucket(rate: impl Into<String>) -> Self {
         Self {
-            size: Size { rate: rate.into(), ..Size::default() },
+            size: Size { rate: Some(rate.into()), ..Size::default() },
             algorithm: Algorithm::TokenBucket,
             key: vec![KeyPart::Ip],
             max_keys: DEFAULT_MAX_KEYS,
@@ -100,6 +153,12 @@ impl Limit {
             metered: false,
             charge_on: None,
             on_outage: None,
+            time_zone: None,
+            ban: None,
+            overrides: Vec::new(),
+            status: None,
+            when: None,
+            unless: None,
         }
     }
 
@@ -107,6 +166,32 @@ impl Limit {
     /// [`max_wait`](Self::max_wait).
     pub fn leaky_bucket(rate: impl Into<String>) -> Self {
         Self { algorithm: Algorithm::LeakyBucket, ..Self::token_bucket(rate) }
+    }
+
+    /// Never passes more than the count of `rate` in any stretch of its period.
+    pub fn sliding_window(rate: impl Into<String>) -> Self {
+        Self { algorithm: Algorithm::SlidingWindow, ..Self::token_bucket(rate) }
+    }
+
+    /// Starts again with each minute, hour, day, week, month or year. `rate` is like `"10000/month"`.
+    pub fn calendar(rate: impl Into<String>) -> Self {
+        Self { algorithm: Algorithm::Calendar, ..Self::token_bucket(rate) }
+    }
+
+    /// Lets each key have at most `in_flight` requests at once.
+    pub fn concurrency(in_flight: u64) -> Self {
+        let size = Size { in_flight: Some(in_flight), ..Size::default() };
+        Self { algorithm: Algorithm::Concurrency, size, ..Self::token_bucket("") }
+    }
+
+    /// The zone of a calendar's periods, such as `"Europe/Berlin"`. Default `"UTC"`.
+    pub fn time_zone(self, name: impl Into<String>) -> Self {
+        Self { time_zone: Some(name.into()), ..self }
+    }
+
+    /// A refusal bans its key for `duration`, and each further one soon after doubles that, up to `max`.
+    pub fn ban(self, duration: Duration, max: Duration) -> Self {
+        Self { ban: Some(BanConfig { duration, max: Some(max) }), ..self }
     }
 
     /// How many may pass a token bucket at once. Default: the rate's count.
@@ -153,6 +238,29 @@ impl Limit {
         self
     }
 
+    /// Another quota for the key with this value. The limit's key must have one part.
+    pub fn override_for(mut self, key_value: impl Into<String>, plan: Plan) -> Self {
+        self.overrides.push((key_value.into(), plan));
+        self
+    }
+
+    /// Applies the limit only where `condition` holds. Calling it again adds an alternative.
+    pub fn when(mut self, condition: Condition) -> Self {
+        self.when.get_or_insert_default().push(condition);
+        self
+    }
+
+    /// Skips the limit where `condition` holds. Calling it again adds an alternative.
+    pub fn unless(mut self, condition: Condition) -> Self {
+        self.unless.get_or_insert_default().push(condition);
+        self
+    }
+
+    /// The status of its refusals, from 400 to 599. Default 429.
+    pub fn status(self, status: u16) -> Self {
+        Self { status: Some(status.into()), ..self }
+    }
+
     /// Counts and reports, but affects no response.
     pub fn shadow(self) -> Self {
         Self { shadow: true, ..self }
@@ -166,7 +274,27 @@ impl Limit {
 
     /// Charges only answers with one of these statuses; any other gives the charge back.
     pub fn charge_on(self, statuses: impl IntoIterator<Item = u16>) -> Self {
-        Self { charge_on: Some(statuses.into_iter().map(u64::from).collect()), ..self }
+        self.charging_on(statuses.into_iter().map(|status| Statuses::One(status.into())), |kept| {
+            matches!(kept, Statuses::Class(_))
+        })
+    }
+
+    /// Like [`charge_on`](Self::charge_on), and beside it, for whole classes: `[4]` is `["4xx"]`.
+    pub fn charge_on_classes(self, classes: impl IntoIterator<Item = u8>) -> Self {
+        self.charging_on(classes.into_iter().map(Statuses::Class), |kept| {
+            matches!(kept, Statuses::One(_))
+        })
+    }
+
+    fn charging_on(
+        mut self,
+        statuses: impl Iterator<Item = Statuses>,
+        keep: fn(&Statuses) -> bool,
+    ) -> Self {
+        let all = self.charge_on.get_or_insert_default();
+        all.retain(keep);
+        all.extend(statuses);
+        self
     }
 
     /// What this limit does while Redis is unreachable. Default: what the store says.

@@ -2,6 +2,7 @@
 //! done once, when rules are compiled from it.
 
 mod client;
+mod condition;
 mod file;
 mod limit;
 mod model;
@@ -11,7 +12,8 @@ mod route;
 mod store;
 
 pub use self::client::{ClientConfig, QuotaHeaders};
-pub(crate) use self::limit::Size;
+pub use self::condition::{Condition, Expected};
+pub(crate) use self::limit::{Allowance, Size, Statuses};
 pub use self::limit::{Limit, Plan};
 pub use self::model::Config;
 pub(crate) use self::model::Settings;

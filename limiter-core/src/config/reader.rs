@@ -176,6 +176,11 @@ impl<'a> Item<'a> {
         parse_duration(&self.scalar()?).map_err(|error| self.place(error))
     }
 
+    /// A `true` or `false` without quotes.
+    pub(super) fn as_bool(&self) -> Option<bool> {
+        self.value.as_bool()
+    }
+
     pub(super) fn flag(&self) -> Result<bool> {
         let quoted = || self.choice(&[("true", true), ("false", false)]).ok();
         self.value.as_bool().or_else(quoted).ok_or_else(|| self.expected("true or false"))

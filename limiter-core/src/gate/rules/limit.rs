@@ -9,7 +9,7 @@ use super::context::{Context, CostFn, Hooks};
 use super::counters::LimitCounters;
 use super::key::key_sources;
 use super::registry::{Draft, LimitEntry};
-use crate::config::{Limit, Plan, Route, Size};
+use crate::config::{Allowance, Limit, Plan, Route, Size, Statuses};
 use crate::gate::identity::{KeySource, LimitHints, Networks};
 use crate::gate::respond::ietf_policy;
 use crate::limit::{LimitStore, Plans, Tier, Turns, require_max_keys};
@@ -78,13 +78,23 @@ impl LimitRule {
         };
         let mut plans = Vec::<(String, _)>::new();
         require(limit.plans.len() <= MAX_PLANS, "plans", "must have at most 100 entries")?;
-        for (plan, Plan(size)) in &limit.plans {
+        for (plan, Plan(allowance)) in &limit.plans {
+            let size = match allowance {
+                Allowance::Sized(size) => Some(size),
+                Allowance::Unlimited | Allowance::Blocked => None,
+            };
             let is_new = plans.iter().all(|(known, _)| !known.eq_ignore_ascii_case(plan));
             let rule = require(is_new, "", "is defined twice; letter case makes no difference")
-                .and_then(|()| size.as_ref().map(rule).transpose());
+                .and_then(|()| size.map(rule).transpose());
             plans.push((plan.clone(), rule.map_err(|error| error.within(field("plans", plan)))?));
         }
-        let statuses = limit.charge_on.as_ref();
+        let each = |statuses: &Statuses| match *statuses {
+            Statuses::One(status) => status..=status,
+            Statuses::Class(class) => u64::from(class) * 100..=u64::from(class) * 100 + 99,
+        };
+        let statuses: Option<Vec<_>> =
+            limit.charge_on.as_ref().map(|all| all.iter().flat_map(each).collect());
+        let statuses = statuses.as_ref();
         let valid = statuses
             .is_none_or(|all| !all.is_empty() && all.iter().all(|s| (100..600).contains(s)));
         require(valid, "charge_on", "must list statuses from 100 to 599, such as [401, 403]")?;
