@@ -7,7 +7,8 @@ use crate::values::error::field;
 /// Tests of a request that must all hold, for [`Limit::when`](crate::Limit::when) and
 /// [`Limit::unless`](crate::Limit::unless).
 ///
-/// Each test takes `true` for present, `false` for absent, a value, or a list of values.
+/// Each test takes `true` for present, `false` for absent, a value, or a list of values. Where
+/// a request can be read in two ways, as with a repeated or an empty value, the limit applies.
 ///
 /// ```
 /// use limiter_core::{Condition, Limit};
@@ -26,9 +27,9 @@ pub struct Condition {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Expected {
-    /// Any value that is not empty.
+    /// Any value.
     Present,
-    /// No value, or only empty ones.
+    /// No value.
     Absent,
     /// One of these values.
     OneOf(Vec<String>),

@@ -187,7 +187,12 @@ fn condition(item: &Item<'_>) -> Result<Condition> {
         tests.extend(table.get(attribute.key().0, expected)?.map(|value| (attribute, value)));
     }
     for named in [Header, Query, Cookie, Param] {
-        let entries = table.get(named(String::new()).key().0, |item| item.named(expected))?;
+        let key = named(String::new()).key().0;
+        let entries = table.get(key, |item| {
+            let entries = if item.is_table() { item.named(expected)? } else { Vec::new() };
+            let unnamed = || item.error(format_args!("needs a name, as in {key}.NAME = true"));
+            Some(entries).filter(|entries| !entries.is_empty()).ok_or_else(unnamed)
+        })?;
         tests.extend(entries.into_iter().flatten().map(|(name, value)| (named(name), value)));
     }
     Ok(Condition { tests })

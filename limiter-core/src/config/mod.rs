@@ -12,6 +12,7 @@ mod route;
 mod store;
 
 pub use self::client::{ClientConfig, QuotaHeaders};
+pub(crate) use self::condition::Attribute;
 pub use self::condition::{Condition, Expected};
 pub(crate) use self::limit::{Allowance, Size, Statuses};
 pub use self::limit::{Limit, Plan};

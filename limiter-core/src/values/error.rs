@@ -123,6 +123,13 @@ pub(crate) fn is_token(name: &str) -> bool {
     (1..=256).contains(&name.len()) && name.bytes().all(allowed)
 }
 
+/// The first few `entries` of a list that may be long, and the number of the others.
+pub(crate) fn listing(entries: &[String], separator: &str) -> String {
+    let (shown, rest) = entries.split_at(entries.len().min(8));
+    let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
+    shown.join(separator) + &more
+}
+
 /// The path of `name` inside `table`, quoted as the file would need it.
 pub(crate) fn field(table: &str, name: &str) -> String {
     let bare = name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_' || b == b'-');

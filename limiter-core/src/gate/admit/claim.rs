@@ -62,7 +62,7 @@ impl<'r> Tightest<'r> {
     /// `None` if the limit has allowed the request.
     #[inline(always)]
     pub(super) fn refusal(self) -> Option<Refusal> {
-        Some(self.decision.refusal()?.by(self.limit.name()))
+        Some(self.decision.refusal()?.by(self.limit.name()).with_limit_status(self.limit.status))
     }
 
     /// `None` if the gate sends no quota headers.
@@ -105,8 +105,23 @@ impl Rules {
         Caller::new(request, &self.router, matches, &self.clients, &self.context.hints)
     }
 
+    /// Fails for a client in `client.deny`, and for one whose address is unknown, as it may be there.
+    #[inline(never)]
+    pub(super) fn check_denied(&self, caller: &Caller<'_, impl RequestView>) -> Result<(), Reason> {
+        if self.clients.deny.contains(caller.address()?) { Err(Reason::Blocked) } else { Ok(()) }
+    }
+
+    /// False for a client in `client.except`, and if the limit's conditions do not hold.
+    #[inline(always)]
+    pub(super) fn applies(&self, limit: &LimitRule, caller: &Caller<'_, impl RequestView>) -> bool {
+        let except = &self.clients.except;
+        (except.is_empty() || !caller.address().is_ok_and(|address| except.contains(address)))
+            && limit.conditions.as_ref().is_none_or(|conditions| conditions.hold(caller))
+    }
+
     /// Calls `visit` with what `cost` asks of its limit for this caller, once for each key. It is
-    /// not called for a caller in the limit's `except`, or on an unlimited plan.
+    /// not called unless the limit [applies](Self::applies), nor for a caller in the limit's `except`
+    /// or on an unlimited plan.
     #[inline(always)]
     pub(super) fn resolve<'r>(
         &'r self,
@@ -115,6 +130,9 @@ impl Rules {
         mut visit: impl FnMut(Claim<'r>, RequestKey<'_>),
     ) -> Result<(), Refusal> {
         let limit = &self.limits[cost.limit as usize];
+        if !self.applies(limit, caller) {
+            return Ok(());
+        }
         let blame = |reason: Reason| Refusal::new(reason).by(limit.name());
         if !limit.except.is_empty() && limit.except.contains(caller.address().map_err(blame)?) {
             return Ok(());

@@ -8,13 +8,14 @@ use tokio::sync::oneshot;
 
 use super::claim::Claim;
 use super::usage::Usage;
+use crate::gate::rules::StatusSet;
 use crate::limit::{Charge, Charges};
 
 /// One charge that awaits its final cost.
 struct OpenCharge {
     limit: Arc<str>,
     estimate: u64,
-    charge_on: Option<Arc<[u16]>>,
+    charge_on: Option<StatusSet>,
     charge: ChargeRef,
 }
 
@@ -117,7 +118,7 @@ impl Settlement {
     #[inline]
     pub(crate) fn answered(&mut self, status: u16) -> bool {
         let is_spared =
-            |open: &OpenCharge| open.charge_on.as_ref().is_some_and(|on| !on.contains(&status));
+            |open: &OpenCharge| open.charge_on.as_ref().is_some_and(|on| !on.contains(status));
         while let Some(at) = self.open.iter().position(is_spared) {
             let spared = self.open.swap_remove(at);
             self.close(spared.charge, 0);

@@ -10,6 +10,7 @@ use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{Cost, RoutePolicy, Rules};
 use crate::limit::{Reservation, reserve_all};
 use crate::overload;
+use crate::values::refusal::Refusal;
 
 /// What the short path makes of a request.
 #[allow(clippy::large_enum_variant, reason = "it is never moved")]
@@ -18,6 +19,7 @@ pub(crate) enum AtOnce<'r> {
     Denied(Denial<'r>),
     /// Nothing has been charged, and no decision counted: the request needs the guarded path.
     Guarded {
+        /// Whether the client's address may have been looked for already.
         was_resolved: bool,
     },
 }
@@ -37,14 +39,17 @@ impl Rules {
         self.router.find(|| (request.method(), request.path()), matches);
         let mut merged = None;
         let RoutePolicy { costs, options } = self.policy(matches, &mut merged);
+        let (caller, has_deny) = (self.caller(request, matches), !self.clients.deny.is_empty());
+        if has_deny && let Err(reason) = self.check_denied(&caller) {
+            return AtOnce::Denied(Denial { route: options.route, ..Refusal::new(reason).into() });
+        }
         // A write on any route can outdate a stale copy, so its answer is watched.
         if options.is_guarded
             || (self.stale.is_some() && may_write(request.method()))
             || (self.shed == Some(true) && !overload::is_calm(self.context.clock.now()))
         {
-            return AtOnce::Guarded { was_resolved: false };
+            return AtOnce::Guarded { was_resolved: has_deny };
         }
-        let caller = self.caller(request, matches);
         match &costs[..] {
             [cost] if self.limits[cost.limit as usize].has_one_key => {
                 self.reserve_one(&caller, cost, options.route)

@@ -96,6 +96,7 @@ fn displaced<'r>(claim: &Claim<'r>, decision: Option<Decision>, caller: CallerId
     let decision = decision.unwrap_or(Decision::UNLIMITED).into_refusal(Refusal::SOON);
     let tightest = Tightest::of(None, claim, decision);
     let refusal = Refusal::new(Reason::RateLimited).by(claim.limit.name());
+    let refusal = refusal.with_limit_status(claim.limit.status);
     let refusal = refusal.retry_in(decision.retry_after()).over_share(caller != CallerId::UNNAMED);
     Denial { tightest: Some(tightest), ..refusal.into() }
 }

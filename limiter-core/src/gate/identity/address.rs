@@ -9,7 +9,7 @@ use super::forwarding::Syntax;
 use super::hints::GateHints;
 use super::request::{Peer, RequestView};
 use crate::config::ClientConfig;
-use crate::values::error::{ConfigError, is_token, require};
+use crate::values::error::{ConfigError, is_token, listing, require};
 
 /// More proxies in a row than any real deployment has.
 const MAX_HOPS: usize = 32;
@@ -49,15 +49,14 @@ impl From<Address> for IpAddr {
     }
 }
 
-/// A list of networks.
+/// A set of networks, as ranges of addresses that are sorted and do not overlap.
 #[derive(Debug, Default)]
-pub(crate) struct Networks(Vec<Network>);
+pub(crate) struct Networks(Vec<Range>);
 
-#[derive(Debug)]
-struct Network {
-    first: Address,
-    mask: u128,
-    is_v4: bool,
+#[derive(Debug, Clone, Copy)]
+struct Range {
+    first: u128,
+    last: u128,
 }
 
 impl Networks {
@@ -65,7 +64,8 @@ impl Networks {
         field: &str,
         entries: impl IntoIterator<Item = &'a String>,
     ) -> Result<Self, ConfigError> {
-        let parse = |entry: &String| {
+        let mut ranges = Vec::new();
+        for entry in entries {
             let text = entry.replace(char::is_whitespace, "");
             let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
             let network = network.map_err(|_| {
@@ -76,13 +76,29 @@ impl Networks {
             let host_bits = network.max_prefix_len() - network.prefix_len();
             let mask = u128::MAX.unbounded_shl(host_bits.into());
             let is_v4 = host_bits <= 32 && Address::new(network.addr()).as_v4().is_some();
-            let first = match network {
-                IpNet::V6(v6) if !is_v4 => Address(v6.addr().to_bits()),
-                _ => Address::new(network.addr()),
+            let address = match network {
+                IpNet::V6(v6) if !is_v4 => v6.addr().to_bits(),
+                _ => Address::new(network.addr()).0,
             };
-            Ok(Network { first, mask, is_v4 })
-        };
-        entries.into_iter().map(parse).collect::<Result<_, _>>().map(Self)
+            let (first, last) = (address & mask, address | !mask);
+            if is_v4 || !(first..=last).contains(&Address::MAPPED) {
+                ranges.push(Range { first, last });
+            } else {
+                // An IPv6 network such as ::/0 spans the mapped addresses, but means no IPv4 client.
+                let after = Address::MAPPED + (1 << 32);
+                ranges.push(Range { first, last: Address::MAPPED - 1 });
+                ranges.extend((after <= last).then_some(Range { first: after, last }));
+            }
+        }
+        ranges.sort_unstable_by_key(|range| range.first);
+        ranges.dedup_by(|next, kept| {
+            let overlaps = next.first <= kept.last;
+            if overlaps {
+                kept.last = kept.last.max(next.last);
+            }
+            overlaps
+        });
+        Ok(Self(ranges))
     }
 
     #[inline]
@@ -92,11 +108,8 @@ impl Networks {
 
     #[inline]
     pub(crate) fn contains(&self, address: Address) -> bool {
-        self.0.iter().any(|network| {
-            // An IPv6 network such as ::/0 spans the mapped addresses, but means no IPv4 client.
-            (network.first.0 ^ address.0) & network.mask == 0
-                && (address.as_v4().is_none() || network.is_v4)
-        })
+        let at = self.0.partition_point(|range| range.last < address.0);
+        self.0.get(at).is_some_and(|range| range.first <= address.0)
     }
 }
 
@@ -108,6 +121,10 @@ pub(crate) struct Clients {
     header: String,
     syntax: Syntax,
     ipv6_mask: u128,
+    pub(crate) deny: Networks,
+    pub(crate) except: Networks,
+    /// `deny` and `except` in words, with a line for each that is set.
+    pub(crate) lists: String,
 }
 
 impl Clients {
@@ -117,7 +134,12 @@ impl Clients {
         let header = config.header.as_deref().unwrap_or("x-forwarded-for").trim().to_lowercase();
         require(is_token(&header), "header", "must be the name of one header")?;
         require((1..=128).contains(&config.ipv6_prefix), "ipv6_prefix", "must be from 1 to 128")?;
+        let lists = [("denied", &config.deny), ("no limits for", &config.except)];
+        let lists = lists.into_iter().filter(|(_, list)| !list.is_empty());
         Ok(Self {
+            deny: Networks::parse("deny", &config.deny)?,
+            except: Networks::parse("except", &config.except)?,
+            lists: lists.map(|(what, list)| format!("{what}: {}\n", listing(list, ", "))).collect(),
             proxies: Networks::parse("trusted_proxies", networks)?,
             trusts_unix: !unix.is_empty(),
             syntax: Syntax::of(&header),
@@ -178,5 +200,47 @@ impl Clients {
     #[inline(always)]
     pub(super) fn client(&self, address: Address) -> Address {
         if address.as_v4().is_some() { address } else { Address(address.0 & self.ipv6_mask) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// Addresses near each other, near the mapped ones and at both ends of the space.
+    fn address() -> impl Strategy<Value = IpAddr> {
+        let bases = vec![0, Address::MAPPED - 64, Address::MAPPED + (1 << 32), u128::MAX - 63];
+        let v6 = (prop::sample::select(bases), 0..64u128);
+        prop_oneof![
+            (any::<bool>(), 0..64u32).prop_map(|(high, low)| Ipv4Addr::from_bits(if high {
+                !low
+            } else {
+                low
+            })
+            .into()),
+            v6.prop_map(|(base, low)| Ipv6Addr::from_bits(base + low).into()),
+        ]
+    }
+
+    proptest! {
+        #[test]
+        fn merged_ranges_hold_what_one_of_their_networks_holds(
+            networks in vec((address(), prop_oneof![4 => 0..7u8, 1 => 0..=128u8]), 0..6),
+            probes in vec(address(), 32),
+        ) {
+            let networks = Vec::from_iter(networks.into_iter().map(|(address, host_bits)| {
+                let prefix = IpNet::from(address).max_prefix_len().saturating_sub(host_bits);
+                IpNet::new(address, prefix).unwrap()
+            }));
+            let texts = Vec::from_iter(networks.iter().map(IpNet::to_string));
+            let merged = Networks::parse("", &texts).unwrap();
+            for probe in probes {
+                let expected = networks.iter().any(|network| network.contains(&probe));
+                prop_assert_eq!(merged.contains(Address::new(probe)), expected, "{}", probe);
+            }
+        }
     }
 }

@@ -71,8 +71,8 @@ impl Key for RequestKey<'_> {
 /// A request, and what has been worked out about its sender so far.
 pub(crate) struct Caller<'a, R> {
     pub(crate) request: &'a R,
-    router: &'a Router,
-    matches: &'a Matches,
+    pub(super) router: &'a Router,
+    pub(super) matches: &'a Matches,
     clients: &'a Clients,
     hints: &'a GateHints,
     forwarded: OnceCell<Option<Address>>,
@@ -248,7 +248,7 @@ impl<'a, R: RequestView> Caller<'a, R> {
 }
 
 /// Cookie libraries unquote and percent-decode, so those spellings must be one key.
-fn cookie<'a>(pair: &'a [u8], name: &str) -> Option<Cow<'a, [u8]>> {
+pub(super) fn cookie<'a>(pair: &'a [u8], name: &str) -> Option<Cow<'a, [u8]>> {
     let mut halves = pair.splitn(2, |byte| *byte == b'=').map(<[u8]>::trim_ascii);
     let (key, value) = (halves.next()?, halves.next()?);
     let value = value.strip_prefix(b"\"").and_then(|v| v.strip_suffix(b"\"")).unwrap_or(value);

@@ -1,6 +1,7 @@
 //! What the gate sees of a request, who it is from, and so which buckets it is charged to.
 
 mod address;
+mod condition;
 mod forwarding;
 mod head;
 mod hints;
@@ -9,6 +10,7 @@ mod request;
 mod spelling;
 
 pub(super) use self::address::{Clients, Networks};
+pub(super) use self::condition::Conditions;
 pub use self::head::RequestHead;
 pub(super) use self::hints::{GateHints, LimitHints, Once, built_in_worker};
 pub(super) use self::keys::{Caller, HandlerKey, KeyFn, KeySource, RequestKey};

@@ -52,6 +52,12 @@ pub(crate) fn reply(flavor: Flavor, refusal: &Refusal) -> Reply {
         429 => "8",
         503 => "14",
         504 => "4",
+        // A limit's own `status` can be any of these.
+        401 => "16",
+        404 => "5",
+        409 => "10",
+        502 => "14",
+        402..500 => "8",
         _ => "13",
     };
     // Names and reasons need no percent-encoding.

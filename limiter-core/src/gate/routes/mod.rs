@@ -3,5 +3,5 @@
 mod pattern;
 mod router;
 
-pub(super) use self::pattern::{Pattern, decode};
+pub(super) use self::pattern::{Pattern, decode, method_named};
 pub(super) use self::router::{Matches, RouteId, Router};

@@ -50,6 +50,12 @@ pub(crate) fn decode(segment: &str) -> Cow<'_, str> {
     }
 }
 
+/// The method that `word` names, in any letter case.
+pub(crate) fn method_named(word: &str) -> Result<&'static str, ConfigError> {
+    let method = METHODS.into_iter().find(|method| method.eq_ignore_ascii_case(word));
+    method.ok_or_else(|| ConfigError::unknown("", "method", word, METHODS))
+}
+
 impl FromStr for Pattern {
     type Err = ConfigError;
 
@@ -57,9 +63,7 @@ impl FromStr for Pattern {
         let text = text.trim();
         let (method, path) = match text.split_once(char::is_whitespace) {
             Some((word, path)) if !word.starts_with(['/', '*']) => {
-                let method = METHODS.into_iter().find(|method| method.eq_ignore_ascii_case(word));
-                let unknown = || ConfigError::unknown("", "method", word, METHODS);
-                (Some(method.ok_or_else(unknown)?), path.trim_start())
+                (Some(method_named(word)?), path.trim_start())
             }
             _ => (None, text),
         };

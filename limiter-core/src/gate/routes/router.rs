@@ -219,12 +219,24 @@ impl Router {
         preferred: &[RouteId],
         path: &'p str,
     ) -> impl Iterator<Item = Cow<'p, str>> {
+        self.readings(matches, name, preferred, path).filter(|value| !value.is_empty())
+    }
+
+    /// Like [`Self::param`], with the readings in which the parameter is empty.
+    #[inline]
+    pub(crate) fn readings<'p>(
+        &self,
+        matches: &Matches,
+        name: &str,
+        preferred: &[RouteId],
+        path: &'p str,
+    ) -> impl Iterator<Item = Cow<'p, str>> {
         let named =
             matches.routes().filter_map(|id| Some((id, self.pattern(id).position_of(name)?)));
         let source = named.max_by_key(|(id, _)| preferred.binary_search(id).is_ok());
         matches.0.iter().filter_map(move |found| {
             let (id, position) = source.filter(|(id, _)| *id == found.route)?;
-            found.value_at(self.pattern(id), position, path)
+            Some(found.value_at(self.pattern(id), position, path).unwrap_or_default())
         })
     }
 }

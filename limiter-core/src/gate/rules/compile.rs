@@ -115,7 +115,8 @@ impl Rules {
             stale: stale_policy(settings, &client.credential_headers, registry)?,
         };
         let none = r#"there are none, so nothing would be limited; add one, such as [routes."*"]"#;
-        require(!settings.routes.is_empty() || settings.shed == Some(true), "routes", none)?;
+        let needs_none = settings.shed == Some(true) || !rules.clients.deny.is_empty();
+        require(!settings.routes.is_empty() || needs_none, "routes", none)?;
         require(settings.routes.len() <= MAX_ROUTES, "routes", "must have at most 10,000 entries")?;
         for (pattern, route) in &settings.routes {
             let added = rules.add_route(pattern, route, &limit_names, &backend_names);
@@ -129,6 +130,7 @@ impl Rules {
             "one request may be charged to at most 64 limits",
         )?;
         rules.check_params()?;
+        rules.check_tested_params()?;
         rules.check_fallback_fns()?;
         Ok(rules)
     }
@@ -215,6 +217,24 @@ impl Rules {
                     require(!router.overlapping(pattern, 1, has_it).is_empty(), key, message)
                         .map_err(|error| error.within(&place))?;
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// A condition on a parameter that none of its limit's requests can have is a mistake.
+    fn check_tested_params(&self) -> Result<(), ConfigError> {
+        let router = &self.router;
+        for limit in &self.limits {
+            let Some(conditions) = &limit.conditions else { continue };
+            for (place, name) in conditions.params() {
+                let has_it = |id: RouteId| router.pattern(id).position_of(name).is_some();
+                let may_have_it =
+                    |id: &RouteId| !router.overlapping(router.pattern(*id), 1, has_it).is_empty();
+                let message =
+                    format_args!("no route of this limit has `{{{name}}}`; add it to one");
+                require(conditions.listed_by.iter().any(may_have_it), &place, message)
+                    .map_err(|error| error.within(field("limits", limit.name())))?;
             }
         }
         Ok(())

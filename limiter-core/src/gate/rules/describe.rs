@@ -13,6 +13,7 @@ const MAX_LISTED: usize = 8;
 /// Each route with all that applies to it, what it inherits included.
 impl Display for Rules {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.clients.lists)?;
         if self.shed == Some(true) {
             writeln!(f, "all but exempt routes are shed when the process falls behind")?;
         }

@@ -9,9 +9,11 @@ use super::context::{Context, CostFn, Hooks};
 use super::counters::LimitCounters;
 use super::key::key_sources;
 use super::registry::{Draft, LimitEntry};
-use crate::config::{Allowance, Limit, Plan, Route, Size, Statuses};
-use crate::gate::identity::{KeySource, LimitHints, Networks};
+use super::statuses::StatusSet;
+use crate::config::{Allowance, Limit, Plan, Route, Size};
+use crate::gate::identity::{Conditions, KeySource, LimitHints, Networks};
 use crate::gate::respond::ietf_policy;
+use crate::gate::routes::RouteId;
 use crate::limit::{LimitStore, Plans, Tier, Turns, require_max_keys};
 use crate::values::error::{ConfigError, field, require};
 use crate::values::key_part::KeyPart;
@@ -32,14 +34,18 @@ pub(crate) struct LimitRule {
     /// Whether a part of its key is in the request's body.
     pub(crate) needs_body: bool,
     pub(crate) except: Networks,
+    /// Its `when` and `unless`, if it has either.
+    pub(crate) conditions: Option<Box<Conditions>>,
+    /// What its refusals have in place of 429.
+    pub(crate) status: u16,
     pub(crate) shadow: bool,
     pub(crate) metered: bool,
-    pub(crate) charge_on: Option<Arc<[u16]>>,
+    pub(crate) charge_on: Option<StatusSet>,
     pub(crate) cost_fn: Option<CostFn>,
     max_keys: u64,
     /// Counts the checks from a handler, which have no route.
     pub(crate) handler_counters: LimitCounters,
-    /// The body of its 429, made once because a flood is when speed matters.
+    /// The body of its usual refusal, made once because a flood is when speed matters.
     pub(super) problem: Bytes,
     pub(crate) hints: Arc<LimitHints>,
     pub(crate) turns: Arc<Turns>,
@@ -88,29 +94,29 @@ impl LimitRule {
                 .and_then(|()| size.map(rule).transpose());
             plans.push((plan.clone(), rule.map_err(|error| error.within(field("plans", plan)))?));
         }
-        let each = |statuses: &Statuses| match *statuses {
-            Statuses::One(status) => status..=status,
-            Statuses::Class(class) => u64::from(class) * 100..=u64::from(class) * 100 + 99,
+        let status = limit.status.unwrap_or(429);
+        require((400..600).contains(&status), "status", "must be from 400 to 599, such as 503")?;
+        let status = status as u16;
+        let listed_by = || {
+            let users = RouteId::all().zip(routes).filter(|(_, (_, route))| lists_it(route));
+            users.map(|(id, _)| id).collect()
         };
-        let statuses: Option<Vec<_>> =
-            limit.charge_on.as_ref().map(|all| all.iter().flat_map(each).collect());
-        let statuses = statuses.as_ref();
-        let valid = statuses
-            .is_none_or(|all| !all.is_empty() && all.iter().all(|s| (100..600).contains(s)));
-        require(valid, "charge_on", "must list statuses from 100 to 599, such as [401, 403]")?;
+        let refusal = Refusal::new(Reason::RateLimited).by(&state.name).with_limit_status(status);
         Ok(Self {
             base: rule(&limit.size)?,
             key,
             has_one_key: !limit.key.iter().any(|part| matches!(part, KeyPart::Cookie(_))),
             needs_body: limit.key.iter().any(KeyPart::is_in_body),
             except,
+            conditions: Conditions::new(limit, listed_by)?.map(Box::new),
+            status,
             shadow: limit.shadow,
             metered: limit.metered,
-            charge_on: statuses.map(|all| all.iter().map(|status| *status as u16).collect()),
+            charge_on: limit.charge_on.as_deref().map(StatusSet::new).transpose()?,
             cost_fn: context.hooks.costs.get(&name.to_ascii_lowercase()).cloned(),
             max_keys: limit.max_keys,
             handler_counters: LimitCounters::new(&state.labels, "handler", limit.shadow),
-            problem: problem::body(&Refusal::new(Reason::RateLimited).by(&state.name)),
+            problem: problem::body(&refusal),
             hints,
             turns,
             is_keyed_by_user: limit.key.contains(&KeyPart::User),
@@ -196,7 +202,13 @@ impl fmt::Display for LimitRule {
             }
         }
         if let Some(statuses) = &self.charge_on {
-            write!(f, "; charged on {statuses:?}")?;
+            write!(f, "; charged on {statuses}")?;
+        }
+        if let Some(conditions) = &self.conditions {
+            write!(f, "{conditions}")?;
+        }
+        if self.status != 429 {
+            write!(f, "; status {}", self.status)?;
         }
         let flags = [(self.metered, "; metered"), (self.shadow, "; shadow")];
         flags.into_iter().filter(|(on, _)| *on).try_for_each(|(_, flag)| f.write_str(flag))

@@ -10,6 +10,7 @@ mod limit;
 mod registry;
 mod route;
 mod set;
+mod statuses;
 
 pub use self::context::Answer;
 pub(super) use self::context::{Context, FallbackFn, Hooks};
@@ -18,3 +19,4 @@ pub(super) use self::limit::{LimitRule, PlanRule};
 pub(super) use self::registry::Registry;
 pub(super) use self::route::{Cost, RouteOptions, RoutePolicy, RouteRule};
 pub(super) use self::set::Rules;
+pub(super) use self::statuses::StatusSet;
