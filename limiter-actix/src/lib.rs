@@ -19,11 +19,11 @@ mod upload;
 
 pub use limiter_core::{
     Answer, Audience, Backend, BackendConfig, BackendSnapshot, BreakerConfig, BreakerState,
-    CallError, ClientConfig, Clock, Concurrency, Config, ConfigError, Decision, Decisions, Gate,
-    GateBuilder, Identity, Key, KeyPart, KeyWriter, Limit, LimitSnapshot, Limiter, LimiterBuilder,
-    Load, ManualClock, NamedLimit, Outcome, OverloadSnapshot, Peer, Plan, Priority, Quota,
-    QuotaHeaders, Reason, Refusal, Reply, RequestHead, RequestView, Route, Snapshot, StoreError,
-    StoreErrorKind, StoreSnapshot, Usage, parse_duration,
+    CalendarUnit, CallError, ClientConfig, Clock, Concurrency, Config, ConfigError, Decision,
+    Decisions, Gate, GateBuilder, Identity, Key, KeyPart, KeyWriter, Limit, LimitSnapshot, Limiter,
+    LimiterBuilder, Load, ManualClock, NamedLimit, Outcome, OverloadSnapshot, Peer, Permit, Plan,
+    Priority, Quota, QuotaHeaders, Reason, Refusal, Reply, RequestHead, RequestView, Route,
+    Snapshot, StoreError, StoreErrorKind, StoreSnapshot, Usage, parse_duration,
 };
 #[cfg(feature = "cache")]
 pub use limiter_core::{Cache, CacheBuilder, CacheError, WarmUp};

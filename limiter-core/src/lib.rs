@@ -61,10 +61,12 @@ pub use gate::{
     OverloadSnapshot, Peer, RequestHead, RequestView, Snapshot, StoreSnapshot, Usage, adapter,
 };
 pub use limit::limiter::{Limiter, LimiterBuilder};
+pub use values::calendar::CalendarUnit;
 pub use values::decision::Decision;
 pub use values::error::ConfigError;
 pub use values::key::{Key, KeyWriter};
 pub use values::key_part::KeyPart;
+pub use values::permit::Permit;
 pub use values::quota::Quota;
 pub use values::rate::parse_duration;
 pub use values::refusal::{Reason, Refusal};

@@ -1,78 +1,16 @@
-//! The arithmetic of both buckets. `store/redis/buckets.lua` mirrors this file.
+//! The arithmetic of both buckets. `store/redis/limits/buckets.lua` mirrors this file.
 //!
 //! A bucket's *backlog* is the time until it is full again. A request adds its cost to the backlog,
 //! and passes if the backlog that it finds is tolerable. A token bucket tolerates a burst's worth
 //! and lets the request go at once; a leaky bucket tolerates a wait and makes it sit the backlog out.
 
 use std::cmp::Ordering;
-use std::time::Duration;
 
+use super::demand::{Correction, Demand, Reading};
 use crate::values::decision::{Decision, Verdict};
 use crate::values::quota::{Quota, Ticks};
 
-/// What one request asks of one bucket.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Demand {
-    /// What the request adds to the backlog.
-    pub(crate) amount: Ticks,
-    /// The largest backlog that costs no wait.
-    pub(crate) free: Ticks,
-    /// The largest backlog that is not a refusal.
-    pub(crate) tolerance: Ticks,
-}
-
-impl Demand {
-    /// The demand of `cost` tokens; `None` if that can never fit.
-    #[inline]
-    pub(crate) fn new(quota: &Quota, cost: u64) -> Option<Self> {
-        (cost <= quota.burst()).then(|| Self::of_amount(quota, quota.ticks_of(cost)))
-    }
-
-    /// The demand of `amount` ticks. One larger than the bucket passes when the bucket is full.
-    #[inline]
-    pub(crate) fn of_amount(quota: &Quota, amount: Ticks) -> Self {
-        if quota.is_leaky() {
-            Self { amount, free: 0, tolerance: quota.room - quota.ticks_of(1) }
-        } else {
-            let free = quota.room.saturating_sub(amount);
-            Self { amount, free, tolerance: free }
-        }
-    }
-
-    /// The demand of a caller who waits for `patience` at most.
-    #[inline]
-    pub(crate) fn waiting(self, quota: &Quota, patience: Duration) -> Self {
-        let storable = quota.max_backlog() - self.amount;
-        let patient = (self.free + quota.ticks_in(patience)).min(storable);
-        let tolerance = if quota.is_leaky() { patient.min(self.tolerance) } else { patient };
-        Self { tolerance: tolerance.max(self.free), ..self }
-    }
-
-    #[inline]
-    pub(crate) fn fits(&self, backlog: Ticks) -> bool {
-        backlog <= self.tolerance
-    }
-
-    /// The tokens that a bucket with `backlog` must regain before this fits.
-    #[inline]
-    pub(crate) fn shortfall(&self, quota: &Quota, backlog: Ticks) -> u64 {
-        if self.fits(backlog) {
-            return 0;
-        }
-        quota.tokens_in(backlog - self.tolerance + quota.ticks_of(1) - 1)
-    }
-}
-
-/// A bucket as a request found it.
-#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Reading {
-    pub(crate) backlog: Ticks,
-    /// The store's time.
-    pub(crate) now: Ticks,
-}
-
-/// The answer to `demand` from a bucket found with `backlog`. A `demand` of `None` is a cost that
-/// can never fit. What remains includes the demand only if it was `taken`.
+/// The answer to `demand` from a bucket found with `backlog`.
 #[inline(always)]
 pub(crate) fn decide(
     quota: &Quota,
@@ -111,11 +49,10 @@ pub(crate) fn spent(quota: &Quota, backlog: Ticks) -> f32 {
 }
 
 /// What changes a charge of `demand`, made to a bucket that was `found` so, into one of `amount`.
-/// What is less is given back, and what is more becomes a debt that later requests wait out.
-pub(crate) fn settle(
+pub(super) fn settle(
     quota: &Quota,
     demand: &Demand,
-    found: Reading,
+    found: &Reading,
     amount: Ticks,
 ) -> Option<Correction> {
     let difference = amount.abs_diff(demand.amount).min(quota.max_backlog());
@@ -131,20 +68,6 @@ pub(crate) fn settle(
         Ordering::Less if amount == 0 => Correction::Undo { amount: difference, end },
         Ordering::Less => Correction::Refund { amount: difference },
     })
-}
-
-/// A change to a bucket after a request was charged.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Correction {
-    /// Withdraws a charge that left the bucket full at `end`, less what has refilled since.
-    Undo { amount: Ticks, end: Ticks },
-    /// Withdraws a place in the queue, but only the last one: others have been told when to leave,
-    /// so a place in the middle would be handed out at the wrong time.
-    Leave { amount: Ticks, end: Ticks },
-    /// Adds to the backlog whether it fits or not.
-    Debit { amount: Ticks },
-    /// Takes from the backlog.
-    Refund { amount: Ticks },
 }
 
 /// One key's whole state.
@@ -168,7 +91,7 @@ impl Bucket {
         let returned = match correction {
             Correction::Undo { amount, end } => amount.min(end.saturating_sub(now)),
             Correction::Leave { amount, end } if end == self.full_at => amount,
-            Correction::Leave { .. } => 0,
+            Correction::Leave { .. } | Correction::Ban(_) => 0,
             Correction::Refund { amount } => amount,
             Correction::Debit { amount } => return self.take(amount, now),
         };
@@ -223,6 +146,8 @@ fn mul_div_up(value: Ticks, times: u64, over: u64) -> Ticks {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     fn per_minute(count: u64, burst: u64) -> Quota {

@@ -1,11 +1,15 @@
 //! Pure decisions: no I/O and no clock. `now` is always an argument.
 
 pub(crate) mod adaptive;
+pub(crate) mod ban;
 pub(crate) mod breaker;
 pub(crate) mod bucket;
+pub(crate) mod counting;
+pub(crate) mod demand;
 pub(crate) mod fair;
 #[cfg(all(feature = "filters", feature = "redis"))]
 pub(crate) mod filter;
 pub(crate) mod lag;
 pub(crate) mod slots;
+pub(crate) mod tally;
 pub(crate) mod turns;

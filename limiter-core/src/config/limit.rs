@@ -5,10 +5,9 @@ use std::time::Duration;
 use super::condition::Condition;
 use crate::store::memory::DEFAULT_MAX_KEYS;
 use crate::store::redis::OnOutage;
-use crate::values::error::{ConfigError, require};
+
 use crate::values::key_part::KeyPart;
-use crate::values::quota::{Algorithm, Quota};
-use crate::values::rate::Rate;
+use crate::values::quota::Algorithm;
 
 /// A named limit: one bucket per key, however many routes use it.
 #[derive(Debug, Clone)]
@@ -118,24 +117,6 @@ pub(crate) struct Size {
     pub(crate) burst: Option<u64>,
     pub(crate) queue: Option<u64>,
     pub(crate) max_wait: Option<Duration>,
-}
-
-impl Size {
-    pub(crate) fn quota(&self, algorithm: Algorithm) -> Result<(Rate, Quota), ConfigError> {
-        let rate: Rate = self.rate.as_deref().unwrap_or_default().parse()?;
-        let quota = if algorithm == Algorithm::LeakyBucket {
-            let zero = "must be above zero; for no waiting, use a token bucket with burst = 1";
-            require(self.queue != Some(0), "queue", zero)?;
-            require(self.max_wait != Some(Duration::ZERO), "max_wait", zero)?;
-            Quota::leaky(rate, self.queue, self.max_wait)?
-        } else {
-            let only_leaky = r#"a token bucket never waits; set algorithm = "leaky_bucket""#;
-            require(self.queue.is_none(), "queue", only_leaky)?;
-            require(self.max_wait.is_none(), "max_wait", only_leaky)?;
-            Quota::token_bucket(rate.count, rate.period)?
-        };
-        Ok((rate, self.burst.map_or(Ok(quota), |burst| quota.with_burst(burst))?))
-    }
 }
 
 impl Limit {

@@ -14,7 +14,7 @@ mod store;
 pub use self::client::{ClientConfig, QuotaHeaders};
 pub(crate) use self::condition::Attribute;
 pub use self::condition::{Condition, Expected};
-pub(crate) use self::limit::{Allowance, Size, Statuses};
+pub(crate) use self::limit::{Allowance, BanConfig, Size, Statuses};
 pub use self::limit::{Limit, Plan};
 pub use self::model::Config;
 pub(crate) use self::model::Settings;

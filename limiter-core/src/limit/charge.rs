@@ -5,35 +5,64 @@ use std::time::Duration;
 
 use super::holds::Hold;
 use super::local::LocalCharge;
-use super::shared::{RemoteCharge, SharedLimit};
+use super::part::Part;
+use super::shared::{RemoteOptions, SharedLimit};
 use super::state::LimitState;
-use crate::algorithms::bucket::Demand;
-use crate::store::memory::{BucketRef, Digest, Reservation, Tier};
+use crate::algorithms::ban::{self, BanRule};
+use crate::algorithms::demand::Demand;
+use crate::store::memory::{Digest, KeyRef, Reservation, Tier};
 use crate::store::redis::OnOutage;
-use crate::values::decision::Decision;
+use crate::values::decision::{Decision, Verdict};
 use crate::values::key::Key;
+use crate::values::quota::Quota;
 use crate::values::store_error::StoreError;
 
-/// The store of one limit: its buckets in memory and, if it is shared, its link to Redis.
+/// The keys of a limit, or of its bans: in memory and, if they are shared, in Redis.
+#[derive(Debug, Clone)]
+pub(crate) struct Keys {
+    pub(crate) state: Arc<LimitState>,
+    /// `None` if they are in memory.
+    pub(crate) shared: Option<Arc<SharedLimit>>,
+}
+
+/// Where one limit is counted.
 #[derive(Debug, Clone)]
 pub(crate) struct LimitStore {
-    pub(crate) state: Arc<LimitState>,
-    /// `None` for a limit in memory.
-    pub(crate) shared: Option<Arc<SharedLimit>>,
+    pub(crate) keys: Keys,
+    pub(crate) bans: Option<(Keys, BanRule)>,
     /// `None` to follow the store's setting.
     pub(crate) on_outage: Option<OnOutage>,
-    /// Whether a key's quota can change from one request to the next, and not only with a reload.
-    pub(crate) has_plans: bool,
+}
+
+/// What a request pays a limit.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Terms {
+    pub(crate) tier: Tier,
+    pub(crate) cost: u64,
+    /// Whether the cost may change, so that other requests for the key may wait for its settlement.
+    pub(crate) is_provisional: bool,
+    /// Whether the key's quota can change from one request to the next, and not only with a reload.
+    pub(crate) quota_varies: bool,
+    /// How long the caller waits for a bucket's turn. Without it, only a leaky bucket makes it wait.
+    pub(crate) patience: Option<Duration>,
+}
+
+impl Terms {
+    /// A final cost under a quota that only a reload changes.
+    pub(crate) fn new(tier: Tier, cost: u64) -> Self {
+        Self { tier, cost, is_provisional: false, quota_varies: false, patience: None }
+    }
 }
 
 impl LimitStore {
     /// What stands for `key` in memory.
     #[inline(always)]
     pub(crate) fn digest(&self, key: impl Key) -> Digest {
-        self.state.digester.digest(key)
+        self.keys.state.digester.digest(key)
     }
 
-    /// An attempt to take `cost` from memory without a wait, which cannot be changed afterwards.
+    /// An attempt to take `cost` from memory without a wait, which cannot be changed afterwards. It does
+    /// not look at bans.
     #[inline(always)]
     pub(crate) fn reservation<'a>(
         &'a self,
@@ -43,87 +72,111 @@ impl LimitStore {
     ) -> Reservation<'a> {
         let demand =
             Demand::new(&tier.quota, cost).map(|own| Demand { tolerance: own.free, ..own });
-        Reservation::new(BucketRef { buckets: &self.state.buckets, tier, digest }, demand)
+        Reservation::new(KeyRef { table: &self.keys.state.table, tier, digest }, demand)
     }
 
-    /// A charge that is yet to be made. If its cost is `provisional`, other requests for the key may
-    /// wait for its settlement.
+    /// A charge that is yet to be made.
     #[inline(always)]
-    pub(crate) fn charge(&self, tier: Tier, key: impl Key, cost: u64, provisional: bool) -> Charge {
-        // A leaky bucket's places seldom come back, so nobody waits for those.
-        let held = (provisional && !tier.quota.is_leaky()).then_some(cost);
-        self.charge_demand(tier, key, Demand::new(&tier.quota, cost), held)
-    }
-
-    /// A `demand` of `None` is a cost that can never fit. `held` is a provisional cost, in tokens.
-    #[inline(always)]
-    pub(super) fn charge_demand(
-        &self,
-        tier: Tier,
-        key: impl Key,
-        demand: Option<Demand>,
-        held: Option<u64>,
-    ) -> Charge {
-        let (state, digest) = (self.state.clone(), self.digest(&key));
-        let hold = held.map(|tokens| Hold::new(state.holds.clone(), digest, tokens));
-        let local = LocalCharge { state, tier, digest, demand, found: None, taken: false };
-        let store = match &self.shared {
-            None => Store::Memory(local),
+    pub(crate) fn charge(&self, key: impl Key, terms: Terms) -> Charge {
+        let (quota, digest) = (&terms.tier.quota, self.digest(&key));
+        let waiting =
+            |own: Demand| terms.patience.map_or(own, |patience| own.waiting(quota, patience));
+        let part = |keys: &Keys, tier, demand, has_bans| {
+            let state = keys.state.clone();
+            let local = LocalCharge { state, tier, digest, demand, found: None, taken: false };
+            let Some(shared) = &keys.shared else { return Part::Memory(local) };
+            let options = RemoteOptions {
+                on_outage: self.on_outage,
+                quota_varies: terms.quota_varies,
+                has_bans,
+            };
             #[allow(
                 unreachable_code,
                 reason = "without the cargo feature `redis`, no limit is shared"
             )]
-            Some(shared) => {
-                Store::Redis(Box::new(shared.charge(local, key, self.on_outage, self.has_plans)))
-            }
+            Part::Redis(Box::new(shared.charge(local, &key, options)))
         };
-        Charge { store, hold, is_final: false }
+        let held = match quota.is_concurrency() {
+            // A place may be waited for only from when it is freed until Redis has heard of that.
+            true => self.keys.shared.is_some().then_some(0),
+            // A leaky bucket's places seldom come back, so nobody waits for those.
+            false => (terms.is_provisional && !quota.is_leaky()).then_some(terms.cost),
+        };
+        Charge {
+            own: part(
+                &self.keys,
+                terms.tier,
+                Demand::new(quota, terms.cost).map(waiting),
+                self.bans.is_some(),
+            ),
+            bans: self.bans.as_ref().map(|(keys, rule)| {
+                let part =
+                    part(keys, Tier::unnumbered(Quota::BAN), Demand::new(&Quota::BAN, 0), false);
+                Box::new(BanCheck { part, rule: *rule, started: None })
+            }),
+            hold: held.map(|tokens| Hold::new(self.keys.state.holds.clone(), digest, tokens)),
+            is_final: false,
+        }
     }
 }
 
+/// The part of a charge that finds out whether its key is banned.
 #[derive(Debug)]
-#[allow(clippy::large_enum_variant, reason = "the large one is the one that must be fast")]
-pub(super) enum Store {
-    Memory(LocalCharge),
-    Redis(Box<RemoteCharge>),
+pub(super) struct BanCheck {
+    part: Part,
+    rule: BanRule,
+    /// The length of the ban that this request has started, in nanoseconds.
+    started: Option<u64>,
 }
 
-/// One request's charge to one bucket. Dropping it gives it back, unless it has been kept or settled.
+impl BanCheck {
+    fn time_left(&self) -> Option<u64> {
+        self.started.or_else(|| ban::time_left(&self.part.found()?))
+    }
+}
+
+/// One request's charge to one key. Dropping it gives it back, unless it has been kept or settled.
 #[derive(Debug)]
 pub(crate) struct Charge {
-    pub(super) store: Store,
+    pub(super) own: Part,
+    pub(super) bans: Option<Box<BanCheck>>,
     /// Tells other requests for the key that these tokens may come back. `None` if the cost is final.
     pub(super) hold: Option<Hold>,
     is_final: bool,
 }
 
 impl Charge {
-    /// The charge itself if it is in memory. For a charge to Redis, it is the charge to this replica's
-    /// share of the quota, which stands in during an outage.
+    /// See [`Part::local`].
     #[inline]
     pub(super) fn local(&self) -> &LocalCharge {
-        match &self.store {
-            Store::Memory(local) => local,
-            Store::Redis(remote) => remote.share(),
-        }
+        self.own.local()
+    }
+
+    #[inline]
+    pub(super) fn parts(&mut self) -> impl Iterator<Item = &mut Part> {
+        std::iter::once(&mut self.own).chain(self.bans.as_mut().map(|bans| &mut bans.part))
     }
 
     /// `None` if no store has answered.
     #[inline]
     pub(crate) fn decision(&self) -> Option<Decision> {
-        match &self.store {
-            Store::Memory(local) => local.decision(),
-            Store::Redis(remote) => remote.decision(),
-        }
+        let own = self.own.decision();
+        let Some(left) = self.bans.as_ref().and_then(|bans| bans.time_left()) else { return own };
+        Some(own.unwrap_or_else(|| self.untouched()).into_ban(left))
     }
 
-    /// How long a leaky bucket delays the request, if it does.
+    /// The decision where no store has answered, and the request passes.
+    pub(super) fn untouched(&self) -> Decision {
+        Decision::untouched(self.local().tier.quota.burst())
+    }
+
+    /// How long a bucket delays the request, if it does.
     #[inline]
     pub(crate) fn delay(&self) -> Option<Duration> {
-        match &self.store {
+        match &self.own {
             // A demand that tolerates no wait needs no decision, which takes several divisions.
-            Store::Memory(local) if local.demand?.tolerance == local.demand?.free => None,
-            _ => self.decision()?.delay(),
+            Part::Memory(local) if local.demand?.tolerance == local.demand?.free => None,
+            own => own.decision()?.delay(),
         }
     }
 
@@ -132,54 +185,57 @@ impl Charge {
         self.shortfall() > 0
     }
 
-    /// The tokens that the bucket lacked for this charge; zero unless it was refused.
+    #[inline]
+    pub(super) fn is_banned(&self) -> bool {
+        self.bans.as_ref().is_some_and(|bans| bans.time_left().is_some())
+    }
+
+    /// The tokens that the key lacked for this charge; zero unless it was refused.
     #[inline]
     pub(super) fn shortfall(&self) -> u64 {
-        match &self.store {
-            Store::Memory(local) => local.shortfall(),
-            Store::Redis(remote) => remote.shortfall(),
+        if self.is_banned() { u64::MAX } else { self.own.shortfall() }
+    }
+
+    /// Bans the key if the limit has bans and has refused this charge for its rate.
+    pub(super) fn start_ban(&mut self) {
+        if let Some(bans) = self.bans.as_mut().filter(|bans| bans.time_left().is_none())
+            && self.own.decision().is_some_and(|own| own.verdict == Verdict::Later)
+        {
+            bans.started = bans.part.start_ban(&bans.rule);
         }
     }
 
-    /// Reads the bucket without charging it.
+    /// Reads the key without charging it.
     pub(crate) async fn peek(mut self) -> Result<Decision, StoreError> {
-        match &mut self.store {
-            Store::Memory(local) => local.peek(),
-            Store::Redis(remote) => remote.peek().await?,
+        for part in self.parts() {
+            part.peek().await?;
         }
-        Ok(self.decision().unwrap_or(Decision::untouched(self.local().tier.quota.burst())))
+        Ok(self.decision().unwrap_or_else(|| self.untouched()))
     }
 
-    /// Refills the bucket.
-    pub(crate) async fn reset(self) -> Result<(), StoreError> {
-        self.local().reset();
-        match &self.store {
-            Store::Memory(_) => Ok(()),
-            Store::Redis(remote) => remote.reset().await,
+    /// Forgives all that the key has spent, and lifts its ban.
+    pub(crate) async fn reset(mut self) -> Result<(), StoreError> {
+        for part in self.parts() {
+            part.reset().await?;
         }
+        Ok(())
     }
 
-    /// Makes the charge final as it stands.
+    /// Makes the charge final as it stands. A place in flight stays open, to be freed on drop.
     #[inline]
     pub(crate) fn keep(&mut self) {
-        (self.is_final, self.hold) = (true, None);
+        if !self.local().tier.quota.is_concurrency() {
+            (self.is_final, self.hold) = (true, None);
+        }
     }
 
-    /// Makes the charge final at `cost`. It does not wait for Redis.
+    /// Makes the charge final at `cost`, or frees its place in flight. It does not wait for Redis.
     #[inline]
     pub(crate) fn settle(&mut self, cost: u64) {
         let hold = self.hold.take();
         if !std::mem::replace(&mut self.is_final, true) {
-            self.correct(cost, hold);
-        }
-    }
-
-    /// Changes what was taken to `cost`, and drops `hold` once the store has done so.
-    #[inline]
-    pub(super) fn correct(&mut self, cost: u64, hold: Option<Hold>) {
-        match &mut self.store {
-            Store::Memory(local) => local.settle(cost),
-            Store::Redis(remote) => remote.settle(cost, hold),
+            let cost = if self.local().tier.quota.is_concurrency() { 0 } else { cost };
+            self.own.settle(cost, hold);
         }
     }
 }

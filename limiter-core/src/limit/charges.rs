@@ -7,8 +7,9 @@ use futures_util::future::{Either, join_all, select};
 use smallvec::SmallVec;
 use tokio::runtime::Handle;
 
-use super::charge::{Charge, Store};
+use super::charge::Charge;
 use super::local::{self, LocalCharge};
+use super::part::Part;
 use super::shared::{self, RemoteCharge};
 use crate::values::decision::{Decision, Verdict};
 use crate::values::store_error::StoreError;
@@ -17,7 +18,7 @@ use crate::values::time::nanos;
 /// How long a request waits for tokens that others hold, and then what it is told to wait.
 const HOLD_WAIT: Duration = Duration::from_secs(1);
 
-/// The charges of one request, each to a different bucket.
+/// The charges of one request, each to a different key.
 #[derive(Debug, Default)]
 pub(crate) struct Charges {
     charges: SmallVec<[Charge; 1]>,
@@ -73,6 +74,19 @@ impl Charges {
         self.charges.iter().any(Charge::is_refused)
     }
 
+    /// For a request that is finally refused: bans the keys of those limits that have refused it and have
+    /// bans. Tokens that other requests only hold are no reason for one.
+    pub(crate) fn start_bans(&mut self) {
+        if !self.kept_out_by_holds {
+            self.charges.iter_mut().for_each(Charge::start_ban);
+        }
+    }
+
+    /// The keys that are asked, which for a limit with bans are two.
+    pub(crate) fn keys(&self) -> usize {
+        self.charges.iter().map(|charge| 1 + usize::from(charge.bans.is_some())).sum()
+    }
+
     /// A runtime on which to wait for Redis in the background; `None` if no charge goes there.
     pub(crate) fn redis_runtime(&mut self) -> Option<Handle> {
         self.remote().next().map(|remote| remote.runtime())
@@ -92,14 +106,14 @@ impl Charges {
             self.remote().for_each(|remote| remote.forget_verdict());
             let mut result = Ok(());
             match &mut self.charges[..] {
-                [Charge { store: Store::Memory(only), .. }] => only.reserve(),
-                [Charge { store: Store::Redis(only), .. }] => {
+                [Charge { bans: None, own: Part::Memory(only), .. }] => only.reserve(),
+                [Charge { bans: None, own: Part::Redis(only), .. }] => {
                     let only = &mut [&mut **only];
                     if let Some(now) = shared::screen(only) {
                         result = Box::pin(shared::reserve(only, now)).await;
                     }
                 }
-                all if all.iter().any(|charge| matches!(charge.store, Store::Redis(_))) => {
+                all if all.iter().any(|charge| matches!(charge.own, Part::Redis(_))) => {
                     result = Box::pin(self.reserve_in_both(despite_outage)).await;
                 }
                 _ => local::reserve(&mut self.in_memory(|_| true)),
@@ -107,15 +121,16 @@ impl Charges {
             let taken = !self.is_refused() && (result.is_ok() || despite_outage);
             for charge in &mut self.charges {
                 if !taken {
-                    charge.correct(0, None);
+                    charge.own.settle(0, None);
                 }
                 charge.hold.iter_mut().for_each(|hold| hold.decide(taken));
             }
             if taken || result.is_err() {
                 return result;
             }
-            let fits_or_may_wait =
-                |charge: &Charge| charge.hold.is_some() || charge.shortfall() == 0;
+            let fits_or_may_wait = |charge: &Charge| {
+                (charge.hold.is_some() && !charge.is_banned()) || charge.shortfall() == 0
+            };
             if self.charges.iter().all(fits_or_may_wait)
                 && Box::pin(self.wait_for_holds(&mut deadline, &mut may_wait)).await
             {
@@ -189,6 +204,11 @@ impl Charges {
             Either::Right(_) => std::mem::take(may_wait),
         };
         *may_wait &= deadline.is_none_or(|at| tokio::time::Instant::now() < at);
+        // A busy key always has a place that is being freed, and its requests must not queue for those.
+        *may_wait &= !self
+            .charges
+            .iter()
+            .any(|own| own.local().tier.quota.is_concurrency() && own.is_refused());
         self.kept_out_by_holds &= !again;
         again
     }
@@ -198,8 +218,8 @@ impl Charges {
         &mut self,
         wanted: impl Fn(&LocalCharge) -> bool,
     ) -> SmallVec<[&mut LocalCharge; 4]> {
-        let local = self.charges.iter_mut().filter_map(|charge| match &mut charge.store {
-            Store::Memory(local) if wanted(local) => Some(local),
+        let local = self.charges.iter_mut().flat_map(Charge::parts).filter_map(|part| match part {
+            Part::Memory(local) if wanted(local) => Some(local),
             _ => None,
         });
         local.collect()
@@ -207,9 +227,9 @@ impl Charges {
 
     #[inline]
     fn remote(&mut self) -> impl Iterator<Item = &mut RemoteCharge> {
-        self.charges.iter_mut().filter_map(|charge| match &mut charge.store {
-            Store::Memory(_) => None,
-            Store::Redis(remote) => Some(&mut **remote),
+        self.charges.iter_mut().flat_map(Charge::parts).filter_map(|part| match part {
+            Part::Memory(_) => None,
+            Part::Redis(remote) => Some(&mut **remote),
         })
     }
 }

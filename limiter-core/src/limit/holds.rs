@@ -93,6 +93,14 @@ impl Hold {
         }
     }
 
+    /// Holds `tokens` more, if the attempt was taken.
+    pub(super) fn add_tokens(&mut self, tokens: u64) {
+        if matches!(self.stage, Stage::Held) {
+            self.tokens += tokens;
+            self.with_key(|key| key.held += u128::from(tokens));
+        }
+    }
+
     /// Whether other requests held at least `shortfall` tokens when this one was refused.
     pub(super) async fn is_kept_out_by_others(&self, shortfall: u64) -> bool {
         let Stage::Refused(latest) = self.stage else { return false };

@@ -1,12 +1,13 @@
-//! A charge to a bucket in this process.
+//! A charge to a key in this process.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 use super::state::LimitState;
-use crate::algorithms::bucket::{self, Demand, Reading};
-use crate::store::memory::{BucketRef, Digest, Reservation, Tier, reserve_all};
+use crate::algorithms::counting;
+use crate::algorithms::demand::{Ban, Correction, Demand, Reading};
+use crate::store::memory::{Digest, KeyRef, Reservation, Tier, reserve_all};
 use crate::values::decision::Decision;
 
 /// A [`Reservation`] that owns what it needs, so that it can be changed later.
@@ -17,47 +18,59 @@ pub(crate) struct LocalCharge {
     pub(super) digest: Digest,
     /// `None` if the cost can never fit.
     pub(super) demand: Option<Demand>,
-    /// `None` until the bucket has been read.
+    /// `None` until the key has been read.
     pub(super) found: Option<Reading>,
-    /// Whether the demand is in the bucket, and can still be settled.
+    /// Whether the demand is in the key, and can still be settled.
     pub(super) taken: bool,
 }
 
 impl LocalCharge {
     #[inline]
-    pub(super) fn bucket(&self) -> BucketRef<'_> {
-        BucketRef { buckets: &self.state.buckets, tier: &self.tier, digest: self.digest }
+    pub(super) fn key(&self) -> KeyRef<'_> {
+        KeyRef { table: &self.state.table, tier: &self.tier, digest: self.digest }
     }
 
-    /// `None` until the bucket has been read.
+    /// `None` until the key has been read.
     #[inline]
     pub(super) fn decision(&self) -> Option<Decision> {
-        let backlog = self.found?.backlog;
-        Some(bucket::decide(&self.tier.quota, self.demand.as_ref(), backlog, self.taken))
+        Some(counting::decide(
+            &self.tier.quota,
+            self.demand.as_ref(),
+            self.found.as_ref()?,
+            self.taken,
+        ))
     }
 
-    /// The tokens that the bucket lacked for this charge.
+    /// The tokens that the key lacked for this charge.
     #[inline]
     pub(super) fn shortfall(&self) -> u64 {
-        let backlog = self.found.unwrap_or_default().backlog;
+        let backlog = self.found.as_ref().map_or(0, |found| found.backlog);
         self.demand.map_or(u64::MAX, |demand| demand.shortfall(&self.tier.quota, backlog))
     }
 
     /// Takes this charge alone, which needs no lists.
     #[inline]
     pub(super) fn reserve(&mut self) {
-        let mut own = [Reservation::new(self.bucket(), self.demand)];
+        let mut own = [Reservation::new(self.key(), self.demand)];
         let taken = reserve_all(&mut own, self.state.clock.now());
         (self.found, self.taken) = (Some(own[0].found), taken);
     }
 
-    /// Reads the bucket without charging it.
+    /// Reads the key without charging it.
     pub(super) fn peek(&mut self) {
-        self.found = Some(self.bucket().read(self.state.clock.now()));
+        self.found = Some(self.read());
+    }
+
+    pub(super) fn read(&self) -> Reading {
+        self.key().read(self.demand.as_ref(), self.state.clock.now())
+    }
+
+    pub(super) fn ban(&self, ban: Ban) {
+        self.key().correct(Correction::Ban(ban), self.state.clock.now());
     }
 
     pub(super) fn reset(&self) {
-        self.bucket().set_backlog(self.state.clock.now(), |_| 0);
+        self.key().set_backlog(self.state.clock.now(), |_| 0);
     }
 
     /// Changes a charge that was taken to one of `cost`.
@@ -65,10 +78,10 @@ impl LocalCharge {
     pub(super) fn settle(&mut self, cost: u64) {
         let quota = &self.tier.quota;
         if std::mem::take(&mut self.taken)
-            && let (Some(demand), Some(found)) = (&self.demand, self.found)
-            && let Some(correction) = bucket::settle(quota, demand, found, quota.ticks_of(cost))
+            && let (Some(demand), Some(found)) = (&self.demand, &self.found)
+            && let Some(correction) = counting::settle(quota, demand, found, quota.ticks_of(cost))
         {
-            self.bucket().correct(correction, self.state.clock.now());
+            self.key().correct(correction, self.state.clock.now());
         }
     }
 }
@@ -76,8 +89,7 @@ impl LocalCharge {
 /// Takes all of `charges` or none.
 pub(super) fn reserve(charges: &mut [&mut LocalCharge]) {
     let Some(now) = charges.first().map(|charge| charge.state.clock.now()) else { return };
-    let reservations =
-        charges.iter().map(|charge| Reservation::new(charge.bucket(), charge.demand));
+    let reservations = charges.iter().map(|charge| Reservation::new(charge.key(), charge.demand));
     let mut reservations: SmallVec<[_; 2]> = reservations.collect();
     let taken = reserve_all(&mut reservations, now);
     let readings: SmallVec<[_; 2]> = reservations.into_iter().map(|own| own.found).collect();

@@ -5,6 +5,7 @@ mod charges;
 mod holds;
 pub(crate) mod limiter;
 mod local;
+mod part;
 #[cfg(feature = "redis")]
 pub(crate) mod redis_limiter;
 #[cfg_attr(not(feature = "redis"), path = "no_shared.rs")]
@@ -12,7 +13,7 @@ mod shared;
 mod state;
 mod turns;
 
-pub(crate) use self::charge::{Charge, LimitStore};
+pub(crate) use self::charge::{Charge, Keys, LimitStore, Terms};
 pub(crate) use self::charges::Charges;
 pub(crate) use self::shared::SharedLimit;
 pub(crate) use self::state::{LimitState, Plans};

@@ -8,6 +8,7 @@ use tokio::runtime::Handle;
 use super::holds::Hold;
 use super::local::LocalCharge;
 use super::state::LimitState;
+use crate::algorithms::demand::{Ban, Reading};
 use crate::store::redis::{OnOutage, Redis};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
@@ -22,7 +23,13 @@ impl SharedLimit {
     pub(crate) fn new(redis: &Redis, _: &Arc<LimitState>) -> Arc<Self> { match *redis {} }
     pub(crate) fn move_to(&self, _: &Redis) { match *self {} }
     pub(crate) fn replicas(&self) -> u64 { match *self {} }
-    pub(super) fn charge(&self, _: LocalCharge, _: impl Key, _: Option<OnOutage>, _: bool) -> RemoteCharge { match *self {} }
+    pub(super) fn charge(&self, _: LocalCharge, _: impl Key, _: RemoteOptions) -> RemoteCharge { match *self {} }
+}
+
+pub(crate) struct RemoteOptions {
+    pub(super) on_outage: Option<OnOutage>,
+    pub(super) quota_varies: bool,
+    pub(super) has_bans: bool,
 }
 
 #[derive(Debug)]
@@ -32,6 +39,8 @@ pub(crate) enum RemoteCharge {}
 impl RemoteCharge {
     pub(super) fn share(&self) -> &LocalCharge { match *self {} }
     pub(super) fn decision(&self) -> Option<Decision> { match *self {} }
+    pub(super) fn found(&self) -> Option<Reading> { match *self {} }
+    pub(super) fn ban(&self, _: Ban) { match *self {} }
     pub(super) fn shortfall(&self) -> u64 { match *self {} }
     pub(super) fn runtime(&self) -> Handle { match *self {} }
     pub(super) fn forget_verdict(&mut self) { match *self {} }

@@ -2,23 +2,26 @@
 
 use std::time::Duration;
 
-use super::charge::{Charge, LimitStore};
+use super::charge::{Charge, Keys, LimitStore, Terms};
 use super::charges::Charges;
+use super::limiter::retry_until;
 use super::shared::SharedLimit;
 use super::state::LimitState;
-use crate::algorithms::bucket::Demand;
+
 use crate::metrics::Labels;
 use crate::store::memory::{DEFAULT_MAX_KEYS, Tier};
 use crate::store::redis::{OnOutage, Redis};
 use crate::values::decision::Decision;
 use crate::values::error::{ConfigError, require_name};
 use crate::values::key::Key;
+use crate::values::permit::Permit;
 use crate::values::quota::Quota;
+use crate::values::refusal::{Reason, Refusal};
 use crate::values::store_error::StoreError;
 use crate::values::time::Clock;
 
 /// [`Limiter`](crate::Limiter)'s twin on Redis: every process that uses the same prefix and name
-/// shares its buckets.
+/// shares its counts.
 ///
 /// While Redis is unreachable, charges follow the store's [`OnOutage`](crate::OnOutage), and fail only
 /// under `Refuse`.
@@ -40,7 +43,7 @@ pub struct RedisLimiter {
 }
 
 impl RedisLimiter {
-    /// A limiter whose buckets are stored under `name`.
+    /// A limiter whose counts are stored under `name`.
     ///
     /// # Errors
     ///
@@ -65,7 +68,7 @@ impl RedisLimiter {
     ) -> Self {
         let (state, tier) = LimitState::new(name, Labels::NONE, quota, max_keys, Clock::system());
         let shared = Some(SharedLimit::new(redis, &state));
-        Self { store: LimitStore { state, shared, on_outage, has_plans: false }, tier }
+        Self { store: LimitStore { keys: Keys { state, shared }, bans: None, on_outage }, tier }
     }
 
     /// Charges one request, if it can go now.
@@ -74,7 +77,7 @@ impl RedisLimiter {
     ///
     /// If Redis is unreachable and the store has [`OnOutage::Refuse`](crate::OnOutage::Refuse).
     pub async fn check(&self, key: impl Key) -> Result<Decision, StoreError> {
-        self.wait(key, 1, Duration::ZERO).await
+        self.check_cost(key, 1).await
     }
 
     /// Like [`check`](Self::check), for a request that counts as `cost`.
@@ -83,10 +86,29 @@ impl RedisLimiter {
     ///
     /// If Redis is unreachable and the store has [`OnOutage::Refuse`](crate::OnOutage::Refuse).
     pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, StoreError> {
-        self.wait(key, cost, Duration::ZERO).await
+        self.take_turn(self.charge(key, cost, Duration::ZERO)).await
     }
 
-    /// Whether a request would pass, and what the bucket holds. Charges nothing.
+    /// Like [`check`](Self::check), and holds a place in flight until the permit is dropped. It is the way
+    /// to use a [concurrency](Quota::concurrency) quota, for which the other calls hold nothing.
+    ///
+    /// # Errors
+    ///
+    /// If the request is refused, which it also is while Redis is unreachable under
+    /// [`OnOutage::Refuse`](crate::OnOutage::Refuse).
+    pub async fn acquire(&self, key: impl Key) -> Result<Permit, Refusal> {
+        let mut charges = Charges::from(self.charge(key, 1, Duration::ZERO));
+        let decision = self.reserve(&mut charges).await;
+        let unreachable = |_| Refusal::new(Reason::StoreUnavailable).retry_in(Refusal::SOON);
+        let decision = decision.map_err(unreachable)?;
+        decision
+            .refusal()
+            .map_or(Ok(()), |refusal| Err(refusal.by(&self.store.keys.state.name)))?;
+        charges.iter_mut().for_each(Charge::keep);
+        Ok(Permit::new(decision, self.tier.quota.is_concurrency().then_some(charges)))
+    }
+
+    /// Whether a request would pass, and what the key has left. Charges nothing.
     ///
     /// # Errors
     ///
@@ -95,7 +117,7 @@ impl RedisLimiter {
         self.charge(key, 1, Duration::ZERO).peek().await
     }
 
-    /// Refills the key's bucket.
+    /// Forgives all that the key has spent.
     ///
     /// # Errors
     ///
@@ -115,12 +137,26 @@ impl RedisLimiter {
         cost: u64,
         deadline: Duration,
     ) -> Result<Decision, StoreError> {
-        let mut charges = Charges::from(self.charge(key, cost, deadline));
+        if self.tier.quota.is_bucket() {
+            return self.take_turn(self.charge(key, cost, deadline)).await;
+        }
+        let clock = &self.store.keys.state.clock;
+        let attempt = move || self.take_turn(self.charge(&key, cost, deadline));
+        Box::pin(retry_until(clock, clock.now() + deadline, attempt)).await
+    }
+
+    async fn reserve(&self, charges: &mut Charges) -> Result<Decision, StoreError> {
         charges.reserve(false).await?;
         let decision = charges.decisions().flatten().next();
-        let decision = decision.unwrap_or(Decision::untouched(self.tier.quota.burst()));
+        Ok(decision.unwrap_or(Decision::untouched(self.tier.quota.burst())))
+    }
+
+    /// Makes `charge`, and waits out its delay.
+    async fn take_turn(&self, charge: Charge) -> Result<Decision, StoreError> {
+        let mut charges = Charges::from(charge);
+        let decision = self.reserve(&mut charges).await?;
         if let Some(delay) = decision.delay() {
-            let LimitState { clock, waits, .. } = &*self.store.state;
+            let LimitState { clock, waits, .. } = &*self.store.keys.state;
             waits.record(delay);
             Box::pin(clock.timer(clock.now() + delay)).await;
         }
@@ -130,12 +166,10 @@ impl RedisLimiter {
 
     /// The size of the fleet that an outage divides the quota by.
     pub fn replicas(&self) -> u64 {
-        self.store.shared.as_ref().map_or(1, |shared| shared.replicas())
+        self.store.keys.shared.as_ref().map_or(1, |shared| shared.replicas())
     }
 
     fn charge(&self, key: impl Key, cost: u64, patience: Duration) -> Charge {
-        let quota = &self.tier.quota;
-        let demand = Demand::new(quota, cost).map(|demand| demand.waiting(quota, patience));
-        self.store.charge_demand(self.tier, key, demand, None)
+        self.store.charge(key, Terms { patience: Some(patience), ..Terms::new(self.tier, cost) })
     }
 }

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::holds::Holds;
 use crate::metrics::{self, Histogram, Labels};
-use crate::store::memory::{Buckets, Digester, Tier};
-use crate::values::error::ConfigError;
-use crate::values::quota::Quota;
+use crate::store::memory::{Digester, LimitTable, Tier};
+
+use crate::values::quota::{Algorithm, Quota};
 use crate::values::time::Clock;
 
 #[derive(Debug)]
@@ -18,8 +18,10 @@ pub(crate) struct LimitState {
     pub(crate) name: Arc<str>,
     /// The labels of its metrics, its name included.
     pub(crate) labels: Labels,
-    /// Its buckets or, if those are in Redis, this replica's shares of them.
-    pub(super) buckets: Buckets,
+    /// See [`Algorithm::state_kind`].
+    pub(crate) kind: &'static str,
+    /// Its keys or, if those are in Redis, this replica's shares of them.
+    pub(super) table: LimitTable,
     pub(super) digester: Digester,
     pub(super) clock: Clock,
     pub(super) holds: Arc<Holds>,
@@ -33,7 +35,7 @@ pub(crate) struct LimitState {
 #[derive(Debug, Clone)]
 pub(crate) struct Plans {
     pub(crate) base: Tier,
-    /// By name; `None` for an unlimited plan.
+    /// By name; `None` for a plan that is unlimited or blocked.
     pub(crate) named: Vec<(String, Option<Tier>)>,
 }
 
@@ -55,12 +57,15 @@ impl LimitState {
     ) -> (Arc<Self>, Tier) {
         let name = Arc::<str>::from(name);
         let labels = labels.and("limit", name.clone());
-        let (buckets, base) = Buckets::with_tier(Some((&name, &labels)), max_keys, quota);
+        // The metrics of a limit's table would be overwritten by those of its bans.
+        let named = (quota.algorithm != Algorithm::Ban).then_some((&name, &labels));
+        let (table, base) = LimitTable::new(named, max_keys, quota, &clock);
         let state = Self {
             waits: metrics::WAIT.with(&labels),
             name,
             labels,
-            buckets,
+            kind: quota.algorithm.state_kind(),
+            table,
             digester: Digester::new(),
             clock,
             holds: Arc::default(),
@@ -70,19 +75,23 @@ impl LimitState {
         (Arc::new(state), base)
     }
 
-    /// Registers `quota` with this limit's table, which fails after 65,536 different ones.
-    pub(crate) fn tier(&self, quota: Quota) -> Result<Tier, ConfigError> {
-        self.buckets.tier(quota)
+    /// The tier for a quota that many of this limit's keys have.
+    pub(crate) fn tier(&self, quota: Quota) -> Tier {
+        self.table.tier(quota)
     }
 
     /// The keys in memory.
     pub(crate) fn keys(&self) -> usize {
-        self.buckets.keys()
+        self.table.keys()
     }
 
     /// The charges for which there was no room under `max_keys`.
     pub(crate) fn overflowed(&self) -> u64 {
-        self.buckets.overflowed()
+        self.table.overflowed()
+    }
+
+    pub(crate) fn set_max_keys(&self, max_keys: u64) {
+        self.table.set_max_keys(max_keys);
     }
 
     /// Puts `plans` in force. A bucket whose quota is gone moves to the one that its plan has now.
@@ -93,8 +102,8 @@ impl LimitState {
         let named = old.named.iter().filter_map(|(name, tier)| tier.zip(plans.tier_of(name)));
         let moves = [(old.base, plans.base)].into_iter().chain(named);
         let moves: Vec<_> = moves.filter(|(from, _)| !in_force.contains(from)).collect();
-        self.buckets.set_max_keys(max_keys);
-        self.buckets.change_tiers(&in_force, &moves, self.clock.now());
+        self.set_max_keys(max_keys);
+        self.table.change_tiers(&in_force, &moves, self.clock.now());
         if plans.base.quota.is_leaky() {
             self.waits.announce();
         }

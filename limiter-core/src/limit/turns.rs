@@ -31,10 +31,11 @@ struct LineId {
 }
 
 impl LineId {
-    /// `None` unless the charge is to a leaky bucket that it can fit.
+    /// `None` unless the charge is to a leaky bucket that it can fit, and its key is not banned.
     fn of(charge: &Charge) -> Option<Self> {
         let local = charge.local();
-        let quota = Some(&local.tier.quota).filter(|quota| quota.is_leaky())?;
+        let quota =
+            Some(&local.tier.quota).filter(|quota| quota.is_leaky() && !charge.is_banned())?;
         let cost = quota.duration_of(local.demand?.amount);
         Some(Self { key: local.digest, cost, longest_wait: quota.duration_of(quota.room) })
     }

@@ -2,9 +2,15 @@
 
 use std::time::Duration;
 
+use serde::ser::{Serialize, SerializeStruct, Serializer};
+
 use super::refusal::{Reason, Refusal};
+use super::time::{nanos, seconds_up};
 
 /// Whether a request may pass a limit, and what the limit has left for its key.
+///
+/// It serializes as `allowed`, `limit`, `remaining`, `reset_seconds` and `retry_after_seconds`. The times
+/// are rounded up as in the headers, and what does not apply is null.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Decision {
     pub(crate) verdict: Verdict,
@@ -23,13 +29,20 @@ pub(crate) enum Verdict {
     Allowed,
     /// Refused for now.
     Later,
+    /// Refused until a ban ends.
+    Banned,
     /// Refused, and waiting cannot help.
     Never,
+    /// Refused whatever the cost.
+    Blocked,
 }
 
 impl Decision {
     /// The answer for a key that no quota applies to.
     pub(crate) const UNLIMITED: Self = Self::untouched(u64::MAX);
+
+    /// The answer for a key whose plan or override is blocked.
+    pub(crate) const BLOCKED: Self = Self { verdict: Verdict::Blocked, ..Self::untouched(0) };
 
     /// The answer of a limit of this size that let a request pass without counting it.
     pub(crate) const fn untouched(limit: u64) -> Self {
@@ -45,8 +58,14 @@ impl Decision {
 
     /// This decision, as a refusal with nothing left and this `wait`.
     pub(crate) fn into_refusal(self, wait: Duration) -> Self {
-        let wait = super::time::nanos(wait);
+        let wait = nanos(wait);
         Self { verdict: Verdict::Later, remaining: 0, wait, reset: self.reset.max(wait), ..self }
+    }
+
+    /// This decision, for a key that is banned for `length` nanoseconds. The wait covers both.
+    pub(crate) fn into_ban(self, length: u64) -> Self {
+        let wait = if self.verdict == Verdict::Later { self.wait.max(length) } else { length };
+        Self { verdict: Verdict::Banned, ..self.into_refusal(Duration::from_nanos(wait)) }
     }
 
     /// Whether the request may pass.
@@ -61,11 +80,12 @@ impl Decision {
         *self == Self::UNLIMITED
     }
 
-    /// How long a refused request has to wait. `None` if it was allowed, or if its cost is more than
-    /// the bucket can ever hold.
+    /// How long a refused request has to wait. `None` if it was allowed, or if waiting
+    /// cannot help.
     #[inline]
     pub fn retry_after(&self) -> Option<Duration> {
-        (self.verdict == Verdict::Later).then(|| Duration::from_nanos(self.wait))
+        matches!(self.verdict, Verdict::Later | Verdict::Banned)
+            .then(|| Duration::from_nanos(self.wait))
     }
 
     /// The reason and the wait, if the request was refused.
@@ -74,12 +94,14 @@ impl Decision {
         let reason = match self.verdict {
             Verdict::Allowed => return None,
             Verdict::Later => Reason::RateLimited,
+            Verdict::Banned => Reason::Banned,
             Verdict::Never => Reason::CostTooHigh,
+            Verdict::Blocked => Reason::Blocked,
         };
         Some(Refusal::new(reason).retry_in(self.retry_after()))
     }
 
-    /// The size of the bucket.
+    /// The size of the quota: see [`Quota::burst`](crate::Quota::burst).
     #[inline]
     pub fn limit(&self) -> u64 {
         self.limit
@@ -91,7 +113,7 @@ impl Decision {
         self.remaining
     }
 
-    /// The time until the bucket is full again.
+    /// The time until the whole quota is available again. It is not known for places in flight.
     #[inline]
     pub fn reset_after(&self) -> Duration {
         Duration::from_nanos(self.reset)
@@ -109,8 +131,23 @@ impl Decision {
     pub(crate) fn is_tighter_than(&self, other: &Self) -> bool {
         let rank = |decision: &Self| {
             let wait = if decision.is_allowed() { 0 } else { decision.wait };
-            (decision.verdict as u8, wait, std::cmp::Reverse(decision.remaining), decision.reset)
+            let verdict =
+                if decision.verdict == Verdict::Banned { Verdict::Later } else { decision.verdict };
+            (verdict as u8, wait, std::cmp::Reverse(decision.remaining), decision.reset)
         };
         rank(self) > rank(other)
+    }
+}
+
+impl Serialize for Decision {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let counted = |number| (!self.is_unlimited()).then_some(number);
+        let mut fields = serializer.serialize_struct("Decision", 5)?;
+        fields.serialize_field("allowed", &self.is_allowed())?;
+        fields.serialize_field("limit", &counted(self.limit))?;
+        fields.serialize_field("remaining", &counted(self.remaining))?;
+        fields.serialize_field("reset_seconds", &counted(seconds_up(self.reset_after())))?;
+        fields.serialize_field("retry_after_seconds", &self.retry_after().map(seconds_up))?;
+        fields.end()
     }
 }

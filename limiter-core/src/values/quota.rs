@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use super::calendar::{CalendarUnit, Period, Zone};
 use super::error::{ConfigError, require};
-use super::rate::Rate;
+use super::rate::{Rate, WrittenRate};
 use super::time::{Moment, nanos};
 
 /// Time in a unit chosen per quota so that both a nanosecond and the refill of one token are whole
-/// numbers. All bucket arithmetic is therefore exact.
+/// numbers. All bucket arithmetic is therefore exact. For the other algorithms a tick is a token.
 pub(crate) type Ticks = u128;
 
 /// The longest that an empty bucket may take to refill. It keeps every time within the integers
@@ -18,12 +19,16 @@ const MAX_BACKLOG_NANOS: u128 = 1 << 62;
 /// The largest integer that a structured header field can carry.
 const MAX_TOKENS: u64 = 999_999_999_999_999;
 const MAX_PER_NANOSECOND: u128 = 1_000;
+/// Redis keeps a key's places in one value, which each request rewrites.
+const MAX_IN_FLIGHT: u64 = 10_000;
 
-/// A rate, and the burst or the wait that is tolerated on top of it.
+/// How much a key may spend, and by which algorithm that is counted. It [parses](#impl-FromStr-for-Quota)
+/// from text.
 ///
-/// Over any time `t`, at most `burst + rate × t` passes: 60 a minute with the default burst of 60
-/// lets 119 through in the first minute. For no more than 60 in any minute, set the burst to 1.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// Over any time `t`, a bucket passes at most `burst + rate × t`: 60 a minute with the default burst of
+/// 60 lets 119 through in the first minute. For at most 60 in any minute, use a
+/// [sliding window](Self::sliding_window).
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Quota {
     /// Ticks in a nanosecond.
     pub(crate) per_nano: u32,
@@ -33,30 +38,53 @@ pub struct Quota {
     pub(crate) room: Ticks,
     /// `room` in whole tokens.
     burst: u64,
+    /// The rate as it was given: `count` in `period` nanoseconds.
+    count: u64,
+    pub(crate) period: u64,
     pub(crate) algorithm: Algorithm,
+    /// For a calendar, the unit that `period` stands for.
+    unit: CalendarUnit,
+    /// For a calendar; `None` is UTC, unless its limit has a zone.
+    pub(crate) zone: Option<&'static Zone>,
 }
 
-/// How a limit counts. Each is a pure module of `algorithms`; the two buckets share one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// How a limit counts. `algorithms::bucket` has the first two, and `algorithms::tally` the rest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Algorithm {
     TokenBucket,
     LeakyBucket,
     SlidingWindow,
     Calendar,
     Concurrency,
+    /// The bans of a limit, which are kept beside it.
+    Ban,
+}
+
+impl Algorithm {
+    /// The kind of state that it keeps, as the keys in Redis name it. What was spent carries over between
+    /// two algorithms only if this is the same.
+    pub(crate) fn state_kind(self) -> &'static str {
+        match self {
+            Self::TokenBucket | Self::LeakyBucket => "bucket",
+            Self::SlidingWindow => "window",
+            Self::Calendar => "calendar",
+            Self::Concurrency => "places",
+            Self::Ban => "ban",
+        }
+    }
 }
 
 impl Quota {
+    /// The quota of every limit's bans.
+    pub(crate) const BAN: Self = Self::tally(Algorithm::Ban, 1_023, 0);
+
     /// `count` requests every `period`, of which all `count` may come at once.
     ///
     /// # Errors
     ///
     /// If either is zero or out of range.
     pub fn token_bucket(count: u64, period: Duration) -> Result<Self, ConfigError> {
-        require(count > 0, "rate", "the count must be at least 1")?;
-        require(count <= MAX_TOKENS, "rate", "the count must have at most 15 digits")?;
-        require(!period.is_zero(), "rate", "the period must be longer than zero")?;
-        require(period <= MAX_REFILL, "rate", "the period must be at most 100 years")?;
+        require_rate(count, period)?;
         let too_fast = u128::from(count) > period.as_nanos() * MAX_PER_NANOSECOND;
         require(!too_fast, "rate", "must be at most 1,000,000,000,000 a second")?;
         let common = gcd(count, nanos(period));
@@ -65,7 +93,117 @@ impl Quota {
         })?;
         let interval = nanos(period) / common;
         let room = Ticks::from(count) * Ticks::from(interval);
-        Ok(Self { per_nano, interval, room, burst: count, algorithm: Algorithm::TokenBucket })
+        Ok(Self {
+            per_nano,
+            interval,
+            room,
+            ..Self::tally(Algorithm::TokenBucket, count, nanos(period))
+        })
+    }
+
+    /// At most `count` requests in any stretch of `length`. It is exact up to a count of 128, and beyond
+    /// that may refuse slightly early.
+    ///
+    /// # Errors
+    ///
+    /// If either is zero or out of range.
+    pub fn sliding_window(count: u64, length: Duration) -> Result<Self, ConfigError> {
+        require_rate(count, length)?;
+        Ok(Self::tally(Algorithm::SlidingWindow, count, nanos(length)))
+    }
+
+    /// `count` requests in each period of the calendar, in UTC unless a
+    /// [time zone](Self::in_time_zone) is set.
+    ///
+    /// # Errors
+    ///
+    /// If `count` is zero or has over 15 digits.
+    pub fn calendar(count: u64, unit: CalendarUnit) -> Result<Self, ConfigError> {
+        require_rate(count, unit.nominal())?;
+        Ok(Self { unit, ..Self::tally(Algorithm::Calendar, count, nanos(unit.nominal())) })
+    }
+
+    /// At most `in_flight` requests at a time. Each holds its place with a [`Permit`](crate::Permit).
+    ///
+    /// # Errors
+    ///
+    /// Unless `in_flight` is from 1 to 10,000.
+    pub fn concurrency(in_flight: u64) -> Result<Self, ConfigError> {
+        require((1..=MAX_IN_FLIGHT).contains(&in_flight), "in_flight", "must be from 1 to 10,000")?;
+        Ok(Self::tally(Algorithm::Concurrency, in_flight, 0))
+    }
+
+    const fn tally(algorithm: Algorithm, count: u64, period: u64) -> Self {
+        let (room, unit) = (count as Ticks, CalendarUnit::Day);
+        Self {
+            per_nano: 1,
+            interval: 1,
+            room,
+            burst: count,
+            count,
+            period,
+            algorithm,
+            unit,
+            zone: None,
+        }
+    }
+
+    /// The quota that a rate in text stands for under `algorithm`, which is neither a leaky bucket nor
+    /// concurrency.
+    pub(crate) fn written(algorithm: Algorithm, written: WrittenRate) -> Result<Self, ConfigError> {
+        let Rate { count, period } = written.rate;
+        let whole = r#"only a bucket takes a fraction; write a whole count, such as "17/100s""#;
+        match (algorithm, written.whole_part) {
+            (Algorithm::SlidingWindow | Algorithm::Calendar, Some(_)) => {
+                Err(ConfigError::new("rate", whole))
+            }
+            (Algorithm::SlidingWindow, _) => Self::sliding_window(count, period),
+            (Algorithm::Calendar, _) => {
+                // Thirty days are not a month, though 24 hours are taken for a day.
+                let is_meant = |unit: &CalendarUnit| {
+                    written.is_one_unit || !matches!(unit, CalendarUnit::Month | CalendarUnit::Year)
+                };
+                Self::calendar(
+                    count,
+                    CalendarUnit::of(period).filter(is_meant).ok_or_else(no_unit)?,
+                )
+            }
+            (_, whole_part) => {
+                Self::token_bucket(count, period)?.with_burst(whole_part.unwrap_or(count).max(1))
+            }
+        }
+    }
+
+    /// Sets a calendar's time zone, by its IANA name such as `Europe/Berlin`.
+    ///
+    /// # Errors
+    ///
+    /// If the zone is unknown, or this is not a calendar quota.
+    pub fn in_time_zone(self, name: &str) -> Result<Self, ConfigError> {
+        let only = r#"only a calendar has one; remove it, or set algorithm = "calendar""#;
+        require(self.algorithm == Algorithm::Calendar, "time_zone", only)?;
+        Ok(Self { zone: Some(Zone::named(name)?), ..self })
+    }
+
+    /// These numbers under the algorithm of `limit`, with its time zone or queue if this has none.
+    pub(crate) fn adapted_to(self, limit: &Self) -> Result<Self, ConfigError> {
+        let Rate { count, period } = self.rate();
+        let quota = match limit.algorithm {
+            algorithm if algorithm == self.algorithm => self,
+            _ if self.is_concurrency() || limit.is_concurrency() => {
+                return Err(ConfigError::new(
+                    "",
+                    "a rate and a number in flight cannot stand for each other",
+                ));
+            }
+            Algorithm::LeakyBucket => Self::leaky_bucket(count, period, limit.burst - 1)?,
+            Algorithm::SlidingWindow => Self::sliding_window(count, period)?,
+            Algorithm::Calendar => {
+                Self::calendar(count, CalendarUnit::of(period).ok_or_else(no_unit)?)?
+            }
+            _ => Self::token_bucket(count, period)?,
+        };
+        Ok(Self { zone: quota.zone.or(limit.zone), ..quota })
     }
 
     /// `count` requests every `period`, evenly spaced. Up to `queue` requests wait their turn
@@ -100,9 +238,10 @@ impl Quota {
     ///
     /// # Errors
     ///
-    /// If `burst` is zero or would take over 100 years to refill, or the bucket is a leaky one.
+    /// If `burst` is zero or would take over 100 years to refill, or this is not a token bucket.
     pub fn with_burst(self, burst: u64) -> Result<Self, ConfigError> {
         require(!self.is_leaky(), "burst", "a leaky bucket has none; set `queue` or `max_wait`")?;
+        require(self.is_bucket(), "burst", "only a token bucket has one; remove it")?;
         require(burst > 0, "burst", "must be at least 1")?;
         self.with_room(self.ticks_of(burst), "burst")
     }
@@ -115,10 +254,32 @@ impl Quota {
         Ok(Self { room, burst, ..self })
     }
 
-    /// The largest cost that can ever pass: a token bucket's burst, or a leaky bucket's queue plus 1.
+    /// The largest cost that can ever pass: a token bucket's burst, a leaky bucket's queue plus 1, or the
+    /// count of another algorithm.
     #[inline]
-    pub fn burst(&self) -> u64 {
+    pub const fn burst(&self) -> u64 {
         self.burst
+    }
+
+    pub(crate) fn rate(&self) -> Rate {
+        Rate { count: self.count, period: Duration::from_nanos(self.period) }
+    }
+
+    /// The calendar's period that holds `time`, in nanoseconds since 1970.
+    #[inline]
+    pub(crate) fn period_at(&self, time: u64) -> Period {
+        self.zone.unwrap_or_else(Zone::utc).period_at(self.unit, time)
+    }
+
+    /// Whether its state is a bucket. Otherwise it is a tally.
+    #[inline]
+    pub(crate) fn is_bucket(&self) -> bool {
+        matches!(self.algorithm, Algorithm::TokenBucket | Algorithm::LeakyBucket)
+    }
+
+    #[inline]
+    pub(crate) fn is_concurrency(&self) -> bool {
+        self.algorithm == Algorithm::Concurrency
     }
 
     #[inline]
@@ -176,6 +337,21 @@ impl Quota {
     pub(crate) fn refills_faster_than(&self, other: &Self) -> bool {
         self.ticks_at(Moment(other.interval)) > other.ticks_at(Moment(self.interval))
     }
+}
+
+fn require_rate(count: u64, period: Duration) -> Result<(), ConfigError> {
+    require(count > 0, "rate", "the count must be at least 1")?;
+    require(count <= MAX_TOKENS, "rate", "the count must have at most 15 digits")?;
+    require(!period.is_zero(), "rate", "the period must be longer than zero")?;
+    require(period <= MAX_REFILL, "rate", "the period must be at most 100 years")
+}
+
+fn no_unit() -> ConfigError {
+    let fix = r#"for another length, set algorithm = "sliding_window""#;
+    ConfigError::new(
+        "rate",
+        format_args!("a calendar counts by the minute, hour, day, week, month or year; {fix}"),
+    )
 }
 
 pub(crate) fn gcd(a: u64, b: u64) -> u64 {

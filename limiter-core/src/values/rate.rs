@@ -30,7 +30,18 @@ pub(crate) struct Rate {
     pub(crate) period: Duration,
 }
 
-impl FromStr for Rate {
+/// A rate, with what its text says beyond the numbers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct WrittenRate {
+    /// A fraction is scaled away: `0.17/s` is 17 in 100 seconds.
+    pub(crate) rate: Rate,
+    /// If the count had a fraction, what stood before it.
+    pub(crate) whole_part: Option<u64>,
+    /// Whether the period was one of a unit, such as `month` but not `30days`.
+    pub(crate) is_one_unit: bool,
+}
+
+impl FromStr for WrittenRate {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
@@ -48,12 +59,29 @@ impl FromStr for Rate {
             .into_iter()
             .find_map(|noun| count.trim_end().strip_suffix(noun))
             .unwrap_or(count);
-        let count = whole_number(count.trim()).ok_or_else(|| unreadable("has no whole count"))?;
+        let (whole, fraction) = count.trim().split_once('.').unwrap_or((count.trim(), ""));
+        let whole =
+            if whole.is_empty() && !fraction.is_empty() { Some(0) } else { whole_number(whole) };
+        let whole = whole.ok_or_else(|| unreadable("has no count"))?;
+        if whole > 0 && fraction.len() == 3 && fraction.ends_with('0') {
+            return Err(unreadable(
+                "could have thousands or a fraction, so leave out the point or the last 0",
+            ));
+        }
         let period = period.trim();
         let one = if period.starts_with(char::is_alphabetic) { "1" } else { "" };
+        let is_one_unit =
+            period.strip_prefix('1').unwrap_or(period).trim().chars().all(char::is_alphabetic);
         let period =
             parse_duration(&format!("{one}{period}")).map_err(|error| error.within("rate"))?;
-        Ok(Self { count, period })
+        let fraction = fraction.trim_end_matches('0');
+        let scaled = || {
+            let times = 10_u32.checked_pow(fraction.len().try_into().ok()?)?;
+            let count = scale(&format!("{whole}.{fraction}"), times.into())?;
+            Some(Rate { count, period: period.checked_mul(times)? })
+        };
+        let rate = scaled().ok_or_else(|| unreadable("has a count that cannot be read"))?;
+        Ok(Self { rate, whole_part: (!fraction.is_empty()).then_some(whole), is_one_unit })
     }
 }
 
@@ -157,21 +185,40 @@ mod tests {
             ("1,000 requests per day", 1_000, 86_400_000),
             ("1_000\u{a0}/\u{a0}1h 30m", 1_000, 5_400_000),
             ("1 every 0.1 seconds", 1, 100),
+            ("0.17/s", 17, 100_000),
+            (".5/s", 5, 10_000),
+            ("2.0/s", 2, 1_000),
+            ("0.010/s", 1, 100_000),
+            ("1,000.125/s", 1_000_125, 1_000_000),
         ] {
             let expected = Rate { count, period: Duration::from_millis(millis) };
-            assert_eq!(text.parse(), Ok(expected), "{text}");
-            assert_eq!(expected.to_string().parse(), Ok(expected));
+            for text in [text, &expected.to_string()] {
+                assert_eq!(text.parse::<WrittenRate>().unwrap().rate, expected, "{text}");
+            }
         }
     }
 
     #[test]
     fn unclear_rates_are_refused() {
-        for text in
-            ["100", "", "/s", "1.5/s", "1,5/s", "-1/s", "5/", "5/10", "5/1.2.3s", "1/9999999y"]
-        {
-            assert_eq!(text.parse::<Rate>().unwrap_err().field(), "rate", "{text}");
+        for text in [
+            "100",
+            "",
+            "/s",
+            "10.000/s",
+            "./s",
+            "1.2.3/s",
+            "1.-5/s",
+            "0.00000000001/s",
+            "1,5/s",
+            "-1/s",
+            "5/",
+            "5/10",
+            "5/1.2.3s",
+            "1/9999999y",
+        ] {
+            assert_eq!(text.parse::<WrittenRate>().unwrap_err().field(), "rate", "{text}");
         }
-        let typo = "5/minuet".parse::<Rate>().unwrap_err();
+        let typo = "5/minuet".parse::<WrittenRate>().unwrap_err();
         assert!(typo.to_string().contains("did you mean `minute`"), "{typo}");
     }
 }

@@ -3,6 +3,8 @@
 use std::future::Future;
 use std::ops::Add;
 use std::pin::Pin;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant, SystemTime};
@@ -39,6 +41,10 @@ pub(crate) fn nanos(span: Duration) -> u64 {
     u64::try_from(span.as_nanos()).unwrap_or(u64::MAX)
 }
 
+fn since_1970(time: SystemTime) -> u64 {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, nanos)
+}
+
 /// Whole milliseconds, rounded up.
 pub(crate) fn millis(span: Duration) -> u64 {
     nanos(span).div_ceil(1_000_000)
@@ -66,9 +72,22 @@ enum Source {
 struct SystemClock {
     cpu: quanta::Clock,
     counter: Counter,
+    /// Turns a moment into wall time, with wrapping.
+    wall_offset: AtomicU64,
+    /// The moment at which that is next held against the system's clock.
+    wall_check: AtomicU64,
 }
 
 impl SystemClock {
+    /// How long a change of the system's date can go unnoticed.
+    const WALL_TRUSTED_FOR: Duration = Duration::from_millis(100);
+
+    #[cold]
+    fn check_wall(&self, now: Moment) {
+        self.wall_offset.store(since_1970(SystemTime::now()).wrapping_sub(now.0), Relaxed);
+        self.wall_check.store((now + Self::WALL_TRUSTED_FOR).0, Release);
+    }
+
     #[inline]
     fn read_cpu(cpu: &quanta::Clock) -> u64 {
         cpu.delta_as_nanos(0, cpu.raw())
@@ -81,7 +100,8 @@ impl Clock {
     pub fn system() -> Self {
         static SYSTEM: LazyLock<SystemClock> = LazyLock::new(|| {
             let cpu = quanta::Clock::new();
-            SystemClock { counter: Counter::new(SystemClock::read_cpu(&cpu), Instant::now()), cpu }
+            let counter = Counter::new(SystemClock::read_cpu(&cpu), Instant::now());
+            SystemClock { cpu, counter, wall_offset: 0.into(), wall_check: 0.into() }
         });
         Self(Source::System(&SYSTEM))
     }
@@ -103,6 +123,23 @@ impl Clock {
         }
     }
 
+    /// The [wall time](Self::wall_time) at `moment`, in nanoseconds since 1970.
+    #[inline]
+    pub(crate) fn wall_at(&self, moment: Moment) -> u64 {
+        match &self.0 {
+            Source::System(system) => {
+                if moment.0 >= system.wall_check.load(Acquire) {
+                    system.check_wall(self.now());
+                }
+                moment.0.wrapping_add(system.wall_offset.load(Relaxed))
+            }
+            Source::Tokio(_, wall) => since_1970(*wall).saturating_add(moment.0),
+            Source::Manual(manual) => since_1970(manual.started_at)
+                .saturating_add(moment.0)
+                .saturating_sub(ManualClock::START.0),
+        }
+    }
+
     /// Whether this is real time, which nothing but the system moves.
     pub(crate) fn is_system(&self) -> bool {
         matches!(self.0, Source::System(_))
@@ -111,7 +148,7 @@ impl Clock {
     #[inline]
     pub(crate) fn now(&self) -> Moment {
         match &self.0 {
-            Source::System(SystemClock { cpu, counter }) => {
+            Source::System(SystemClock { cpu, counter, .. }) => {
                 Moment(counter.now(|| SystemClock::read_cpu(cpu), Instant::now))
             }
             _ => self.controlled_now(),

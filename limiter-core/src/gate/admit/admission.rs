@@ -14,8 +14,8 @@ use crate::algorithms::slots::SlotRequest;
 use crate::backend::Call;
 use crate::gate::identity::{Caller, RequestView};
 use crate::gate::routes::Matches;
-use crate::gate::rules::{RouteOptions, RoutePolicy, Rules};
-use crate::limit::{Appeal, Charge};
+use crate::gate::rules::{BroughtPlans, RouteOptions, RoutePolicy, Rules};
+use crate::limit::{Appeal, Charge, Charges};
 use crate::overload::{self, Ticker};
 use crate::values::key::Key;
 use crate::values::refusal::{Reason, Refusal};
@@ -38,6 +38,7 @@ pub(crate) struct Arrival<'a> {
 /// Collects what one request asks of its limits and its backend, and then asks for it.
 pub(crate) struct Admission<'r> {
     rules: &'r Arc<Rules>,
+    brought: &'r BroughtPlans,
     options: RouteOptions,
     caller: CallerId,
     /// Set if the request is not to reach its handler, whatever its limits say.
@@ -57,9 +58,10 @@ pub(crate) struct Admission<'r> {
 impl<'r> Admission<'r> {
     /// An admission that asks for nothing yet.
     #[inline]
-    pub(crate) fn new(rules: &'r Arc<Rules>) -> Self {
+    pub(crate) fn new(rules: &'r Arc<Rules>, brought: &'r BroughtPlans) -> Self {
         Self {
             rules,
+            brought,
             options: RouteOptions::default(),
             caller: CallerId::UNNAMED,
             unavailable: None,
@@ -99,18 +101,18 @@ impl<'r> Admission<'r> {
 
         for cost in &policy.costs {
             let limit = &rules.limits[cost.limit as usize];
-            needs_redis |= limit.store.shared.is_some();
+            needs_redis |= limit.store.keys.shared.is_some();
             if limit.metered {
                 self.usage.get_or_insert_with(Usage::new).meter(limit.name());
             }
-            let resolved = rules.resolve(&caller, cost, |claim, key| {
-                self.add(claim, key, limit.is_settled_later())
+            let resolved = rules.resolve(&caller, cost, Some(self.brought), |claim, key| {
+                self.add(claim, key, limit.is_provisional())
             });
             // Not even a key that cannot be read lets a shadow limit affect the response.
             resolved.or_else(|refusal| if limit.shadow { Ok(()) } else { Err(refusal) })?;
         }
         self.degrades_in_outage = needs_redis && has_degraded_answer();
-        if self.claimed.claims.len() > MAX_CHARGES {
+        if self.claimed.charges.keys() > MAX_CHARGES {
             Err(Refusal::new(Reason::AmbiguousKey))
         } else {
             Ok(())
@@ -167,8 +169,7 @@ impl<'r> Admission<'r> {
     /// Adds a charge of `claim` to `key`. A `provisional` one is settled by the handler's answer.
     #[inline]
     pub(crate) fn add(&mut self, claim: Claim<'r>, key: impl Key, provisional: bool) {
-        let charge =
-            |provisional| claim.limit.store.charge(claim.plan.tier, key, claim.cost, provisional);
+        let charge = |provisional| claim.charge(key, provisional);
         if claim.limit.shadow {
             self.shadows.push((claim, charge(false)));
         } else {
@@ -195,6 +196,7 @@ impl<'r> Admission<'r> {
             // Each appeal that is granted takes a claim out, so this ends.
             if let Err(denied) = self.claimed.appeal(self.caller) {
                 is_over_share = matches!(denied, Appeal::Denied { is_over_share: true });
+                self.claimed.charges.start_bans();
                 break outage;
             }
         };
@@ -237,6 +239,11 @@ impl<'r> Admission<'r> {
             }
         }
         Ok(Grant { tightest, call, settlement, decisions })
+    }
+
+    /// The charges of an admission that has no route. Dropping them frees their places in flight.
+    pub(crate) fn into_charges(self) -> Charges {
+        self.claimed.charges
     }
 
     fn decisions(&self) -> Decisions {

@@ -3,16 +3,17 @@
 use crate::gate::identity::{Caller, Identity, RequestKey, RequestView};
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::{Matches, RouteId};
-use crate::gate::rules::{Cost, LimitCounters, LimitRule, PlanRule, Rules};
-use crate::limit::{Digest, Reservation};
+use crate::gate::rules::{Allowed, BroughtPlans, Cost, LimitCounters, LimitRule, PlanRule, Rules};
+use crate::limit::{Charge, Digest, Reservation, Terms};
 use crate::values::decision::Decision;
+use crate::values::key::Key;
 use crate::values::refusal::{Reason, Refusal};
 
 /// One limit as it applies to one request.
 #[derive(Clone, Copy)]
 pub(crate) struct Claim<'r> {
     pub(crate) limit: &'r LimitRule,
-    /// The quota of the request's plan.
+    /// The quota that applies to the request.
     pub(crate) plan: &'r PlanRule,
     pub(crate) cost: u64,
     pub(crate) counters: &'r LimitCounters,
@@ -27,12 +28,29 @@ impl<'r> Claim<'r> {
         self.limit.store.reservation(&self.plan.tier, digest, self.cost)
     }
 
+    /// The charge to `key`, which is yet to be made.
+    #[inline(always)]
+    pub(crate) fn charge(&self, key: impl Key, is_provisional: bool) -> Charge {
+        let quota_varies = self.limit.plans.has_plans() || Identity::quotas_are_in_use();
+        self.limit.store.charge(
+            key,
+            Terms { is_provisional, quota_varies, ..Terms::new(self.plan.tier, self.cost) },
+        )
+    }
+
+    /// Counts the refusal of a caller whose plan or override is blocked, and returns it.
+    #[cold]
+    pub(crate) fn block(&self) -> Refusal {
+        self.count(false, false);
+        Refusal::new(Reason::Blocked).by(self.limit.name())
+    }
+
     /// Counts the limit's decision in the metrics. `taken` is whether all of the request's limits
     /// were charged: a limit that allowed a request which another refused is not counted.
     #[inline(always)]
     pub(super) fn count(&self, allowed: bool, taken: bool) {
         if taken || !allowed {
-            self.counters.count(&self.limit.store.state, allowed);
+            self.counters.count(&self.limit.store.keys.state, allowed);
         }
         if let Some(has_identity) = self.has_identity {
             self.limit.hints.saw_request(self.limit.name(), has_identity, !allowed);
@@ -71,7 +89,7 @@ impl<'r> Tightest<'r> {
         QuotaStatus::new(
             rules.header_styles,
             self.limit.name(),
-            &self.plan.ietf_policy,
+            || self.plan.ietf_policy(self.limit.name()),
             &self.decision,
         )
     }
@@ -121,12 +139,13 @@ impl Rules {
 
     /// Calls `visit` with what `cost` asks of its limit for this caller, once for each key. It is
     /// not called unless the limit [applies](Self::applies), nor for a caller in the limit's `except`
-    /// or on an unlimited plan.
+    /// or whose quota is unlimited. An identity's own quota counts only if there is room to keep it, `brought`.
     #[inline(always)]
     pub(super) fn resolve<'r>(
         &'r self,
         caller: &Caller<'_, impl RequestView>,
         cost: &Cost,
+        brought: Option<&'r BroughtPlans>,
         mut visit: impl FnMut(Claim<'r>, RequestKey<'_>),
     ) -> Result<(), Refusal> {
         let limit = &self.limits[cost.limit as usize];
@@ -137,14 +156,22 @@ impl Rules {
         if !limit.except.is_empty() && limit.except.contains(caller.address().map_err(blame)?) {
             return Ok(());
         }
+        let identity =
+            brought.filter(|_| Identity::quotas_are_in_use()).and_then(|_| caller.identity());
+        let brought = identity.and_then(|identity| identity.quota(limit.name())).zip(brought);
         let plan =
-            if limit.plans.is_empty() { None } else { caller.identity().and_then(Identity::plan) };
-        let Some(plan) = plan.map_or(Some(&limit.base), |plan| limit.plan_named(plan)) else {
-            return Ok(());
+            if limit.plans.has_plans() { caller.identity().and_then(Identity::plan) } else { None };
+        let allowed = match (plan, brought) {
+            (None, None) => Allowed::Quota(&limit.plans.base),
+            _ => limit.allowed(plan, brought),
         };
+        // Without overrides the key cannot matter, and need not be readable.
+        if matches!(allowed, Allowed::Unlimited) && !limit.plans.has_overrides() {
+            return Ok(());
+        }
         let claim = Claim {
             limit,
-            plan,
+            plan: &limit.plans.base,
             cost: limit
                 .cost_fn
                 .as_ref()
@@ -153,6 +180,15 @@ impl Rules {
             counters: &self.limit_counters[cost.counters as usize],
             has_identity: limit.is_keyed_by_user.then(|| caller.identity().is_some()),
         };
-        caller.keys(&limit.key, |key| visit(claim, key)).map_err(blame)
+        let mut is_blocked = matches!(allowed, Allowed::Blocked);
+        if !is_blocked {
+            let each = |key: RequestKey<'_>| match limit.allowed_for(key, allowed) {
+                Allowed::Quota(plan) => visit(Claim { plan, ..claim }, key),
+                Allowed::Unlimited => {}
+                Allowed::Blocked => is_blocked = true,
+            };
+            caller.keys(&limit.key, each).map_err(blame)?;
+        }
+        if is_blocked { Err(claim.block()) } else { Ok(()) }
     }
 }

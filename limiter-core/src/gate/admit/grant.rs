@@ -19,7 +19,7 @@ pub(crate) struct Grant<'r> {
 }
 
 impl Grant<'_> {
-    /// Applies `charge_on` to the answer's status, and settles now unless a report may still come.
+    /// Applies `charge_on` to the answer's status, and settles now unless the body matters.
     #[inline]
     pub(crate) fn answered(&mut self, status: u16) {
         self.settlement.take_if(|settlement| !settlement.answered(status));

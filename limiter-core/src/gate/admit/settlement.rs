@@ -41,13 +41,15 @@ impl ShadowCharge {
             // Without a hold, a charge in memory has nothing to wait for.
             let made = charges.reserve(false).now_or_never();
             debug_assert!(made.is_some());
+            charges.start_bans();
             claim.count(!charges.is_refused(), true);
             return Self::Memory(Box::new(charges));
         };
-        let (state, counters) = (claim.limit.store.state.clone(), claim.counters.clone());
+        let (state, counters) = (claim.limit.store.keys.state.clone(), claim.counters.clone());
         let (task, cost) = oneshot::channel();
         runtime.spawn(async move {
             if charges.reserve(false).await.is_ok() {
+                charges.start_bans();
                 counters.count(&state, !charges.is_refused());
             }
             charges.settle(0, cost.await.unwrap_or(0));
@@ -75,26 +77,29 @@ enum Progress {
     Ended,
 }
 
-/// A request's charges to limits with `metered` or `charge_on`. Dropping it settles them: at nothing
-/// if the handler never ran, and otherwise by its reports and the route's estimate.
+/// A request's charges to limits with `metered` or `charge_on`, and its places in flight. Dropping it
+/// frees the places and settles the rest: at nothing if the handler never ran, and otherwise by its reports and the route's estimate.
 pub(crate) struct Settlement {
     /// All of the request's charges. Those that `open` does not refer to are final.
     pub(super) charges: Charges,
     open: SmallVec<[OpenCharge; 1]>,
     usage: Option<Usage>,
     progress: Progress,
+    /// Whether a charge is a place in flight, which is held until the body ends.
+    has_places: bool,
 }
 
 impl Settlement {
     #[inline]
     pub(super) fn new(usage: Option<Usage>) -> Box<Self> {
         let (charges, open) = Default::default();
-        Box::new(Self { charges, open, usage, progress: Progress::Unserved })
+        Box::new(Self { charges, open, usage, progress: Progress::Unserved, has_places: false })
     }
 
     #[inline]
     pub(super) fn add(&mut self, claim: &Claim<'_>, charge: ChargeRef) {
         let (limit, charge_on) = (claim.limit.name().clone(), claim.limit.charge_on.clone());
+        self.has_places |= claim.limit.has_places();
         self.open.push(OpenCharge { limit, estimate: claim.cost, charge_on, charge });
     }
 
@@ -113,8 +118,8 @@ impl Settlement {
         self.usage.clone()
     }
 
-    /// Gives back each charge whose `charge_on` does not list `status`. Returns whether a report
-    /// made while the body is sent could still change a charge.
+    /// Gives back each charge whose `charge_on` does not list `status`. Returns whether the
+    /// settlement must last as long as the body, for a place in flight or a report that may still come.
     #[inline]
     pub(crate) fn answered(&mut self, status: u16) -> bool {
         let is_spared =
@@ -123,7 +128,7 @@ impl Settlement {
             let spared = self.open.swap_remove(at);
             self.close(spared.charge, 0);
         }
-        self.usage.is_some() && !self.open.is_empty()
+        self.has_places || (self.usage.is_some() && !self.open.is_empty())
     }
 
     /// Takes note that the handler's reports are complete, so that a cost below the estimate counts.

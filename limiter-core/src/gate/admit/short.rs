@@ -4,7 +4,7 @@
 use smallvec::SmallVec;
 
 use super::claim::{Claim, Denial, Tightest};
-use crate::gate::identity::{Caller, RequestView};
+use crate::gate::identity::{Caller, Identity, RequestView};
 use crate::gate::respond::{QuotaStatus, may_write};
 use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{Cost, RoutePolicy, Rules};
@@ -47,6 +47,8 @@ impl Rules {
         if options.is_guarded
             || (self.stale.is_some() && may_write(request.method()))
             || (self.shed == Some(true) && !overload::is_calm(self.context.clock.now()))
+            || (Identity::quotas_are_in_use()
+                && caller.identity().is_some_and(Identity::has_quotas))
         {
             return AtOnce::Guarded { was_resolved: has_deny };
         }
@@ -67,7 +69,7 @@ impl Rules {
         route: Option<RouteId>,
     ) -> AtOnce<'r> {
         let mut only = None;
-        let resolved = self.resolve(caller, cost, |claim, key| {
+        let resolved = self.resolve(caller, cost, None, |claim, key| {
             only = Some((claim, claim.limit.store.digest(key)))
         });
         match (resolved, only) {
@@ -89,7 +91,7 @@ impl Rules {
         let mut claims = SmallVec::<[Claim<'r>; 4]>::new();
         let mut reservations = SmallVec::<[Reservation<'r>; 4]>::new();
         for cost in costs {
-            let resolved = self.resolve(caller, cost, |claim, key| {
+            let resolved = self.resolve(caller, cost, None, |claim, key| {
                 reservations.push(claim.reservation(claim.limit.store.digest(key)));
                 claims.push(claim);
             });

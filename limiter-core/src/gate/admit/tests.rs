@@ -13,7 +13,8 @@ use crate::backend::Backend;
 use crate::config::Config;
 use crate::gate::identity::{Identity, Peer, RequestView};
 use crate::gate::routes::Matches;
-use crate::gate::rules::{Context, Hooks, Registry, Rules};
+use crate::gate::rules::{BroughtPlans, Context, Hooks, Registry, Rules};
+use crate::limit::Terms;
 use crate::metrics::Labels;
 use crate::values::refusal::Reason;
 use crate::values::time::ManualClock;
@@ -36,6 +37,7 @@ impl RequestView for Get {
 struct Rig {
     rules: Arc<Rules>,
     time: ManualClock,
+    brought: BroughtPlans,
 }
 
 impl Rig {
@@ -44,7 +46,7 @@ impl Rig {
         let context = Context::new(time.clock(), Hooks::default(), Labels::default());
         let settings = Config::from_toml(file).unwrap().file;
         let rules = Rules::compile(&settings, &Arc::new(context), &mut Registry::default(), 0);
-        Self { rules: Arc::new(rules.unwrap()), time }
+        Self { rules: Arc::new(rules.unwrap()), time, brought: BroughtPlans::default() }
     }
 
     async fn admit(
@@ -52,7 +54,8 @@ impl Rig {
         path: &'static str,
         is_degradable: bool,
     ) -> Result<Grant<'_>, Denial<'_>> {
-        let (mut matches, mut admission) = (Matches::default(), Admission::new(&self.rules));
+        let (mut matches, mut admission) =
+            (Matches::default(), Admission::new(&self.rules, &self.brought));
         self.rules.router.find(|| ("GET", path), &mut matches);
         let arrival = Arrival { matches: &matches, was_resolved: false, spawn: drop };
         admission.resolve(&Get(path), &arrival, self.rules.policy(&matches, &mut None), || {
@@ -76,8 +79,9 @@ impl Rig {
 
     fn left(&self, limit: &str) -> u64 {
         let limit = self.rules.limit_named(limit).unwrap();
-        let charge =
-            limit.store.charge(limit.base.tier, std::net::IpAddr::from([192, 0, 2, 1]), 1, false);
+        let charge = limit
+            .store
+            .charge(std::net::IpAddr::from([192, 0, 2, 1]), Terms::new(limit.plans.base.tier, 1));
         charge.peek().now_or_never().unwrap().unwrap().remaining()
     }
 
@@ -169,5 +173,5 @@ fn a_shadow_limit_counts_only_admitted_requests_and_refuses_none() {
     );
     assert_eq!([(); 3].map(|()| rig.grant("/").tightest.unwrap().decision.remaining()), [2, 1, 0]);
     assert_eq!(rig.denial("/", false).0, Reason::RateLimited);
-    assert_eq!(rig.rules.limit_named("trial").unwrap().store.state.refusals(), 2);
+    assert_eq!(rig.rules.limit_named("trial").unwrap().store.keys.state.refusals(), 2);
 }

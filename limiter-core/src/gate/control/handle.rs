@@ -74,7 +74,7 @@ impl Gate {
     /// The limit `name`, to check, peek or reset from a handler.
     pub fn limit(&self, name: &str) -> Option<NamedLimit> {
         let original = self.0.rules.load().limit_named(name)?.clone();
-        Some(NamedLimit { rulebook: self.0.clone(), original, plan: None })
+        Some(NamedLimit { rulebook: self.0.clone(), original, plan: None, quota: None })
     }
 
     /// The gate's usual reply to `refusal`, for the adapter's `respond`.

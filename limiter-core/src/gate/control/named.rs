@@ -5,17 +5,19 @@ use std::sync::Arc;
 
 use super::reload::Rulebook;
 use crate::gate::admit::{Admission, Claim};
-use crate::gate::identity::HandlerKey;
-use crate::gate::rules::{LimitRule, Rules};
+use crate::gate::identity::{HandlerKey, Identity};
+use crate::gate::rules::{Allowed, BroughtPlans, LimitRule, PlanRule, Rules};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
+use crate::values::permit::Permit;
+use crate::values::quota::Quota;
 use crate::values::reply::Reply;
 use crate::values::store_error::StoreError;
 
 /// One of a gate's limits, from [`Gate::limit`](crate::Gate::limit). It follows the settings in
 /// force. While a reload has removed the limit, it enforces those that it was made with.
 ///
-/// The buckets are those that routes charge. For `key = "user"` pass the user, for `"ip"` an address
+/// The keys are those that routes charge. For `key = "user"` pass the user, for `"ip"` an address
 /// or its text, for `"global"` pass `()`, and for a list a tuple.
 #[derive(Clone)]
 pub struct NamedLimit {
@@ -23,6 +25,7 @@ pub struct NamedLimit {
     /// The limit as it was when this handle was made, for use while a reload has removed it.
     pub(super) original: Arc<LimitRule>,
     pub(super) plan: Option<Box<str>>,
+    pub(super) quota: Option<Quota>,
 }
 
 impl NamedLimit {
@@ -31,6 +34,14 @@ impl NamedLimit {
     #[must_use]
     pub fn plan(self, plan: &str) -> Self {
         Self { plan: Some(plan.into()), ..self }
+    }
+
+    /// Uses the quota that a request with `identity` has: its plan's, or its own.
+    #[must_use]
+    pub fn for_identity(self, identity: &Identity) -> Self {
+        let has_plans = self.limit(&self.rulebook.rules.load()).plans.has_plans();
+        let plan = identity.plan().filter(|_| has_plans).map(Into::into);
+        Self { plan, quota: identity.quota(self.original.name()), ..self }
     }
 
     /// Charges one request, and waits out a leaky bucket's delay.
@@ -48,16 +59,41 @@ impl NamedLimit {
     ///
     /// The gate's usual reply to the refusal, for the adapter's `respond`.
     pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, Reply> {
-        let rules = self.rulebook.rules.load_full();
-        let Some(claim) = self.claim(&rules, self.plan.as_deref(), cost) else {
-            return Ok(Decision::UNLIMITED);
+        Ok(self.admit(key, cost).await?.decision())
+    }
+
+    /// Like [`check`](Self::check), and holds a place in flight until the permit is dropped. It is the way
+    /// to use a concurrency limit, for which the other calls hold nothing.
+    ///
+    /// # Errors
+    ///
+    /// The gate's usual reply to the refusal, for the adapter's `respond`.
+    pub async fn acquire(&self, key: impl Key) -> Result<Permit, Reply> {
+        self.admit(key, 1).await
+    }
+
+    async fn admit(&self, key: impl Key, cost: u64) -> Result<Permit, Reply> {
+        let (rules, brought) = (self.rulebook.rules.load_full(), BroughtPlans::default());
+        let (limit, mut admission) = (self.limit(&rules), Admission::new(&rules, &brought));
+        let key = respell(&rules, limit, key, false);
+        let claim = match self.allowed(limit, &key, &brought) {
+            Allowed::Quota(plan) => claim(limit, plan, cost),
+            Allowed::Blocked
+                if let refusal = claim(limit, &limit.plans.base, cost).block()
+                    && !limit.shadow =>
+            {
+                return Err(rules.reply(&refusal, None));
+            }
+            Allowed::Unlimited | Allowed::Blocked => {
+                return Ok(Permit::new(Decision::UNLIMITED, None::<()>));
+            }
         };
-        let mut admission = Admission::new(&rules);
-        admission.add(claim, respell(&rules, &claim, key, false), false);
+        admission.add(claim, key, false);
         match admission.admit().await {
             Ok(grant) => {
                 let untouched = Decision::untouched(claim.plan.tier.quota.burst());
-                Ok(grant.tightest.map_or(untouched, |tightest| tightest.decision))
+                let decision = grant.tightest.map_or(untouched, |tightest| tightest.decision);
+                Ok(Permit::new(decision, limit.has_places().then(|| admission.into_charges())))
             }
             Err(denial) => {
                 let quota = denial.tightest.and_then(|tightest| tightest.status(&rules));
@@ -69,60 +105,70 @@ impl NamedLimit {
         }
     }
 
-    /// Whether a request would pass, and what the bucket holds. Charges nothing.
+    /// Whether a request would pass, and what the key has left. Charges nothing.
     ///
     /// # Errors
     ///
     /// If the limit is in Redis, and that is unreachable.
     pub async fn peek(&self, key: impl Key) -> Result<Decision, StoreError> {
-        let rules = self.rulebook.rules.load_full();
-        let Some(claim) = self.claim(&rules, self.plan.as_deref(), 1) else {
-            return Ok(Decision::UNLIMITED);
+        let (rules, brought) = (self.rulebook.rules.load_full(), BroughtPlans::default());
+        let limit = self.limit(&rules);
+        let key = respell(&rules, limit, key, false);
+        let charge = match self.allowed(limit, &key, &brought) {
+            Allowed::Quota(plan) => claim(limit, plan, 1).charge(key, false),
+            Allowed::Unlimited => return Ok(Decision::UNLIMITED),
+            Allowed::Blocked => return Ok(Decision::BLOCKED),
         };
-        let charge = claim.limit.store.charge(
-            claim.plan.tier,
-            respell(&rules, &claim, key, false),
-            claim.cost,
-            false,
-        );
         charge.peek().await
     }
 
-    /// Refills the key's bucket. A request that lacks a part of its key is counted by its address,
-    /// so text that is an address also refills the bucket of such requests.
+    /// Forgives all that the key has spent, and lifts its ban. A request that lacks a part of its key is
+    /// counted by its address, so text that is an address also forgives such requests.
     ///
     /// # Errors
     ///
     /// If the limit is in Redis, and that is unreachable.
     pub async fn reset(&self, key: impl Key) -> Result<(), StoreError> {
         let rules = self.rulebook.rules.load_full();
-        // A key has one bucket whatever its plan.
-        let Some(claim) = self.claim(&rules, None, 1) else { return Ok(()) };
-        let store = &claim.limit.store;
-        let keys = [false, true].map(|as_addresses| respell(&rules, &claim, &key, as_addresses));
-        let are_same = store.digest(&keys[0]) == store.digest(&keys[1]);
-        let charges = keys.map(|key| store.charge(claim.plan.tier, key, claim.cost, false));
+        let limit = self.limit(&rules);
+        let keys = [false, true].map(|as_addresses| respell(&rules, limit, &key, as_addresses));
+        let are_same = limit.store.digest(&keys[0]) == limit.store.digest(&keys[1]);
+        // A key has one count whatever its plan.
+        let charges = keys.map(|key| claim(limit, &limit.plans.base, 1).charge(key, false));
         for charge in charges.into_iter().take(if are_same { 1 } else { 2 }) {
             charge.reset().await?;
         }
         Ok(())
     }
 
-    /// `None` if the plan is unlimited.
-    fn claim<'r>(&'r self, rules: &'r Rules, plan: Option<&str>, cost: u64) -> Option<Claim<'r>> {
-        let limit = rules.limit_named(self.original.name()).unwrap_or(&self.original);
-        let plan = plan.map_or(Some(&limit.base), |plan| limit.plan_named(plan))?;
-        Some(Claim { limit, plan, cost, counters: &limit.handler_counters, has_identity: None })
+    fn limit<'r>(&'r self, rules: &'r Rules) -> &'r LimitRule {
+        rules.limit_named(self.original.name()).unwrap_or(&self.original)
     }
+
+    fn allowed<'r>(
+        &self,
+        limit: &'r LimitRule,
+        key: impl Key,
+        brought: &'r BroughtPlans,
+    ) -> Allowed<&'r PlanRule> {
+        limit.allowed_for(
+            key,
+            limit.allowed(self.plan.as_deref(), self.quota.map(|quota| (quota, brought))),
+        )
+    }
+}
+
+fn claim<'r>(limit: &'r LimitRule, plan: &'r PlanRule, cost: u64) -> Claim<'r> {
+    Claim { limit, plan, cost, counters: &limit.handler_counters, has_identity: None }
 }
 
 fn respell<'r, K>(
     rules: &'r Rules,
-    claim: &Claim<'r>,
+    limit: &'r LimitRule,
     key: K,
     as_addresses: bool,
 ) -> HandlerKey<'r, K> {
-    HandlerKey { key, sources: &claim.limit.key, clients: &rules.clients, as_addresses }
+    HandlerKey { key, sources: &limit.key, clients: &rules.clients, as_addresses }
 }
 
 impl fmt::Debug for NamedLimit {

@@ -96,13 +96,13 @@ impl Gate {
         let rules = self.0.rules.load();
         let limits = rules.limits.iter().map(|limit| LimitSnapshot {
             name: limit.name().to_string(),
-            quota: limit.base.to_string(),
+            quota: limit.plans.base.tier.quota.to_string(),
             shadow: limit.shadow,
-            refused: limit.store.state.refusals(),
+            refused: limit.store.keys.state.refusals(),
             waiting: limit.turns.waiting(),
-            keys: limit.store.state.keys(),
-            overflowed: limit.store.state.overflowed(),
-            replicas: limit.store.shared.as_ref().map(|shared| shared.replicas()),
+            keys: limit.store.keys.state.keys(),
+            overflowed: limit.store.keys.state.overflowed(),
+            replicas: limit.store.keys.shared.as_ref().map(|shared| shared.replicas()),
         });
         let backends =
             rules.backends.iter().map(|rule| Backend::of(rule.state.clone())).map(|backend| {

@@ -8,7 +8,9 @@ use parking_lot::Mutex;
 
 use super::request::RequestView;
 use crate::metrics::{self, Counter, Labels};
+use crate::values::error::ConfigError;
 use crate::values::problem::NO_ADDRESS;
+use crate::values::quota::Quota;
 
 /// A flag that lets something, such as a warning, happen only once.
 #[derive(Debug, Default)]
@@ -102,6 +104,7 @@ pub(crate) struct LimitHints {
     anonymous: AtomicU32,
     /// A bit for the hash of each unknown plan that has been logged, which bounds the lines at 64.
     logged_plans: AtomicU64,
+    unfit_quota: Once,
 }
 
 impl LimitHints {
@@ -120,6 +123,12 @@ impl LimitHints {
                 "a limit keyed by user has not seen an Identity, so it counts by address; have \
                  authentication put one in the request's extensions before the gate runs"
             );
+        }
+    }
+
+    pub(crate) fn unfit_quota(&self, limit: &str, quota: &Quota, error: &ConfigError) {
+        if self.unfit_quota.is_first() {
+            tracing::warn!(limit, %quota, %error, "an Identity's quota does not suit its limit's algorithm, and is ignored");
         }
     }
 

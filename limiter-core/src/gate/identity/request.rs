@@ -3,6 +3,13 @@
 use std::any::Any;
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::values::quota::Quota;
+
+/// Whether any identity in this process has been given a quota. Until then, no request is searched for one.
+static QUOTAS_IN_USE: AtomicBool = AtomicBool::new(false);
 
 /// The other end of a request's socket.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,18 +27,48 @@ pub enum Peer {
 pub struct Identity {
     user: Arc<str>,
     plan: Option<Arc<str>>,
+    /// With the names of their limits.
+    quotas: Option<Arc<[(Box<str>, Quota)]>>,
 }
 
 impl Identity {
     /// `user` is any text that is unique to the user, such as an id.
     pub fn new(user: impl Into<Arc<str>>) -> Self {
-        Self { user: user.into(), plan: None }
+        Self { user: user.into(), plan: None, quotas: None }
     }
 
     /// Sets the plan, which picks among a limit's `plans`, whatever its letter case.
     #[must_use]
     pub fn with_plan(self, plan: impl Into<Arc<str>>) -> Self {
         Self { plan: Some(plan.into()), ..self }
+    }
+
+    /// Gives this user a `quota` of their own for the named `limit`, such as one from the app's database.
+    /// It stands in for their plan's, unless that is blocked, and yields to an override.
+    ///
+    /// It takes on the limit's algorithm and time zone, so `"50000/month".parse()?` suits a calendar too.
+    #[must_use]
+    pub fn with_quota(self, limit: &str, quota: Quota) -> Self {
+        if !Self::quotas_are_in_use() {
+            QUOTAS_IN_USE.store(true, Relaxed);
+        }
+        let others = self.quotas.as_deref().unwrap_or_default().iter().cloned();
+        Self { quotas: Some(others.chain([(limit.trim().into(), quota)]).collect()), ..self }
+    }
+
+    /// The quota that was last [given](Self::with_quota) for `limit`.
+    pub fn quota(&self, limit: &str) -> Option<Quota> {
+        let own = self.quotas.as_ref()?.iter().rfind(|(name, _)| name.eq_ignore_ascii_case(limit));
+        own.map(|(_, quota)| *quota)
+    }
+
+    pub(crate) fn has_quotas(&self) -> bool {
+        self.quotas.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn quotas_are_in_use() -> bool {
+        QUOTAS_IN_USE.load(Relaxed)
     }
 
     /// The plan.

@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use crate::config::QuotaHeaders;
 use crate::values::decision::Decision;
-use crate::values::quota::gcd;
-use crate::values::rate::Rate;
+use crate::values::quota::{Quota, gcd};
+
 use crate::values::time::{nanos, seconds_up};
 
 /// A response header that the gate sets often, so that an adapter can keep its name ready.
@@ -113,9 +113,13 @@ impl HeaderStyles {
 }
 
 /// The `RateLimit-Policy` of a limit. Its window is whole seconds, so 1/2.5s is 2 in 5.
-pub(crate) fn ietf_policy(name: &str, rate: Rate) -> Bytes {
+pub(crate) fn ietf_policy(name: &str, quota: &Quota) -> Bytes {
     const SECOND: u64 = 1_000_000_000;
     const MAX_INTEGER: u64 = 999_999_999_999_999;
+    if quota.is_concurrency() {
+        return format!(r#""{name}";q={};qu="concurrent-requests""#, quota.burst()).into();
+    }
+    let rate = quota.rate();
     let common = gcd(nanos(rate.period), SECOND);
     let quota = rate.count.saturating_mul(SECOND / common).min(MAX_INTEGER);
     let window = (nanos(rate.period) / common).min(MAX_INTEGER);
@@ -143,15 +147,15 @@ impl QuotaStatus {
     pub(crate) fn new(
         styles: HeaderStyles,
         name: &str,
-        policy: &Bytes,
+        policy: impl FnOnce() -> Bytes,
         decision: &Decision,
     ) -> Option<Self> {
         #[inline(never)]
-        fn ietf(name: &str, policy: &Bytes, decision: Decision) -> Box<[Bytes; 2]> {
+        fn ietf(name: &str, policy: Bytes, decision: Decision) -> Box<[Bytes; 2]> {
             let window =
                 decision.retry_after().unwrap_or(Duration::from_nanos(decision.next_token));
             let (remaining, window) = (decision.remaining, seconds_up(window).max(1));
-            Box::new([format!("\"{name}\";a={remaining};w={window}").into(), policy.clone()])
+            Box::new([format!("\"{name}\";a={remaining};w={window}").into(), policy])
         }
         if !styles.any() {
             return None;
@@ -160,7 +164,7 @@ impl QuotaStatus {
             limit: styles.x_ratelimit.then_some(decision.limit),
             remaining: decision.remaining,
             reset: decision.reset.div_ceil(1_000_000_000),
-            ietf: if styles.ietf { Some(ietf(name, policy, *decision)) } else { None },
+            ietf: if styles.ietf { Some(ietf(name, policy(), *decision)) } else { None },
         })
     }
 
@@ -223,9 +227,10 @@ mod tests {
 
     #[test]
     fn a_policy_has_a_window_of_whole_seconds() {
-        let of = |rate: &str| ietf_policy("api", rate.parse().unwrap());
+        let of = |rate: &str| ietf_policy("api", &rate.parse().unwrap());
         assert_eq!(of("20/min"), r#""api";q=20;w=60"#);
         assert_eq!(of("1/2.5s"), r#""api";q=2;w=5"#);
         assert_eq!(of("10/100ms"), r#""api";q=100;w=1"#);
+        assert_eq!(of("5 in flight"), r#""api";q=5;qu="concurrent-requests""#);
     }
 }

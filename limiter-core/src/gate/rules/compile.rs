@@ -89,7 +89,7 @@ impl Rules {
         let client = settings.client();
         let clients = Clients::new(&client).map_err(|error| error.within("client"))?;
         let (limit_names, limits) = Names::build("limit", &settings.limits, |name, limit| {
-            LimitRule::new(name, limit, &settings.routes, context, registry).map(Arc::new)
+            LimitRule::new(name, limit, &settings.routes, &clients, context, registry).map(Arc::new)
         })?;
         context
             .hooks
@@ -153,7 +153,7 @@ impl Rules {
                 counters: self.limit_counters.len() as u32,
             });
             self.limit_counters.push(LimitCounters::new(
-                &limit.store.state.labels,
+                &limit.store.keys.state.labels,
                 &pattern.text,
                 limit.shadow,
             ));

@@ -8,26 +8,27 @@ use bytes::Bytes;
 use super::context::{Context, CostFn, Hooks};
 use super::counters::LimitCounters;
 use super::key::key_sources;
+use super::plans::{Allowed, BroughtPlans, PlanRule, PlanRules};
+use super::quota::{ban_rule, check_pairings, quota};
 use super::registry::{Draft, LimitEntry};
 use super::statuses::StatusSet;
-use crate::config::{Allowance, Limit, Plan, Route, Size};
-use crate::gate::identity::{Conditions, KeySource, LimitHints, Networks};
-use crate::gate::respond::ietf_policy;
+use crate::algorithms::ban::BanRule;
+use crate::config::{Limit, Route};
+use crate::gate::identity::{Clients, Conditions, KeySource, LimitHints, Networks};
+
 use crate::gate::routes::RouteId;
-use crate::limit::{LimitStore, Plans, Tier, Turns, require_max_keys};
-use crate::values::error::{ConfigError, field, require};
+use crate::limit::{LimitStore, Turns, require_max_keys};
+use crate::values::error::{ConfigError, require};
+use crate::values::key::Key;
 use crate::values::key_part::KeyPart;
 use crate::values::problem;
-use crate::values::rate::Rate;
+use crate::values::quota::Quota;
+use crate::values::rate::Span;
 use crate::values::refusal::{Reason, Refusal};
-
-const MAX_PLANS: usize = 100;
 
 pub(crate) struct LimitRule {
     pub(crate) store: LimitStore,
-    pub(crate) base: PlanRule,
-    /// By name; `None` for an unlimited plan.
-    pub(crate) plans: Vec<(String, Option<PlanRule>)>,
+    pub(crate) plans: PlanRules,
     pub(crate) key: Vec<KeySource>,
     /// False if a request can have several keys, as it can send a cookie several times.
     pub(crate) has_one_key: bool,
@@ -52,48 +53,27 @@ pub(crate) struct LimitRule {
     pub(crate) is_keyed_by_user: bool,
 }
 
-/// The quota of one of a limit's plans, or its base quota.
-pub(crate) struct PlanRule {
-    pub(crate) tier: Tier,
-    rate: Rate,
-    /// The value of `RateLimit-Policy`.
-    pub(crate) ietf_policy: Bytes,
-}
-
 impl LimitRule {
     pub(super) fn new(
         name: &str,
         limit: &Limit,
         routes: &[(String, Route)],
+        clients: &Clients,
         context: &Context,
         registry: &mut Draft<'_>,
     ) -> Result<Self, ConfigError> {
-        let (_, quota) = limit.size.quota(limit.algorithm)?;
+        let quota = quota(&limit.size, limit)?;
+        check_pairings(limit)?;
         require_max_keys(limit.max_keys)?;
         let lists_it = |route: &Route| {
             route.limits.iter().any(|(own, _)| own.trim().eq_ignore_ascii_case(name))
         };
         let key = key_sources("key", &limit.key, routes, lists_it, context)?;
         let except = Networks::parse("except", &limit.except)?;
-        let LimitEntry { state, shared, hints, turns } = registry.limit(name, limit, quota);
-        let rule = |size: &Size| {
-            let (queue, max_wait) =
-                (size.queue.or(limit.size.queue), size.max_wait.or(limit.size.max_wait));
-            let (rate, quota) = Size { queue, max_wait, ..size.clone() }.quota(limit.algorithm)?;
-            Ok(PlanRule { tier: state.tier(quota)?, rate, ietf_policy: ietf_policy(name, rate) })
-        };
-        let mut plans = Vec::<(String, _)>::new();
-        require(limit.plans.len() <= MAX_PLANS, "plans", "must have at most 100 entries")?;
-        for (plan, Plan(allowance)) in &limit.plans {
-            let size = match allowance {
-                Allowance::Sized(size) => Some(size),
-                Allowance::Unlimited | Allowance::Blocked => None,
-            };
-            let is_new = plans.iter().all(|(known, _)| !known.eq_ignore_ascii_case(plan));
-            let rule = require(is_new, "", "is defined twice; letter case makes no difference")
-                .and_then(|()| size.map(rule).transpose());
-            plans.push((plan.clone(), rule.map_err(|error| error.within(field("plans", plan)))?));
-        }
+        let ban = limit.ban.map(ban_rule).transpose()?;
+        let LimitEntry { keys, bans, hints, turns } = registry.limit(name, limit, quota);
+        let store = LimitStore { keys, bans: bans.zip(ban), on_outage: limit.on_outage };
+        let state = &store.keys.state;
         let status = limit.status.unwrap_or(429);
         require((400..600).contains(&status), "status", "must be from 400 to 599, such as 503")?;
         let status = status as u16;
@@ -103,7 +83,7 @@ impl LimitRule {
         };
         let refusal = Refusal::new(Reason::RateLimited).by(&state.name).with_limit_status(status);
         Ok(Self {
-            base: rule(&limit.size)?,
+            plans: PlanRules::new(limit, &store, &key, clients)?,
             key,
             has_one_key: !limit.key.iter().any(|part| matches!(part, KeyPart::Cookie(_))),
             needs_body: limit.key.iter().any(KeyPart::is_in_body),
@@ -120,31 +100,23 @@ impl LimitRule {
             hints,
             turns,
             is_keyed_by_user: limit.key.contains(&KeyPart::User),
-            store: LimitStore {
-                state,
-                shared,
-                on_outage: limit.on_outage,
-                has_plans: !plans.is_empty(),
-            },
-            plans,
+            store,
         })
     }
 
-    /// Applies the limit's quotas to its buckets. It is called once all rules are known to be valid.
+    /// Applies the limit's quotas to its keys. It is called once all rules are known to be valid.
     pub(super) fn activate(&self) {
-        let named =
-            self.plans.iter().map(|(name, rule)| (name.clone(), rule.as_ref().map(|l| l.tier)));
-        self.store
-            .state
-            .configure(Plans { base: self.base.tier, named: named.collect() }, self.max_keys);
+        self.store.keys.state.configure(self.plans.tiers(), self.max_keys);
+        self.store.bans.iter().for_each(|(bans, _)| bans.state.set_max_keys(self.max_keys));
     }
 
     #[inline]
     pub(crate) fn name(&self) -> &Arc<str> {
-        &self.store.state.name
+        &self.store.keys.state.name
     }
 
-    /// Whether the short path can charge this limit: it is in memory, and its charges are final.
+    /// Whether the short path can charge this limit: it is in memory, has no bans, and its charges are
+    /// final.
     pub(super) fn suits_short_path(&self, hooks: &Hooks) -> bool {
         // A request that finds a leaky bucket busy is resolved again on the guarded path, which
         // would run the key and cost hooks of all its limits twice.
@@ -152,38 +124,73 @@ impl LimitRule {
         !self.shadow
             && !self.needs_body
             && !self.is_settled_later()
-            && self.store.shared.is_none()
+            && self.store.keys.shared.is_none()
+            && self.store.bans.is_none()
             && !repeats_hooks
     }
 
     /// Whether requests may wait for it.
     #[inline]
     pub(crate) fn has_queue(&self) -> bool {
-        self.base.tier.quota.is_leaky()
+        self.plans.base.tier.quota.is_leaky()
     }
 
     /// Whether the handler's answer can change the charge.
     #[inline]
-    pub(crate) fn is_settled_later(&self) -> bool {
+    pub(crate) fn is_provisional(&self) -> bool {
         self.metered || self.charge_on.is_some()
     }
 
-    /// The quota of `plan`, or the base quota if the plan is unknown; `None` if it is unlimited.
-    pub(crate) fn plan_named(&self, plan: &str) -> Option<&PlanRule> {
-        let Some((_, rule)) = self.plans.iter().find(|(name, _)| name.eq_ignore_ascii_case(plan))
-        else {
+    /// Whether the charge is a place in flight.
+    #[inline]
+    pub(crate) fn has_places(&self) -> bool {
+        self.plans.base.tier.quota.is_concurrency()
+    }
+
+    /// Whether the charge stays open while the handler runs.
+    #[inline]
+    pub(crate) fn is_settled_later(&self) -> bool {
+        self.is_provisional() || self.has_places()
+    }
+
+    /// What applies on `plan`, which is the base quota if the plan is unknown. A quota that an identity
+    /// has `brought` stands in for any but a blocked one.
+    #[inline(never)]
+    pub(crate) fn allowed<'r>(
+        &'r self,
+        plan: Option<&str>,
+        brought: Option<(Quota, &'r BroughtPlans)>,
+    ) -> Allowed<&'r PlanRule> {
+        let named = plan.and_then(|plan| self.plans.named(plan));
+        if let Some((quota, room)) = brought.filter(|_| !matches!(named, Some(Allowed::Blocked))) {
+            match quota.adapted_to(&self.plans.base.tier.quota) {
+                Ok(quota) => return Allowed::Quota(room.keep(quota)),
+                Err(error) => self.hints.unfit_quota(self.name(), &quota, &error),
+            }
+        }
+        if let (Some(plan), None) = (plan, &named) {
             self.hints.unknown_plan(self.name(), plan);
-            return Some(&self.base);
-        };
-        rule.as_ref()
+        }
+        named.unwrap_or(Allowed::Quota(&self.plans.base))
+    }
+
+    /// What applies to `key`, for a caller who is otherwise `allowed` so. No override lifts a block.
+    #[inline(always)]
+    pub(crate) fn allowed_for<'r>(
+        &'r self,
+        key: impl Key,
+        allowed: Allowed<&'r PlanRule>,
+    ) -> Allowed<&'r PlanRule> {
+        match self.plans.overriding(|| self.store.digest(key)) {
+            Some(own) if !matches!(allowed, Allowed::Blocked) => own,
+            _ => allowed,
+        }
     }
 
     pub(super) fn check_cost(&self, cost: u64) -> Result<(), ConfigError> {
-        let rules = self.plans.iter().filter_map(|(_, rule)| rule.as_ref()).chain([&self.base]);
-        let (name, burst) =
-            (self.name(), rules.map(|rule| rule.tier.quota.burst()).min().unwrap_or(0));
+        let (name, burst) = (self.name(), self.plans.smallest_burst);
         require(cost > 0, "limits", format_args!("the cost for `{name}` must be at least 1"))?;
-        let fix = "lower the cost or make the bucket larger";
+        let fix = "lower the cost or make the quota larger";
         let never =
             format_args!("a cost of {cost} never fits the burst of `{name}`, {burst}; {fix}");
         require(cost <= burst, "limits", never)
@@ -193,13 +200,17 @@ impl LimitRule {
 impl fmt::Display for LimitRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let key: Vec<_> = self.key.iter().map(|source| source.part.to_string()).collect();
-        let store = if self.store.shared.is_some() { "Redis" } else { "memory" };
-        write!(f, "{}: {}, by {}, in {store}", self.name(), self.base, key.join(" + "))?;
-        for (plan, rule) in &self.plans {
-            match rule {
-                Some(rule) => write!(f, "; {plan}: {rule}")?,
-                None => write!(f, "; {plan}: unlimited")?,
-            }
+        let store = if self.store.keys.shared.is_some() { "Redis" } else { "memory" };
+        write!(
+            f,
+            "{}: {}, by {}, in {store}",
+            self.name(),
+            self.plans.base.tier.quota,
+            key.join(" + ")
+        )?;
+        write!(f, "{}", self.plans)?;
+        if let Some((_, BanRule { first, max })) = self.store.bans {
+            write!(f, "; bans for {} up to {}", Span(first), Span(max))?;
         }
         if let Some(statuses) = &self.charge_on {
             write!(f, "; charged on {statuses}")?;
@@ -212,16 +223,5 @@ impl fmt::Display for LimitRule {
         }
         let flags = [(self.metered, "; metered"), (self.shadow, "; shadow")];
         flags.into_iter().filter(|(on, _)| *on).try_for_each(|(_, flag)| f.write_str(flag))
-    }
-}
-
-impl fmt::Display for PlanRule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let quota = &self.tier.quota;
-        if quota.is_leaky() {
-            write!(f, "{} evenly, queue {}", self.rate, quota.burst() - 1)
-        } else {
-            write!(f, "{}, burst {}", self.rate, quota.burst())
-        }
     }
 }

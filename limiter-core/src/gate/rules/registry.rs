@@ -8,7 +8,7 @@ use crate::backend::BackendState;
 use crate::config::Limit;
 use crate::gate::identity::LimitHints;
 use crate::gate::respond::StaleCache;
-use crate::limit::{LimitState, SharedLimit, Turns};
+use crate::limit::{Keys, LimitState, SharedLimit, Turns};
 use crate::store::redis::{ExitTasks, Redis, StoreConfig};
 use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
@@ -28,9 +28,9 @@ pub(crate) struct Registry {
 
 #[derive(Clone)]
 pub(super) struct LimitEntry {
-    pub(super) state: Arc<LimitState>,
-    /// Set while the limit is counted in Redis.
-    pub(super) shared: Option<Arc<SharedLimit>>,
+    pub(super) keys: Keys,
+    /// Set while the limit has `ban`.
+    pub(super) bans: Option<Keys>,
     pub(super) hints: Arc<LimitHints>,
     pub(super) turns: Arc<Turns>,
 }
@@ -77,13 +77,26 @@ impl Draft<'_> {
 
     pub(super) fn limit(&mut self, name: &str, limit: &Limit, quota: Quota) -> LimitEntry {
         let (key, Context { labels, clock, .. }) = (name.to_ascii_lowercase(), self.context);
-        let mut entry = self.current.limits.get(&key).cloned().unwrap_or_else(|| {
-            let (state, _) = LimitState::new(name, labels, quota, limit.max_keys, clock.clone());
-            LimitEntry { state, shared: None, hints: Arc::default(), turns: Arc::default() }
-        });
-        let share =
-            |redis| entry.shared.take().unwrap_or_else(|| SharedLimit::new(redis, &entry.state));
-        entry.shared = self.next.redis.as_ref().filter(|_| !limit.in_memory).map(share);
+        let (known, redis) =
+            (self.current.limits.get(&key), self.next.redis.as_ref().filter(|_| !limit.in_memory));
+        let keys = |known: Option<&Keys>, quota: Quota| {
+            let known =
+                known.filter(|keys| keys.state.kind == quota.algorithm.state_kind()).cloned();
+            let Keys { state, shared } = known.unwrap_or_else(|| {
+                let (state, _) =
+                    LimitState::new(name, labels, quota, limit.max_keys, clock.clone());
+                Keys { state, shared: None }
+            });
+            let shared =
+                redis.map(|redis| shared.unwrap_or_else(|| SharedLimit::new(redis, &state)));
+            Keys { state, shared }
+        };
+        let entry = LimitEntry {
+            keys: keys(known.map(|entry| &entry.keys), quota),
+            bans: limit.ban.map(|_| keys(known.and_then(|entry| entry.bans.as_ref()), Quota::BAN)),
+            hints: known.map(|entry| entry.hints.clone()).unwrap_or_default(),
+            turns: known.map(|entry| entry.turns.clone()).unwrap_or_default(),
+        };
         self.next.limits.insert(key, entry.clone());
         entry
     }
@@ -109,8 +122,9 @@ impl Draft<'_> {
         if let Some(redis) =
             self.next.redis.as_ref().filter(|_| config(self.current) != config(&self.next))
         {
-            let shared = self.next.limits.values().filter_map(|entry| entry.shared.as_ref());
-            shared.for_each(|shared| shared.move_to(redis));
+            let keys =
+                self.next.limits.values().flat_map(|entry| entry.bans.iter().chain([&entry.keys]));
+            keys.flat_map(|keys| &keys.shared).for_each(|shared| shared.move_to(redis));
         }
         self.next
     }

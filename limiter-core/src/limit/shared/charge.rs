@@ -1,23 +1,35 @@
-//! One charge to a bucket in Redis, or to this replica's share of it.
+//! One charge to a key in Redis, or to this replica's share of it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 
-use super::ledger::LedgerEntry;
+use super::ledger_key::LedgerKey;
 use super::limit::{Binding, SharedLimit};
-use super::outbox::Outbox;
+use super::places::Place;
 use super::readings::CachedReading;
-use crate::algorithms::bucket::{self, Bucket, Correction, Demand, Reading};
+use crate::algorithms::bucket::Bucket;
+use crate::algorithms::demand::{Ban, Correction, Demand, Reading};
+use crate::algorithms::{ban, counting};
 use crate::limit::holds::Hold;
 use crate::limit::local::LocalCharge;
-use crate::store::memory::Digest;
-use crate::store::redis::{Action, EncodedKey, OnOutage, Op, Step, Steps, StoredKey};
+use crate::store::redis::{
+    Action, Detail, EncodedKey, OnOutage, Op, PlaceId, Step, Steps, StoredKey,
+};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
-use crate::values::quota::{Quota, Ticks};
+use crate::values::quota::{Algorithm, Quota, Ticks};
 use crate::values::store_error::StoreError;
 use crate::values::time::Moment;
+
+/// What a charge to Redis needs to know of its limit's settings.
+pub(crate) struct RemoteOptions {
+    /// `None` to follow the store's setting.
+    pub(in crate::limit) on_outage: Option<OnOutage>,
+    pub(in crate::limit) quota_varies: bool,
+    pub(in crate::limit) has_bans: bool,
+}
 
 impl SharedLimit {
     /// A charge that is yet to be made, and that `share` stands in for during an outage.
@@ -25,18 +37,20 @@ impl SharedLimit {
         self: &Arc<Self>,
         share: LocalCharge,
         key: impl Key,
-        on_outage: Option<OnOutage>,
-        has_plans: bool,
+        options: RemoteOptions,
     ) -> RemoteCharge {
         let binding = self.binding.load_full();
         RemoteCharge {
             limit: self.clone(),
-            on_outage: on_outage.unwrap_or(binding.redis.config().on_outage),
+            on_outage: options.on_outage.unwrap_or(binding.redis.config().on_outage),
             binding,
             demand: share.demand,
             share,
             key: EncodedKey::of(key),
-            backdate: !has_plans,
+            backdate: !options.quota_varies,
+            has_bans: options.has_bans,
+            place: PlaceId::new(0),
+            may_hold_place: false,
             source: Source::None,
         }
     }
@@ -53,6 +67,13 @@ pub(crate) struct RemoteCharge {
     key: EncodedKey,
     pub(super) on_outage: OnOutage,
     backdate: bool,
+    /// Whether a refusal by this charge starts a ban.
+    pub(super) has_bans: bool,
+    /// For a place in flight: that of the latest attempt.
+    place: PlaceId,
+    /// Whether Redis has given that place, or may yet. A request that is dropped while it waits for
+    /// Redis must free it too.
+    pub(super) may_hold_place: bool,
     source: Source,
 }
 
@@ -69,6 +90,7 @@ enum Source {
     /// A share of a quota is the whole quota, spent `weight` times as fast.
     Share {
         weight: u64,
+        at: Moment,
     },
 }
 
@@ -82,13 +104,22 @@ impl RemoteCharge {
         match self.source {
             Source::None => None,
             Source::Redis { found, taken, .. } => {
-                Some(bucket::decide(self.quota(), self.demand.as_ref(), found.backlog, taken))
+                Some(counting::decide(self.quota(), self.demand.as_ref(), &found, taken))
             }
             Source::Share { .. } => self.share.decision(),
         }
     }
 
-    /// The tokens that the bucket lacked for this charge; zero unless it was refused.
+    /// The key as the latest attempt found it, in Redis or in the share.
+    pub(in crate::limit) fn found(&self) -> Option<Reading> {
+        match self.source {
+            Source::None => None,
+            Source::Redis { found, .. } => Some(found),
+            Source::Share { .. } => self.share.found,
+        }
+    }
+
+    /// The tokens that the key lacked for this charge; zero unless it was refused.
     pub(in crate::limit) fn shortfall(&self) -> u64 {
         match (self.source, self.demand) {
             (Source::None, _) => 0,
@@ -96,7 +127,7 @@ impl RemoteCharge {
             (Source::Redis { found, .. }, Some(demand)) => {
                 demand.shortfall(self.quota(), found.backlog)
             }
-            (Source::Share { weight }, _) => self.share.shortfall().div_ceil(weight),
+            (Source::Share { weight, .. }, _) => self.share.shortfall().div_ceil(weight),
         }
     }
 
@@ -110,10 +141,13 @@ impl RemoteCharge {
     }
 
     /// For a request that is finally refused: lets the next ones be answered without asking Redis.
+    /// A place in flight can be freed at any moment, so its refusal is never repeated.
     pub(in crate::limit) fn cache_refusal(&self) {
-        if let Source::Redis { found, asked: Some(asked), .. } = self.source {
+        if let Source::Redis { found, asked: Some(asked), .. } = self.source
+            && !self.quota().is_concurrency()
+        {
             let (quota, answered) = (*self.quota(), self.now());
-            let reading = CachedReading { quota, backlog: found.backlog, asked, answered };
+            let reading = CachedReading { quota, demand: self.demand, found, asked, answered };
             self.limit.outbox.readings.put(self.share.digest, reading);
         }
     }
@@ -126,14 +160,14 @@ impl RemoteCharge {
             return;
         }
         let (redis, readings) = (&self.binding.redis, &self.limit.outbox.readings);
-        let is_up = redis.is_up(self.step(Op::Peek).key.as_bytes());
+        let is_up = redis.is_up(self.step(Op::Reset).key.as_bytes());
         if is_up
             && readings.may_peek(self.share.digest, now)
-            && let Ok(found) = self.ask(Op::Peek).await
+            && let Ok(found) = self.ask(Op::Peek(self.demand)).await
         {
             self.record_answer(found, false, now);
         } else if self.on_outage == OnOutage::Local && is_up {
-            let found = self.share.bucket().read(self.share.state.clock.now());
+            let found = self.share.key().read(self.demand.as_ref(), self.share.state.clock.now());
             self.source = Source::Redis { found, taken: false, asked: None };
         } else if self.on_outage == OnOutage::Local {
             self.use_share().peek();
@@ -145,7 +179,7 @@ impl RemoteCharge {
 
     /// Reads the bucket without charging it.
     pub(in crate::limit) async fn peek(&mut self) -> Result<(), StoreError> {
-        let found = self.ask(Op::Peek).await?;
+        let found = self.ask(Op::Peek(self.demand)).await?;
         self.source = Source::Redis { found, taken: false, asked: None };
         Ok(())
     }
@@ -160,34 +194,55 @@ impl RemoteCharge {
     /// see that.
     pub(in crate::limit) fn settle(&mut self, cost: u64, hold: Option<Hold>) {
         let (Some(demand), quota) = (self.demand, *self.quota()) else { return };
+        if quota.is_concurrency() {
+            return self.free_place(hold);
+        }
         let amount = quota.ticks_of(cost).min(quota.max_backlog());
-        let (correction, backlog) = match self.source {
+        let (correction, backlog, charged) = match self.source {
             Source::Redis { found, taken: true, asked: Some(asked) } => {
                 self.source = Source::Redis { found, taken: false, asked: Some(asked) };
-                let Some(correction) = bucket::settle(&quota, &demand, found, amount) else {
+                let Some(correction) = counting::settle(&quota, &demand, &found, amount) else {
                     return;
                 };
                 let now = found.now + quota.ticks_in(self.now().since(asked));
-                self.mirror(|backlog| {
-                    let mut bucket = Bucket { full_at: now + backlog };
-                    bucket.correct(correction, now);
-                    bucket.backlog(now)
+                self.mirror(|backlog| match quota.is_bucket() {
+                    true => {
+                        let mut bucket = Bucket { full_at: now + backlog };
+                        bucket.correct(correction, now);
+                        bucket.backlog(now)
+                    }
+                    false => (backlog + amount).saturating_sub(demand.amount),
                 });
-                (correction, found.backlog + demand.amount)
+                (correction, found.backlog + demand.amount, asked)
             }
-            Source::Share { weight } if self.share.taken => {
+            Source::Share { weight, at } if self.share.taken => {
                 self.share.settle(cost.saturating_mul(weight));
                 let correction = match amount.abs_diff(demand.amount) {
                     0 => return,
                     more if amount > demand.amount => Correction::Debit { amount: more },
                     less => Correction::Refund { amount: less },
                 };
-                (correction, 0)
+                (correction, 0, at)
             }
             _ => return,
         };
+        let key =
+            if amount > demand.amount { self.ledger_key() } else { self.ledger_key_at(charged) };
         // Others may have emptied the bucket since it was read.
-        self.ledger_key().add(Op::Correct(correction), backlog.max(quota.room), hold);
+        key.add(Op::Correct(correction), backlog.max(quota.room), hold);
+    }
+
+    /// Starts `ban`, which follows from what this charge has [found](Self::found).
+    pub(in crate::limit) fn ban(&self, ban: Ban) {
+        let on_any_clock = Ban { end: None, ..ban };
+        self.share.ban(on_any_clock);
+        let ban = if matches!(self.source, Source::Redis { .. }) { ban } else { on_any_clock };
+        self.ledger_key().add(Op::Correct(Correction::Ban(ban)), 0, None);
+    }
+
+    /// Whether what it takes outlasts its request, so that Redis must learn what a share has granted.
+    pub(super) fn is_lasting(&self) -> bool {
+        !matches!(self.quota().algorithm, Algorithm::Concurrency | Algorithm::Ban)
     }
 
     pub(super) fn quota(&self) -> &Quota {
@@ -198,9 +253,31 @@ impl RemoteCharge {
         self.limit.outbox.clock.now()
     }
 
-    pub(super) fn step(&self, op: Op) -> Step {
-        let action = Action { quota: *self.quota(), op, backdate: self.backdate };
+    fn step(&self, op: Op) -> Step {
+        let action = Action { quota: *self.quota(), op, detail: self.detail() };
         Step { key: StoredKey::new(&self.binding.stem, &self.key), action }
+    }
+
+    fn detail(&self) -> Detail {
+        match self.quota().algorithm {
+            Algorithm::TokenBucket | Algorithm::LeakyBucket if self.backdate => Detail::Backdate,
+            Algorithm::Calendar => {
+                Detail::Period(self.quota().period_at(self.limit.redis_time(self.now())).start)
+            }
+            Algorithm::Concurrency => Detail::Place(self.place),
+            _ => Detail::None,
+        }
+    }
+
+    /// The step that takes `demand`, after those that Redis must see first.
+    pub(super) fn begin_attempt(&mut self, demand: Demand, now: Moment) -> Step {
+        self.send_corrections(now);
+        if self.quota().is_concurrency() {
+            // The call that frees an earlier attempt's place may be repeated.
+            (self.place, self.may_hold_place) =
+                (PlaceId::new(self.limit.outbox.id ^ fastrand::u64(..)), true);
+        }
+        self.step(Op::Take(demand))
     }
 
     async fn ask(&self, op: Op) -> Result<Reading, StoreError> {
@@ -210,13 +287,19 @@ impl RemoteCharge {
     }
 
     /// Queues what Redis has yet to be told about this key, ahead of the next call.
-    pub(super) fn send_corrections(&self, now: Moment) {
+    fn send_corrections(&self, now: Moment) {
         let (outbox, digest) = (&self.limit.outbox, self.share.digest);
         let report = || {
-            let spent = self.share.bucket().read(self.share.state.clock.now()).backlog;
-            if spent > 0 {
-                self.ledger_key().add(Op::Raise(spent), spent, None);
-            }
+            let found = self.share.read();
+            let op = match self.quota().algorithm {
+                Algorithm::Ban => {
+                    ban::restated(&found).map(|ban| Op::Correct(Correction::Ban(ban)))
+                }
+                // Requests that began in memory free their places there.
+                Algorithm::Concurrency => None,
+                _ => (found.backlog > 0).then_some(Op::Raise(found.backlog)),
+            };
+            op.into_iter().for_each(|op| self.ledger_key().add(op, found.backlog, None));
         };
         if self.limit.has_moved(digest, self.quota(), now, report) || outbox.is_catching_up(now) {
             outbox.send_now(&self.binding.redis, digest, now);
@@ -227,9 +310,10 @@ impl RemoteCharge {
     pub(super) fn refuse_locally(&mut self, now: Moment) -> bool {
         let readings = &self.limit.outbox.readings;
         let known = |demand| readings.refusal(self.share.digest, self.quota(), demand, now);
-        let Some(backlog) = self.demand.as_ref().map_or(Some(0), known) else { return false };
-        self.source =
-            Source::Redis { found: Reading { backlog, now: 0 }, taken: false, asked: None };
+        let Some(found) = self.demand.as_ref().map_or(Some(Reading::default()), known) else {
+            return false;
+        };
+        self.source = Source::Redis { found, taken: false, asked: None };
         true
     }
 
@@ -240,55 +324,115 @@ impl RemoteCharge {
         // Just after an outage, Redis may not have heard from the other replicas yet, and must not
         // refill the share.
         let is_catching_up = self.limit.outbox.is_catching_up(asked);
+        match self.quota().algorithm {
+            Algorithm::Concurrency => return self.record_place(taken, asked),
+            Algorithm::Calendar => self.limit.set_redis_time(asked, found.now as u64),
+            Algorithm::Ban => {
+                self.mirror(|own| if is_catching_up { own } else { 0 });
+                return ban::restated(&found).into_iter().for_each(|ban| self.share.ban(ban));
+            }
+            _ => {}
+        }
         self.mirror(|own| if is_catching_up { backlog.max(own) } else { backlog });
     }
 
-    /// Lets the share follow the bucket in Redis, so that an outage starts from what is left.
+    /// A share counts only this replica's own places, because it would not see the others being freed.
+    fn record_place(&mut self, taken: bool, asked: Moment) {
+        self.may_hold_place = taken;
+        if taken {
+            self.hold_place(Some(asked));
+            self.share.demand = self
+                .share_demand(self.binding.fleet.size())
+                .map(|own| Demand { tolerance: Ticks::MAX, ..own });
+            self.share.reserve();
+        }
+    }
+
+    /// Takes note that Redis has not answered, and `on_outage` has been applied.
+    pub(super) fn record_outage(&self) {
+        if self.share.taken || self.on_outage == OnOutage::Allow {
+            self.hold_place(None);
+        }
+    }
+
+    /// Lets the share follow the key in Redis, so that an outage starts from what is left.
     fn mirror(&self, change: impl FnOnce(Ticks) -> Ticks) {
         if self.on_outage == OnOutage::Local {
-            self.share.bucket().set_backlog(self.share.state.clock.now(), change);
+            self.share.key().set_backlog(self.share.state.clock.now(), change);
         }
     }
 
     /// Turns this into a charge to this replica's share, which is yet to be made.
     pub(super) fn use_share(&mut self) -> &mut LocalCharge {
-        let (weight, quota) = (self.binding.fleet.size(), *self.quota());
-        self.share.demand = self.demand.map(|demand| {
-            let amount = (demand.amount * Ticks::from(weight)).min(quota.max_backlog() / 2);
-            let share = Demand::of_amount(&quota, amount);
-            Demand { tolerance: share.free + (demand.tolerance - demand.free), ..share }
-        });
-        self.source = Source::Share { weight };
+        let weight = self.binding.fleet.size();
+        self.share.demand = self.share_demand(weight);
+        self.source = Source::Share { weight, at: self.now() };
         &mut self.share
     }
 
-    pub(super) fn ledger_key(&self) -> LedgerKey {
-        LedgerKey {
-            outbox: self.limit.outbox.clone(),
+    fn share_demand(&self, weight: u64) -> Option<Demand> {
+        let quota = *self.quota();
+        self.demand.map(|demand| {
+            let amount = (demand.amount * Ticks::from(weight)).min(quota.max_backlog() / 2);
+            let share = Demand::of_amount(&quota, amount);
+            Demand { tolerance: share.free + (demand.tolerance - demand.free), ..share }
+        })
+    }
+
+    /// This request's place in flight, if its quota has places.
+    fn place(&self) -> Option<Place> {
+        let (quota, amount) = (*self.quota(), self.demand?.amount);
+        quota.is_concurrency().then(|| Place {
+            id: self.place,
+            key: self.key.clone(),
             digest: self.share.digest,
-            key: StoredKey::new("", &self.key),
-            quota: *self.quota(),
-            backdate: self.backdate,
-            weight: self.binding.fleet.size(),
+            quota,
+            amount,
+        })
+    }
+
+    /// Has the place that was granted renewed. Redis was `told` of it then, or has yet to be.
+    fn hold_place(&self, told: Option<Moment>) {
+        let SharedLimit { places, outbox, .. } = &*self.limit;
+        self.place()
+            .into_iter()
+            .for_each(|place| places.insert(place, told, outbox, &self.binding.redis));
+    }
+
+    fn free_place(&mut self, hold: Option<Hold>) {
+        self.share.settle(0);
+        if let Source::Redis { taken, .. } = &mut self.source {
+            *taken = false;
+        }
+        if self.limit.places.remove(self.place) | std::mem::take(&mut self.may_hold_place)
+            && let Some(place) = self.place()
+        {
+            place.free(&self.limit.outbox, hold);
         }
     }
-}
 
-/// What is needed to correct one bucket, even after its request and its limit are gone.
-pub(super) struct LedgerKey {
-    outbox: Arc<Outbox>,
-    digest: Digest,
-    key: StoredKey,
-    pub(super) quota: Quota,
-    backdate: bool,
-    weight: u64,
-}
+    /// What is needed to correct a charge that is made now.
+    pub(super) fn ledger_key(&self) -> LedgerKey {
+        self.ledger_key_at(self.now())
+    }
 
-impl LedgerKey {
-    /// Enters `op`, for a bucket whose `backlog` is at most this much.
-    pub(super) fn add(self, op: Op, backlog: Ticks, hold: Option<Hold>) {
-        let Self { outbox, digest, key, quota, backdate, weight } = self;
-        let (action, now) = (Action { quota, op, backdate }, outbox.clock.now());
-        outbox.add(digest, LedgerEntry::new(key, action, backlog, weight, now).holding(hold), now);
+    fn ledger_key_at(&self, charged: Moment) -> LedgerKey {
+        let (limit, quota) = (&self.limit, *self.quota());
+        let lifetime = match quota.algorithm {
+            Algorithm::Calendar => {
+                let time = limit.redis_time(charged);
+                quota.period_at(time).end.saturating_sub(time)
+            }
+            _ => quota.period,
+        };
+        LedgerKey {
+            outbox: limit.outbox.clone(),
+            digest: self.share.digest,
+            key: StoredKey::new("", &self.key),
+            quota,
+            detail: self.detail(),
+            weight: self.binding.fleet.size(),
+            tokens_expire: charged + Duration::from_nanos(lifetime),
+        }
     }
 }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Bound::{self, Excluded, Included, Unbounded};
 use std::time::Duration;
 
-use crate::algorithms::bucket::Correction::{Debit, Leave, Refund, Undo};
+use crate::algorithms::demand::Ban;
+use crate::algorithms::demand::Correction::{self, Debit, Leave, Refund, Undo};
 use crate::limit::holds::Hold;
 use crate::store::memory::Digest;
 use crate::store::redis::{Action, Op, Slot, StoredKey};
@@ -17,18 +18,22 @@ const MAX_IN_FLIGHT: usize = 1_024;
 /// The runtime that sent a correction may have stalled or ended, so it is sent again after this.
 const RESEND_AFTER: Duration = Duration::from_secs(1);
 
+/// A tally's debts are merged only if they expire within this part of its period of each other.
+pub(super) const MERGED_SPAN: u64 = 16;
+
 /// A key's digest and a serial number, so a key's entries are adjacent and in the order added.
 pub(super) type Id = (u64, u64);
 
-/// One correction to one bucket.
+/// One correction to one key.
 #[derive(Debug)]
 pub(super) struct LedgerEntry {
-    /// The bucket's key without its stem, which a reload can change.
+    /// The key without its stem, which a reload can change.
     key: StoredKey,
     action: Action,
     /// The size of the fleet. This replica may count on only its share of the refill.
     weight: Ticks,
-    /// When that refill will have made up for the correction, in the quota's ticks.
+    /// When that refill will have made up for the correction, in the quota's ticks. For a tally, it is
+    /// when the tokens would have come back anyway, in nanoseconds.
     expires: Ticks,
     hold: Option<Hold>,
     /// Set once it has been sent. It may then have been applied, so nothing is merged into it.
@@ -85,6 +90,24 @@ impl LedgerEntry {
         Self { key, action, weight, expires, hold: None, receipt: None, in_flight: None }
     }
 
+    /// A correction to a tally, which is of no use from `expires` on.
+    pub(super) fn until(key: StoredKey, action: Action, expires: Moment) -> Self {
+        Self {
+            key,
+            action,
+            weight: 1,
+            expires: expires.0.into(),
+            hold: None,
+            receipt: None,
+            in_flight: None,
+        }
+    }
+
+    /// Readings of places in flight are never cached.
+    pub(super) fn outdates_readings(&self) -> bool {
+        !self.action.quota.is_concurrency()
+    }
+
     /// Keeps `hold` until Redis has confirmed the correction or is unreachable.
     pub(super) fn holding(self, hold: Option<Hold>) -> Self {
         Self { hold, ..self }
@@ -95,6 +118,11 @@ impl LedgerEntry {
     fn op(&self, now: Moment) -> Option<Op> {
         let left = self.expires.saturating_sub(self.action.quota.ticks_at(now));
         (left > 0).then(|| match self.action.op {
+            Op::Correct(Correction::Ban(ban)) => {
+                let memory = ban.memory.min(left as u64);
+                Op::Correct(Correction::Ban(Ban { length: left as u64 - memory, memory, ..ban }))
+            }
+            op if !self.action.quota.is_bucket() => op,
             Op::Correct(Debit { amount }) => {
                 Op::Correct(Debit { amount: amount.min(left / self.weight) })
             }
@@ -115,6 +143,7 @@ impl LedgerEntry {
                 )
                 | Op::Raise(amount),
             ) => self.action.quota.tokens_in(amount + self.action.quota.ticks_of(1) - 1),
+            Some(Op::Correct(Correction::Ban(_))) => u64::MAX,
             _ => 0,
         }
     }
@@ -122,10 +151,19 @@ impl LedgerEntry {
     /// Takes as much of `new` as it can into this debt. Returns whether that was all of it.
     fn absorb(&mut self, new: &mut Self, now: Moment) -> bool {
         let Op::Correct(Debit { amount: debt }) = &mut self.action.op else { return false };
-        if self.receipt.is_some() || self.action.quota != new.action.quota {
+        let quota = &self.action.quota;
+        let is_near = quota.is_bucket()
+            || self.expires.abs_diff(new.expires) <= (quota.period / MERGED_SPAN).into();
+        if self.receipt.is_some() || *quota != new.action.quota || !is_near {
             return false;
         }
+        // Only a bucket's debt takes longer to pay for being larger.
+        let weight = if quota.is_bucket() { self.weight } else { 0 };
         match &mut new.action.op {
+            Op::Correct(Debit { amount }) if !quota.is_bucket() => {
+                *debt += *amount;
+                true
+            }
             Op::Correct(Debit { amount }) => {
                 let from = self.expires.max(self.action.quota.ticks_at(now));
                 self.expires = new.expires.max(from + *amount * new.weight);
@@ -135,7 +173,7 @@ impl LedgerEntry {
             Op::Correct(Refund { amount }) => {
                 let cancelled = (*amount).min(*debt);
                 (*debt, *amount) = (*debt - cancelled, *amount - cancelled);
-                let rest = self.expires.saturating_sub(cancelled * self.weight);
+                let rest = self.expires.saturating_sub(cancelled * weight);
                 self.expires = if *debt == 0 { 0 } else { rest };
                 *amount == 0
             }
@@ -303,8 +341,7 @@ impl Receipts {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::algorithms::bucket::Correction;
-    use crate::store::redis::EncodedKey;
+    use crate::store::redis::{Detail, EncodedKey};
     use crate::values::quota::Quota;
 
     const START: Moment = Moment(0);
@@ -323,7 +360,8 @@ mod tests {
 
     /// Adds a correction to a share of a fleet of four, of which 8 tokens were spent.
     fn add(ledger: &mut Ledger, key: u64, correction: Correction) -> usize {
-        let action = Action { quota: quota(), op: Op::Correct(correction), backdate: true };
+        let action =
+            Action { quota: quota(), op: Op::Correct(correction), detail: Detail::Backdate };
         let stored = StoredKey::new("", &EncodedKey::default());
         ledger.add(
             Digest(key),

@@ -1,11 +1,14 @@
 //! A limit's state in Redis, as one replica knows it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use arc_swap::ArcSwap;
 
 use super::expiring::ExpiringMap;
 use super::outbox::Outbox;
+use super::places::Places;
 use crate::limit::state::LimitState;
 use crate::metrics::{self, Counter};
 use crate::store::memory::Digest;
@@ -18,7 +21,10 @@ use crate::values::time::Moment;
 pub(crate) struct SharedLimit {
     pub(super) binding: ArcSwap<Binding>,
     pub(super) outbox: Arc<Outbox>,
+    pub(super) places: Arc<Places>,
     pub(super) outage_decisions: Counter,
+    /// Nanoseconds by which Redis's clock was last seen ahead of this machine's, with wrapping.
+    clock_offset: AtomicU64,
     /// If the limit has counted in memory before: when its deepest debt there is paid, and the keys
     /// that have come since.
     moved: Option<(Moment, ExpiringMap<bool>)>,
@@ -33,8 +39,8 @@ pub(super) struct Binding {
 }
 
 impl Binding {
-    fn new(redis: &Redis, name: &str) -> Arc<Self> {
-        let (stem, fleet) = (redis.stem("bucket", name), redis.join_fleet(name));
+    fn new(redis: &Redis, outbox: &Outbox) -> Arc<Self> {
+        let (stem, fleet) = (redis.stem(outbox.kind, &outbox.name), redis.join_fleet(&outbox.name));
         Arc::new(Self { redis: redis.clone(), stem, fleet })
     }
 }
@@ -42,11 +48,13 @@ impl Binding {
 impl SharedLimit {
     pub(crate) fn new(redis: &Redis, state: &Arc<LimitState>) -> Arc<Self> {
         let outbox = Outbox::new(redis, state);
-        let paid = || outbox.clock.now() + state.buckets.longest_backlog(state.clock.now());
+        let paid = || outbox.clock.now() + state.table.time_to_idle(state.clock.now());
         Arc::new(Self {
-            binding: ArcSwap::new(Binding::new(redis, &state.name)),
+            binding: ArcSwap::new(Binding::new(redis, &outbox)),
+            places: Arc::default(),
+            clock_offset: 0.into(),
             outage_decisions: metrics::OUTAGE_DECISIONS.with(&state.labels),
-            moved: (state.buckets.keys() > 0).then(|| (paid(), ExpiringMap::new())),
+            moved: (state.keys() > 0).then(|| (paid(), ExpiringMap::new())),
             outbox,
         })
     }
@@ -54,12 +62,21 @@ impl SharedLimit {
     /// Goes on under other store settings, with the same shares and debts.
     pub(crate) fn move_to(&self, redis: &Redis) {
         self.outbox.move_to(redis);
-        self.binding.store(Binding::new(redis, &self.outbox.name));
+        self.binding.store(Binding::new(redis, &self.outbox));
     }
 
     /// The size of the fleet that an outage divides the quota by.
     pub(crate) fn replicas(&self) -> u64 {
         self.binding.load().fleet.size()
+    }
+
+    /// What Redis's clock is thought to show at `now`, in nanoseconds since 1970.
+    pub(super) fn redis_time(&self, now: Moment) -> u64 {
+        self.outbox.clock.wall_at(now).wrapping_add(self.clock_offset.load(Relaxed))
+    }
+
+    pub(super) fn set_redis_time(&self, now: Moment, time: u64) {
+        self.clock_offset.store(time.wrapping_sub(self.outbox.clock.wall_at(now)), Relaxed);
     }
 
     /// Returns whether `key` may have spent in memory what Redis does not know, and calls `report`
@@ -75,7 +92,8 @@ impl SharedLimit {
     ) -> bool {
         let Some((paid, seen)) = &self.moved else { return false };
         // The same reload may have brought a slower quota.
-        let refilled = *paid + quota.duration_of(quota.room);
+        let refilled =
+            if quota.is_bucket() { *paid + quota.duration_of(quota.room) } else { *paid };
         let once = |seen: &mut bool| {
             if !std::mem::replace(seen, true) {
                 report();

@@ -7,11 +7,13 @@
 mod charge;
 mod expiring;
 mod ledger;
+mod ledger_key;
 mod limit;
 mod outbox;
+mod places;
 mod readings;
 mod reserve;
 
-pub(crate) use self::charge::RemoteCharge;
+pub(crate) use self::charge::{RemoteCharge, RemoteOptions};
 pub(crate) use self::limit::SharedLimit;
 pub(super) use self::reserve::{reserve, screen};

@@ -28,8 +28,10 @@ const WARN_EVERY: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub(super) struct Outbox {
     pub(super) name: Arc<str>,
-    /// Keeps its receipts apart from those of other replicas.
-    id: u64,
+    /// What its keys in Redis hold, such as `bucket`.
+    pub(super) kind: &'static str,
+    /// Keeps its receipts and places apart from those of other replicas.
+    pub(super) id: u64,
     destination: ArcSwap<Destination>,
     ledger: Mutex<Ledger>,
     /// Whether the background task runs. It changes only under the ledger's lock.
@@ -46,14 +48,14 @@ pub(super) struct Outbox {
 #[derive(Debug)]
 struct Destination {
     redis: WeakRedis,
-    buckets: String,
+    keys: String,
     receipts: String,
 }
 
 impl Destination {
-    fn new(redis: &Redis, name: &str, id: u64) -> Arc<Self> {
+    fn new(redis: &Redis, kind: &str, name: &str, id: u64) -> Arc<Self> {
         let receipts = format!("{}{id:016x}:", redis.stem("receipt", name));
-        Arc::new(Self { redis: redis.downgrade(), buckets: redis.stem("bucket", name), receipts })
+        Arc::new(Self { redis: redis.downgrade(), keys: redis.stem(kind, name), receipts })
     }
 }
 
@@ -62,8 +64,9 @@ impl Outbox {
         let id = random() as u64;
         Arc::new(Self {
             name: state.name.clone(),
+            kind: state.kind,
             id,
-            destination: ArcSwap::new(Destination::new(redis, &state.name, id)),
+            destination: ArcSwap::new(Destination::new(redis, state.kind, &state.name, id)),
             ledger: Mutex::default(),
             is_flushing: false.into(),
             readings: ReadingCache::new(),
@@ -75,7 +78,7 @@ impl Outbox {
     }
 
     pub(super) fn move_to(&self, redis: &Redis) {
-        self.destination.store(Destination::new(redis, &self.name, self.id));
+        self.destination.store(Destination::new(redis, self.kind, &self.name, self.id));
     }
 
     /// Whether corrections have lately had to wait. Redis may then lack some, of any replica.
@@ -86,7 +89,9 @@ impl Outbox {
     /// Enters a correction, and queues it at once if its server is reachable.
     pub(super) fn add(self: &Arc<Self>, digest: Digest, entry: LedgerEntry, now: Moment) {
         let Some(redis) = self.redis() else { return self.count_dropped(1, now) };
-        self.readings.outdate(digest, now);
+        if entry.outdates_readings() {
+            self.readings.outdate(digest, now);
+        }
         let mut ledger = self.ledger.lock();
         let dropped = ledger.add(digest, entry, now);
         let was_flushing = self.is_flushing.swap(true, Relaxed);
@@ -119,7 +124,17 @@ impl Outbox {
         }
     }
 
-    fn redis(&self) -> Option<Redis> {
+    /// Queues `action` on the key, which lacks its stem, without the ledger.
+    pub(super) fn send_once(
+        &self,
+        redis: &Redis,
+        key: StoredKey,
+        action: Action,
+    ) -> impl Future + use<> {
+        redis.send(Steps::from([Step { key: key.under(&self.destination.load().keys), action }]))
+    }
+
+    pub(super) fn redis(&self) -> Option<Redis> {
         self.destination.load().redis.upgrade()
     }
 
@@ -168,24 +183,30 @@ impl Outbox {
         }
         let destination = self.destination.load();
         let send = |Delivery { id, key, action, receipt: Receipt { slot, number, serial } }| {
-            let receipt = Step {
+            // Freeing a place twice does no harm, so that needs no receipt.
+            let receipt = (!action.quota.is_concurrency()).then(|| Step {
                 key: StoredKey::in_slot(&format!("{}{number}:", destination.receipts), slot),
                 action: Action { op: Op::Receipt(serial), ..action },
-            };
+            });
+            let outdates_readings = receipt.is_some();
             let (correction, outbox) =
-                (Step { key: key.under(&destination.buckets), action }, self.clone());
-            redis.send(Steps::from_iter([receipt, correction])).map(move |reply| {
-                let now = outbox.clock.now();
-                if reply.is_ok() {
-                    // This comes first, because removing the entry wakes those who wait for its hold.
-                    outbox.readings.outdate(Digest(id.0), now);
-                    outbox.ledger.lock().remove(id);
-                } else {
-                    outbox.note_delay(now);
-                    outbox.ledger.lock().failed(id);
-                }
-                reply.is_ok()
-            })
+                (Step { key: key.under(&destination.keys), action }, self.clone());
+            redis.send(receipt.into_iter().chain([correction]).collect::<Steps>()).map(
+                move |reply| {
+                    let now = outbox.clock.now();
+                    if reply.is_ok() {
+                        // This comes first, because removing the entry wakes those who wait for its hold.
+                        if outdates_readings {
+                            outbox.readings.outdate(Digest(id.0), now);
+                        }
+                        outbox.ledger.lock().remove(id);
+                    } else {
+                        outbox.note_delay(now);
+                        outbox.ledger.lock().failed(id);
+                    }
+                    reply.is_ok()
+                },
+            )
         };
         due.deliveries.into_iter().map(send).collect()
     }

@@ -1,13 +1,13 @@
-//! What Redis has said about buckets in the last second, so that refused requests need not ask it.
+//! What Redis has said about keys in the last second, so that refused requests need not ask it.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::expiring::ExpiringMap;
-use crate::algorithms::bucket::Demand;
+use crate::algorithms::demand::{Demand, Reading, Timing};
 use crate::store::memory::Digest;
-use crate::values::quota::{Quota, Ticks};
+use crate::values::quota::Quota;
 use crate::values::time::{Moment, nanos};
 
 /// How long a refusal is repeated without asking, and so how late a reset or a refund on another
@@ -31,11 +31,12 @@ struct Known {
     next_peek: Moment,
 }
 
-/// A bucket as Redis had it, some time between `asked` and `answered`.
+/// A key as Redis had it, some time between `asked` and `answered`.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct CachedReading {
     pub(super) quota: Quota,
-    pub(super) backlog: Ticks,
+    pub(super) demand: Option<Demand>,
+    pub(super) found: Reading,
     pub(super) asked: Moment,
     pub(super) answered: Moment,
 }
@@ -45,7 +46,7 @@ impl ReadingCache {
         Self { keys: ExpiringMap::new(), peeks_regained: 0.into() }
     }
 
-    /// The bucket's backlog, if it is known to be too large for `demand`. Other replicas only make
+    /// The key as it is now, if its backlog is known to be too large for `demand`. Other replicas only make
     /// it larger, short of a reset or a refund.
     pub(super) fn refusal(
         &self,
@@ -53,12 +54,24 @@ impl ReadingCache {
         quota: &Quota,
         demand: &Demand,
         now: Moment,
-    ) -> Option<Ticks> {
+    ) -> Option<Reading> {
         let seen = self.keys.get(key, now)?.reading?;
-        let backlog = |from| seen.backlog.saturating_sub(quota.ticks_in(now.since(from)));
-        let applies = seen.quota == *quota && now < seen.asked + LIFETIME;
-        // The least that it can be decides; the most that it can be gives the wait.
-        (applies && !demand.fits(backlog(seen.asked))).then(|| backlog(seen.answered))
+        if seen.quota != *quota || now >= seen.asked + LIFETIME {
+            return None;
+        }
+        // The least that the backlog can be decides; the most that it can be gives the wait.
+        let Reading { backlog, timing, .. } = seen.found;
+        if quota.is_bucket() {
+            let backlog = |from| backlog.saturating_sub(quota.ticks_in(now.since(from)));
+            return (!demand.fits(backlog(seen.asked)))
+                .then(|| Reading::of_bucket(backlog(seen.answered), 0));
+        }
+        // A tally has told the wait of one demand only.
+        let holds = seen.demand == Some(*demand) && nanos(now.since(seen.asked)) < timing.next;
+        let [next, reset] = [timing.next, timing.reset]
+            .map(|time| time.saturating_sub(nanos(now.since(seen.answered))));
+        (holds && !demand.fits(backlog))
+            .then_some(Reading { timing: Timing { next, reset, ..timing }, ..seen.found })
     }
 
     pub(super) fn put(&self, key: Digest, reading: CachedReading) {

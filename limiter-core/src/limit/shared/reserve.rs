@@ -6,9 +6,11 @@ use futures_util::future::join_all;
 use smallvec::SmallVec;
 
 use super::charge::RemoteCharge;
-use crate::algorithms::bucket::{self, Correction, Demand, Reading};
+use crate::algorithms::counting;
+use crate::algorithms::demand::{Correction, Demand, Reading};
 use crate::limit::local;
 use crate::store::redis::{Failure, OnOutage, Op, Redis, Step, Steps};
+use crate::values::quota::Algorithm;
 use crate::values::store_error::{StoreError, StoreErrorKind};
 use crate::values::time::Moment;
 
@@ -27,8 +29,16 @@ struct Attempt<'a> {
 #[inline]
 pub(in crate::limit) fn screen(charges: &mut [&mut RemoteCharge]) -> Option<Moment> {
     let now = charges.first()?.now();
-    let refused = charges.iter_mut().fold(false, |any, charge| any | charge.refuse_locally(now));
-    (!refused).then_some(now)
+    let mut refuse = |has_bans| {
+        let own = charges.iter_mut().filter(|charge| charge.has_bans == has_bans);
+        own.fold(false, |any, charge| any | charge.refuse_locally(now))
+    };
+    if !refuse(false) {
+        return Some(now);
+    }
+    // Only Redis knows which ban is next, so a limit with bans is not the first to refuse here.
+    refuse(true);
+    None
 }
 
 /// Makes `charges`, which have passed [`screen`]. If one is refused, the caller withdraws the others,
@@ -45,8 +55,7 @@ pub(in crate::limit) async fn reserve(
     let mut attempts = SmallVec::<[Attempt<'_>; 1]>::new();
     for charge in charges {
         if let Some(demand) = charge.demand {
-            charge.send_corrections(asked);
-            let step = charge.step(Op::Take(demand));
+            let step = charge.begin_attempt(demand, asked);
             attempts.push(Attempt { charge, demand, step, error: None, failed_call: None });
         }
     }
@@ -59,6 +68,7 @@ pub(in crate::limit) async fn reserve(
         return Ok(());
     }
     let result = apply_on_outage(&mut attempts);
+    attempts.iter().filter(|own| own.error.is_some()).for_each(|own| own.charge.record_outage());
     for first in 0..attempts.len() {
         if let Some((failure, count)) = attempts[first].failed_call.take() {
             reconcile(redis, &attempts[first..first + count], failure);
@@ -110,7 +120,11 @@ async fn send(redis: &Redis, group: &mut [Attempt<'_>], asked: Moment, since: Op
                 attempt.charge.record_answer(found, taken, asked);
             }
         }
-        Err(failure) => group[0].failed_call = Some((failure, group.len())),
+        Err(failure) => {
+            let may_hold_place = may_have_charged(&failure.error);
+            group.iter_mut().for_each(|own| own.charge.may_hold_place = may_hold_place);
+            group[0].failed_call = Some((failure, group.len()));
+        }
     }
 }
 
@@ -130,7 +144,9 @@ fn apply_on_outage(attempts: &mut [Attempt<'_>]) -> Result<(), StoreError> {
     let (mut shares, mut result) = (Vec::new(), Ok(()));
     for Attempt { charge, error, .. } in attempts {
         let Some(error) = error else { continue };
-        charge.limit.outage_decisions.increment(1);
+        if charge.quota().algorithm != Algorithm::Ban {
+            charge.limit.outage_decisions.increment(1);
+        }
         match charge.on_outage {
             OnOutage::Local => shares.push(charge.use_share()),
             OnOutage::Refuse => result = result.and(Err(error.clone())),
@@ -156,7 +172,9 @@ fn may_have_charged(error: &StoreError) -> bool {
 fn reconcile(redis: &Redis, group: &[Attempt<'_>], failure: Failure<Steps>) {
     let debit = |demand: &Demand| Op::Correct(Correction::Debit { amount: demand.amount });
     if !may_have_charged(&failure.error) {
-        for Attempt { charge, demand, .. } in group.iter().filter(|own| own.charge.share.taken) {
+        for Attempt { charge, demand, .. } in
+            group.iter().filter(|own| own.charge.share.taken && own.charge.is_lasting())
+        {
             let backlog = charge.share.found.unwrap_or_default().backlog;
             charge.ledger_key().add(debit(demand), backlog, None);
         }
@@ -164,7 +182,8 @@ fn reconcile(redis: &Redis, group: &[Attempt<'_>], failure: Failure<Steps>) {
     }
     let demands = Vec::from_iter(group.iter().map(|attempt| attempt.demand));
     let charges = Vec::from_iter(group.iter().map(|Attempt { charge, .. }| {
-        (charge.on_outage != OnOutage::Allow).then(|| (charge.ledger_key(), charge.share.taken))
+        (charge.on_outage != OnOutage::Allow && charge.is_lasting())
+            .then(|| (charge.ledger_key(), charge.share.taken))
     }));
     redis.runtime().spawn(async move {
         let taken = match failure.late_reply().await {
@@ -178,7 +197,7 @@ fn reconcile(redis: &Redis, group: &[Attempt<'_>], failure: Failure<Steps>) {
             let op = match found {
                 None if granted => Some(debit(demand)),
                 Some(found) if !granted => {
-                    bucket::settle(&quota, demand, *found, 0).map(Op::Correct)
+                    counting::settle(&quota, demand, found, 0).map(Op::Correct)
                 }
                 _ => None,
             };

@@ -6,11 +6,17 @@
 
 mod buckets;
 mod digest;
+mod limit_table;
 mod lock;
+mod reservation;
 mod shard;
 mod table;
+mod tallies;
+mod tier;
 
-pub(crate) use self::buckets::{BucketRef, Buckets, Reservation, Tier, reserve_all};
 pub(crate) use self::digest::{Digest, Digester};
+pub(crate) use self::limit_table::{KeyRef, LimitTable};
 pub(crate) use self::lock::YieldingLock;
+pub(crate) use self::reservation::{Reservation, reserve_all};
 pub(crate) use self::table::{DEFAULT_MAX_KEYS, require_max_keys};
+pub(crate) use self::tier::Tier;

@@ -1,5 +1,7 @@
 //! One small part of a table.
 
+use std::time::Duration;
+
 use hashbrown::HashTable;
 
 use super::digest::Digest;
@@ -9,7 +11,7 @@ use crate::values::time::Moment;
 const OVERFLOW_STATES: usize = 64;
 
 /// What a table keeps for each key. The default is a key that has spent nothing.
-pub(crate) trait State: Copy + Default {
+pub(crate) trait State: Clone + Default {
     /// What all keys of a table share, and is needed to read a state.
     type Context;
 
@@ -18,6 +20,9 @@ pub(crate) trait State: Copy + Default {
 
     /// The part of its allowance that the key has spent, where 1 is all of it.
     fn spent(&self, context: &Self::Context, now: Moment) -> f32;
+
+    /// The time until it is idle.
+    fn time_to_idle(&self, context: &Self::Context, now: Moment) -> Duration;
 }
 
 #[derive(Debug, Default)]
@@ -42,11 +47,11 @@ impl<S: State> Shard<S> {
 
     /// The overflow state that `digest` may have been spending from.
     pub(super) fn overflow(&self, digest: Digest) -> Option<S> {
-        self.overflow.as_ref().map(|states| states[digest.0 as usize % OVERFLOW_STATES])
+        self.overflow.as_ref().map(|states| states[digest.0 as usize % OVERFLOW_STATES].clone())
     }
 
     pub(super) fn set_overflow(&mut self, digest: Digest, state: S) {
-        let unspent = || Box::new([S::default(); OVERFLOW_STATES]);
+        let unspent = || Box::new(std::array::from_fn(|_| S::default()));
         self.overflow.get_or_insert_with(unspent)[digest.0 as usize % OVERFLOW_STATES] = state;
     }
 

@@ -130,25 +130,44 @@ impl<S: State> Table<S> {
     /// Sweeps if that is due, and returns the key's state. A key with none of its own starts from
     /// its overflow state, so leaving that grants no second burst.
     pub(super) fn load(&self, shard: &mut Shard<S>, digest: Digest) -> Option<S> {
-        if self.sweep_if_due(shard)
-            && let Some(mut other) = self.next_shard(shard.now)
-        {
-            self.sweep_if_due(&mut other);
-        }
-        shard.find(digest).copied().or_else(|| shard.overflow(digest))
+        self.sweep(shard);
+        shard.find(digest).cloned().or_else(|| shard.overflow(digest))
     }
 
-    /// Gives a new key a state of its own. False if there is no room, and none can be made.
-    pub(super) fn insert(&self, shard: &mut Shard<S>, digest: Digest, state: S) -> bool {
+    /// Drops the idle keys of `shard` if that is due, and then those of one that may get no traffic.
+    #[inline]
+    pub(super) fn sweep(&self, shard: &mut Shard<S>) {
+        if shard.now >= shard.next_sweep {
+            self.sweep_if_due(shard);
+            self.next_shard(shard.now).iter_mut().for_each(|other| self.sweep_if_due(other));
+        }
+    }
+
+    /// The time until every key is idle.
+    pub(super) fn time_to_idle(&self, now: Moment) -> Duration {
+        let mut longest = Duration::ZERO;
+        self.for_each_shard(now, |shard| {
+            let (context, now) = (self.context.read(), shard.now);
+            longest = shard
+                .states()
+                .map(|own| own.time_to_idle(&context, now))
+                .fold(longest, Duration::max);
+        });
+        longest
+    }
+
+    /// Gives a new key a state of its own. It is handed back if there is no room, and none can be made.
+    pub(super) fn insert(&self, shard: &mut Shard<S>, digest: Digest, state: S) -> Result<(), S> {
         let max_keys = self.max_keys.load(Relaxed);
         let one_more = |keys| (keys < max_keys).then_some(keys + 1);
         let has_room =
             self.counts.keys.fetch_update(Relaxed, Relaxed, one_more).is_ok() || self.evict(shard);
-        if has_room {
-            shard.insert(digest, state);
-            self.metrics.iter().for_each(|metrics| metrics.keys.set(self.keys() as f64));
+        if !has_room {
+            return Err(state);
         }
-        has_room
+        shard.insert(digest, state);
+        self.metrics.iter().for_each(|metrics| metrics.keys.set(self.keys() as f64));
+        Ok(())
     }
 
     /// Stores the state of a key that [`Self::insert`] had no room for.
@@ -225,9 +244,9 @@ impl<S: State> Table<S> {
         Some(shard)
     }
 
-    fn sweep_if_due(&self, shard: &mut Shard<S>) -> bool {
-        let due = shard.now >= shard.next_sweep;
-        if due {
+    #[cold]
+    fn sweep_if_due(&self, shard: &mut Shard<S>) {
+        if shard.now >= shard.next_sweep {
             shard.next_sweep = shard.now + SWEEP_EVERY;
             self.counts.keys.fetch_sub(shard.sweep(&self.context.read()), Relaxed);
             if let Some(metrics) = &self.metrics {
@@ -236,7 +255,6 @@ impl<S: State> Table<S> {
                 metrics.overflowed.announce();
             }
         }
-        due
     }
 }
 

@@ -1,9 +1,6 @@
 //! State shared through Redis. `client/` carries calls to it, and each script lies beside the code
 //! that writes its arguments and reads its reply.
 
-mod buckets;
-#[cfg(test)]
-mod buckets_tests;
 mod client;
 mod config;
 mod exit;
@@ -12,12 +9,12 @@ mod handle;
 #[cfg(test)]
 mod handle_tests;
 mod key;
+mod limits;
 mod random;
 mod settings;
 mod store;
 mod upkeep;
 
-pub(crate) use self::buckets::{Action, Op, Step, Steps};
 pub(crate) use self::client::{Failure, Script, Slot};
 pub(crate) use self::config::{Location, Secret};
 pub use self::config::{OnOutage, StoreConfig, TlsConfig};
@@ -26,4 +23,5 @@ pub(crate) use self::fleet::Fleet;
 pub use self::handle::Redis;
 pub(crate) use self::handle::WeakRedis;
 pub(crate) use self::key::{EncodedKey, StoredKey};
+pub(crate) use self::limits::{Action, Detail, Op, PLACE_LIFETIME, PlaceId, Step, Steps};
 pub(crate) use self::random::random;

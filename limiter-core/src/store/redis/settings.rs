@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use redis::{IntoConnectionInfo, RedisConnectionInfo};
 
-use super::buckets;
 use super::client::{Deployment, Endpoint, Tls};
 use super::config::{Location, MAX_REPLICAS, Secret, StoreConfig};
+use super::limits;
 use crate::values::error::{ConfigError, require, require_span};
 
 /// Everything that a store depends on. Handles with equal settings share one store.
@@ -100,7 +100,7 @@ impl StoreConfig {
             login: info.redis_settings().clone(),
             in_cluster: false,
             tls: tls.transpose()?,
-            preload: buckets::SOURCE,
+            preload: limits::SOURCE,
         })
     }
 

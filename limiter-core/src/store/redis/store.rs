@@ -7,13 +7,13 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::runtime::{self, Handle};
 
-use super::buckets::{Action, Op, Step, Steps};
 use super::client::{Slot, SlotRange, Topology, patience};
 use super::exit::ExitTasks;
 use super::fleet::Census;
 use super::key::{self, EncodedKey, StoredKey};
+use super::limits::{Action, Detail, Op, Step, Steps};
 use super::settings::Settings;
-use crate::algorithms::bucket::Demand;
+use crate::algorithms::demand::Demand;
 use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
 use crate::values::store_error::{StoreError, StoreErrorKind};
@@ -68,7 +68,7 @@ impl Store {
         let keys = keys.filter(|key| range.slots.contains(&Slot::of(key.as_bytes())));
         let ops = [op, Op::Reset].into_iter().take(if self.topology.is_cluster() { 1 } else { 2 });
         ops.zip(keys)
-            .map(|(op, key)| Step { key, action: Action { quota, op, backdate: true } })
+            .map(|(op, key)| Step { key, action: Action { quota, op, detail: Detail::Backdate } })
             .collect()
     }
 

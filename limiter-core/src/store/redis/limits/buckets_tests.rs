@@ -1,4 +1,4 @@
-//! The script against the Rust arithmetic, on a real server whose time the tests set.
+//! The script's buckets against the Rust arithmetic.
 
 use std::time::Duration;
 
@@ -6,89 +6,24 @@ use limiter_testkit::{RedisServer, proptest_config};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
-use redis::{Commands, Connection};
+use redis::Commands;
 
-use super::buckets::{Action, Batch, Op, Readings, SOURCE, Step};
-use super::key::{EncodedKey, StoredKey};
-use crate::algorithms::bucket::Reading;
-use crate::algorithms::bucket::{Bucket, Carried, Correction, Demand, carry_over};
+use super::action::{Action, Detail, Op, Step};
+use super::batch::{Batch, Readings};
+use super::support_tests::{MICROS, START, Store, key};
+use crate::algorithms::bucket::{Bucket, Carried, carry_over};
+use crate::algorithms::demand::{Correction, Demand, Reading};
 use crate::values::quota::{Quota, Ticks};
 
-/// Reads the time from the key `now` and expires keys by it, a millisecond early as Redis may.
-const PRELUDE: &str = r"
-local real = redis.call
-local clock = real('GET', 'now')
-local redis = { pcall = redis.pcall, call = function(name, ...)
-  if name == 'TIME' then return { clock:sub(1, -7), clock:sub(-6) } end
-  if name == 'MGET' then
-    for _, key in ipairs({ ... }) do
-      local expiry = real('HGET', 'expiries', key)
-      if expiry and expiry - 1000 <= tonumber(clock) then real('DEL', key) end
-    end
-    return real(name, ...)
-  end
-  local reply, key, seconds = real(name, ...), ...
-  if name == 'SETEX' then
-    real('PERSIST', key)
-    real('HSET', 'expiries', key, string.format('%.0f', clock + seconds * 1000000))
-  else
-    real('HDEL', 'expiries', key)
-  end
-  return reply
-end }
-";
-
-/// Microseconds, with more digits than Lua prints.
-const START: u64 = 1_812_345_678_901_234;
-const MICROS: u64 = 1_000_000;
 const YEAR: u64 = 365 * 86_400;
 const KEYS: usize = 3;
-
-struct Store {
-    connection: Connection,
-    /// Microseconds.
-    now: u64,
-}
-
-impl Store {
-    fn emptied(server: &RedisServer) -> Self {
-        let mut connection = server.connection();
-        redis::cmd("FLUSHALL").exec(&mut connection).unwrap();
-        Self { connection, now: START }
-    }
-
-    fn run(&mut self, batch: &Batch) -> Vec<Readings> {
-        let () = self.connection.set("now", self.now).unwrap();
-        let command = batch.command(("EVAL", &format!("{PRELUDE}{SOURCE}")));
-        batch.readings(&command.query(&mut self.connection).unwrap()).unwrap().collect()
-    }
-
-    /// The backlog that `action` finds in the first key.
-    fn apply(&mut self, action: Action) -> Ticks {
-        let mut batch = Batch::default();
-        batch.push(&[Step { key: key(0), action }]);
-        self.run(&batch)[0][0].backlog
-    }
-
-    /// When the key expires, if it exists.
-    fn expiry(&mut self, index: usize) -> Option<u64> {
-        let key = key(index);
-        let exists: bool = self.connection.exists(key.as_bytes()).unwrap();
-        let expiry: Option<u64> = self.connection.hget("expiries", key.as_bytes()).unwrap();
-        exists.then(|| expiry.expect("every key has an expiry"))
-    }
-}
-
-fn key(index: usize) -> StoredKey {
-    StoredKey::new("test:", &EncodedKey::of(index))
-}
 
 fn ticks(quota: &Quota, micros: u64) -> Ticks {
     quota.ticks_in(Duration::from_micros(micros))
 }
 
 fn action(quota: Quota, op: Op) -> Action {
-    Action { quota, op, backdate: false }
+    Action { quota, op, detail: Detail::None }
 }
 
 fn take(quota: Quota, cost: u64) -> Action {
@@ -167,7 +102,7 @@ fn requests() -> impl Strategy<Value = Request> {
             .prop_map(|(charges_ago, leave)| Request::Withdraw { charges_ago, leave }),
         2 => (0..KEYS, asks(), 1..4_usize).prop_map(|(key, ask, times)| Request::Debit { key, ask, times }),
         2 => (0..KEYS, asks(), 1..4_usize).prop_map(|(key, ask, times)| Request::Refund { key, ask, times }),
-        1 => (0..KEYS, select(&[Op::Peek, Op::Reset])).prop_map(|(key, op)| Request::Plain { key, op }),
+        1 => (0..KEYS, select(&[Op::Peek(None), Op::Reset])).prop_map(|(key, op)| Request::Plain { key, op }),
     ]
 }
 
@@ -216,7 +151,7 @@ impl Model {
     fn run(&mut self, job: &Job, micros: u64) -> Readings {
         let read = |&(key, _): &(usize, Op)| {
             let now = ticks(&self.quotas[key], micros);
-            Reading { backlog: self.buckets[key].backlog(now), now }
+            Reading::of_bucket(self.buckets[key].backlog(now), now)
         };
         let found: Readings = job.iter().map(read).collect();
         let refused = job
@@ -226,7 +161,7 @@ impl Model {
         for (&(key, op), &Reading { now, .. }) in job.iter().zip(&found).filter(|_| !refused) {
             let bucket = &mut self.buckets[key];
             match op {
-                Op::Peek => {}
+                Op::Peek(_) => {}
                 Op::Raise(_) | Op::Receipt(_) => unreachable!("they have tests of their own"),
                 Op::Reset => *bucket = Bucket::default(),
                 Op::Correct(correction) => {
@@ -256,7 +191,7 @@ fn lua_and_rust_agree_exactly_and_keys_expire_once_full() {
         for (pause, scale, requests) in calls {
             store.now += pause.micros(&quotas[scale]);
             let (mut batch, mut expected) = (Batch::default(), Vec::new());
-            let peeks = (0..KEYS).map(|key| Request::Plain { key, op: Op::Peek });
+            let peeks = (0..KEYS).map(|key| Request::Plain { key, op: Op::Peek(None) });
             for request in requests.into_iter().chain(peeks) {
                 for job in model.jobs(request) {
                     let step = |&(k, op): &(usize, Op)| Step { key: key(k), action: action(quotas[k], op) };
@@ -309,7 +244,8 @@ fn lua_and_rust_carry_a_backlog_over_to_another_quota_alike() {
             }
 
             let demand = ask.demand(to);
-            let found = store.apply(Action { quota: *to, op: Op::Take(demand), backdate });
+            let detail = if backdate { Detail::Backdate } else { Detail::None };
+            let found = store.apply(Action { quota: *to, op: Op::Take(demand), detail });
             let rounding = rounding(stored, from, to);
             prop_assert!(found.abs_diff(state.backlog) <= rounding, "{found} for {state:?}");
 
@@ -329,7 +265,7 @@ fn a_move_to_another_quota_keeps_the_tokens_spent() {
         let mut store = Store::emptied(&server);
         let spent = 1 + spent.index(from.burst().min(to.burst()) as usize) as u64;
         store.apply(take(from, spent));
-        let found = store.apply(action(to, Op::Peek));
+        let found = store.apply(action(to, Op::Peek(None)));
         prop_assert!(found.abs_diff(to.ticks_of(spent)) <= ticks(&to, 1), "{found} for {spent}");
     });
 }
@@ -347,7 +283,7 @@ fn a_correction_runs_only_with_a_serial_number_that_its_receipt_has_not_passed()
             batch.push(&[receipt, Step { key: key(0), action: debit }]);
         }
         store.run(&batch);
-        assert_eq!(store.apply(action(quota, Op::Peek)), quota.ticks_of(applied));
+        assert_eq!(store.apply(action(quota, Op::Peek(None))), quota.ticks_of(applied));
         assert_eq!(store.expiry(1), Some(START + 3_600 * MICROS));
     }
 }
@@ -358,7 +294,7 @@ fn raising_a_backlog_never_lowers_it() {
     let mut store = Store::emptied(&server);
     for (tokens, expected) in [(3, 3), (2, 3), (12, 12)] {
         store.apply(action(quota, Op::Raise(quota.ticks_of(tokens))));
-        assert_eq!(store.apply(action(quota, Op::Peek)), quota.ticks_of(expected));
+        assert_eq!(store.apply(action(quota, Op::Peek(None))), quota.ticks_of(expected));
     }
 }
 
@@ -385,7 +321,7 @@ fn junk_and_values_of_another_type_count_as_a_full_bucket() {
         let mut store = Store::emptied(&server);
         redis::cmd(command).arg(key.as_bytes()).arg(junk).exec(&mut store.connection).unwrap();
         assert_eq!(store.apply(take(quota, 3)), 0, "{command} {junk:?}");
-        assert_eq!(store.apply(action(quota, Op::Peek)), quota.ticks_of(3));
+        assert_eq!(store.apply(action(quota, Op::Peek(None))), quota.ticks_of(3));
         assert!(store.expiry(0).is_some());
     }
 }

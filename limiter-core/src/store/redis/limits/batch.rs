@@ -1,53 +1,28 @@
-//! Many requests as one call of `buckets.lua`, and its reply as their readings.
+//! Many requests as one call of the script, and its reply as their readings.
 
 use hashbrown::HashTable;
 use redis::{Cmd, Value};
 use smallvec::SmallVec;
 
-use super::client::{Batchable, Script};
-use super::key::StoredKey;
-use crate::algorithms::bucket::{Correction, Demand, Reading};
-use crate::values::quota::{Quota, Ticks};
+use super::action::{Action, Detail, Op, PlaceId, Step};
+use crate::algorithms::demand::{Demand, Reading};
+use crate::store::redis::client::{Batchable, Script};
+use crate::store::redis::key::StoredKey;
 
-pub(super) const SOURCE: &str = include_str!("buckets.lua");
+pub(in crate::store::redis) const SOURCE: &str = concat!(
+    include_str!("start.lua"),
+    include_str!("buckets.lua"),
+    include_str!("tallies.lua"),
+    include_str!("run.lua"),
+);
 static SCRIPT: Script = Script::new(SOURCE);
 
 /// One call has at most this many steps, which keeps it near 0.2 ms and its indexes within a byte.
 const MAX_STEPS: usize = 128;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Op {
-    Peek,
-    Take(Demand),
-    Correct(Correction),
-    Reset,
-    /// Makes the backlog at least this.
-    Raise(Ticks),
-    /// Lets the steps beside it run only if this serial number is higher than any that its key has
-    /// seen, so that they can be sent again safely.
-    Receipt(u64),
-}
-
-/// An operation, and the quota that it works under.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Action {
-    pub(crate) quota: Quota,
-    pub(crate) op: Op,
-    /// Whether a bucket found under another quota has refilled at this one's rate since its last
-    /// write. That is right for a redeployed limit, but not for a plan, which changes just now.
-    pub(crate) backdate: bool,
-}
-
-/// One action on one key.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Step {
-    pub(crate) key: StoredKey,
-    pub(crate) action: Action,
-}
-
 /// Steps on different keys, which take effect together or not at all.
 pub(crate) type Steps = SmallVec<[Step; 1]>;
-/// For each step, the bucket before it.
+/// For each step, the key as it found it.
 pub(crate) type Readings = SmallVec<[Reading; 1]>;
 
 impl Batchable for Steps {
@@ -81,33 +56,6 @@ impl Batchable for Steps {
     }
 }
 
-/// The ticks in a microsecond, which is the script's unit.
-fn per_micro(quota: &Quota) -> Ticks {
-    Ticks::from(quota.per_nano) * 1_000
-}
-
-impl Action {
-    fn write(&self, out: &mut Vec<u8>) {
-        let ticks = per_micro(&self.quota);
-        let (op, amount, bound) = match self.op {
-            Op::Peek => (0, 0, 0),
-            Op::Take(demand) => (1, demand.amount, demand.tolerance),
-            Op::Correct(Correction::Undo { amount, end }) => (2, amount, end),
-            Op::Correct(Correction::Leave { amount, end }) => (3, amount, end),
-            Op::Reset => (4, 0, 0),
-            Op::Correct(Correction::Refund { amount }) => (6, amount, 0),
-            Op::Correct(Correction::Debit { amount }) => (5, amount, 0),
-            Op::Raise(backlog) => (7, backlog, 0),
-            Op::Receipt(serial) => (8, Ticks::from(serial) * ticks, 0),
-        };
-        let micros = |span: Ticks| span as f64 / ticks as f64;
-        let quota = [ticks as f64, micros(self.quota.ticks_of(1)), micros(self.quota.room)];
-        let pairs = [amount / ticks, amount % ticks, bound / ticks, bound % ticks];
-        out.extend([op, self.backdate.into()]);
-        out.extend(quota.into_iter().chain(pairs.map(|n| n as f64)).flat_map(f64::to_le_bytes));
-    }
-}
-
 /// Equal requests in a row, sent once with a count.
 #[derive(Debug)]
 struct Run {
@@ -132,6 +80,8 @@ pub(crate) struct Batch {
     last_run: Vec<usize>,
     actions: Vec<Action>,
     steps: Vec<StepRef>,
+    /// For each step on places in flight. They are apart from the actions, which are then few.
+    places: Vec<PlaceId>,
     runs: Vec<Run>,
     /// By request: its run.
     requests: Vec<usize>,
@@ -144,15 +94,21 @@ impl Batch {
     /// A request is merged with an equal one only if nothing between them touched its keys, so
     /// merging changes no verdict.
     pub(super) fn push(&mut self, steps: &[Step]) {
-        let start = self.steps.len();
+        let (start, places) = (self.steps.len(), self.places.len());
         for step in steps {
-            let step = StepRef { key: self.key(&step.key), action: self.action(&step.action) };
+            let mut action = step.action;
+            if let Detail::Place(id) = action.detail {
+                self.places.push(id);
+                action.detail = Detail::None;
+            }
+            let step = StepRef { key: self.key(&step.key), action: self.action(&action) };
             self.steps.push(step);
         }
         let own = &self.steps[start..];
         let last_run = |step: &StepRef| self.last_run[usize::from(step.key)];
         let twin = own.first().map(last_run).filter(|&index| {
-            steps.iter().all(|step| matches!(step.action.op, Op::Take(_)))
+            self.places.len() == places
+                && steps.iter().all(|step| matches!(step.action.op, Op::Take(_)))
                 && own.iter().all(|step| last_run(step) == index)
                 && self
                     .runs
@@ -200,12 +156,13 @@ impl Batch {
                 self.steps[run.steps.clone()].iter().flat_map(|s| [s.key + 1, s.action + 1]),
             );
         }
-        let mut command = Cmd::with_capacity(self.keys.len() + 5, 80 * self.keys.len() + 256);
+        let mut command = Cmd::with_capacity(self.keys.len() + 6, 80 * self.keys.len() + 256);
         command.arg(eval).arg(self.keys.len());
         for key in &self.keys {
             command.arg(key.as_bytes());
         }
-        command.arg(actions).arg(requests);
+        let places = self.places.iter().flat_map(|id| (id.0 as f64).to_le_bytes());
+        command.arg(actions).arg(requests).arg(Vec::from_iter(places));
         command
     }
 
@@ -243,15 +200,10 @@ impl Batch {
         let (doubles, []) = bytes.as_chunks() else { return None };
         let mut numbers = doubles.iter().map(|double| f64::from_le_bytes(*double));
         let mut next = || numbers.next().filter(|n| EXACT.contains(n)).map(|n| n as u64);
-        let now = Ticks::from(next()?);
-        let reading = |step: &StepRef| {
-            let Action { quota, op, .. } = &self.actions[usize::from(step.action)];
-            let (ticks, whole) = (per_micro(quota), next()?);
-            let backlog = Ticks::from(whole) * ticks + Ticks::from(next()?);
-            // The reply to another call must never confirm a correction.
-            let is_foreign = matches!(op, Op::Receipt(serial) if *serial != whole);
-            (!is_foreign).then_some(Reading { backlog, now: now * ticks })
-        };
-        self.steps.iter().map(reading).collect()
+        let now = next()?;
+        self.steps
+            .iter()
+            .map(|step| self.actions[usize::from(step.action)].read(now, &mut next))
+            .collect()
     }
 }

@@ -1,47 +1,29 @@
--- Charges and corrects buckets, atomically and on Redis's own clock. It mirrors
--- algorithms/bucket.rs, and buckets_tests.rs holds the two together.
+-- Token and leaky buckets, and receipts. This mirrors algorithms/bucket.rs, and buckets_tests.rs holds
+-- the two together.
 --
 -- Lua counts in doubles, so a time is a pair of exact integers: whole microseconds, and a part of
 -- the next one in ticks.
 --
--- KEYS     the buckets and receipts
--- ARGV[1]  the actions, each an ACTION struct: an operation and the quota that it works under
--- ARGV[2]  the requests, as bytes: how often to run it, its number of steps, then for each step the
---          index of a key and of an action. A request's charges are made together or not at all.
--- Reply    doubles: the time, then for each step the backlog that it found
-local ACTION = '<BBddddddd'
 -- A value: when it was written, the backlog then (microseconds and a fraction of one), and its
 -- quota (microseconds per token and per whole bucket). A faster pace for the excess may follow.
 local VALUE, VALUE_SIZE = '<I7I7ddd', 38
-local TAKE, UNDO, LEAVE, RESET, DEBIT, REFUND, RAISE, RECEIPT = 1, 2, 3, 4, 5, 6, 7, 8
 -- A receipt holds the serial number of the last request that ran with it, for this many seconds.
 local RECEIPT_LIFETIME = '3600'
 local MAX_BACKLOG = 4611686018427387
--- Globals are slow to reach.
-local call, try, pack, unpack_struct = redis.call, redis.pcall, struct.pack, struct.unpack
-local KEYS, floor, type = KEYS, math.floor, type
 
-local time = call('TIME')
-local now = time[1] * 1000000 + time[2]
-local stored = call('MGET', unpack(KEYS))
+-- By key: the part of its backlog that is under a microsecond, its pace, and when it was to be full if
+-- its expiry may be kept.
+local parts, paces, was_full = {}, {}, {}
 
-local actions, at = {}, 1
-while at <= #ARGV[1] do
-  local op, backdate, ticks, interval, room, whole, part, bound, bound_part
-  op, backdate, ticks, interval, room, whole, part, bound, bound_part, at =
-    unpack_struct(ACTION, ARGV[1], at)
-  actions[#actions + 1] = {
-    op = op, backdate = backdate == 1, ticks = ticks, interval = interval, room = room,
-    whole = whole, part = part, bound = bound, bound_part = bound_part,
+local function bucket_action(op, kind, ticks, interval, room, whole, part, bound, bound_part)
+  return {
+    op = op, backdate = kind == BACKDATED, ticks = ticks, interval = interval, room = room,
+    whole = whole, part = part, bound = bound, bound_part = bound_part, size = false,
     -- A key expires at the first multiple of this after it is full. Most writes then leave the
     -- expiry as it is, which halves their cost.
     grain = math.max(floor(math.min(16 * interval, room / 8)), 1000000),
   }
 end
-
--- By key: its backlog, the action whose quota that is counted in, whether to write it, and when it
--- was to be full if its expiry may be kept.
-local wholes, parts, owners, paces, dirty, was_full = {}, {}, {}, {}, {}, {}
 
 -- Keeps the tokens spent when a key moves to the quota of `action`.
 local function carry_over(backlog, interval, room, pace, action)
@@ -133,62 +115,15 @@ local function correct(k, action)
   end
 end
 
-local function tolerates(k, action)
-  if action.op == RECEIPT then return action.whole > (tonumber(stored[k]) or 0) end
-  local over = wholes[k] - action.bound
-  return action.op ~= TAKE or over < 0 or (over == 0 and parts[k] <= action.bound_part)
+local function save_bucket(k)
+  local whole, part, action = wholes[k], parts[k], owners[k]
+  if whole + part == 0 then return call('DEL', KEYS[k]) end
+  local value = pack(VALUE, now, whole, part / action.ticks, action.interval, action.room)
+  local full, grain, before = now + whole, action.grain, was_full[k]
+  local expiry = full - full % grain + grain
+  -- If this fails, so will SETEX, unless it is only the ACL that lacks SETRANGE.
+  local kept = before and before < expiry and before >= expiry - grain
+    and type(try('SETRANGE', KEYS[k], '0', value)) == 'number'
+  if not kept then write(k, paces[k] and value .. pack('<d', paces[k]) or value, expiry) end
 end
 
-local requests, found, count = { string.byte(ARGV[2], 1, -1) }, { now }, 1
-at = 1
-while requests[at] do
-  local times, first, last = requests[at], at + 2, at + 2 * requests[at + 1]
-  at = last + 2
-  local fits = true
-  for step = first, last, 2 do
-    local k, action = requests[step], actions[requests[step + 1]]
-    local whole, part = open(k, action)
-    wholes[k], parts[k] = whole, part
-    found[count + 1], found[count + 2], count = whole, part, count + 2
-    if whole >= action.bound then fits = fits and tolerates(k, action) end
-  end
-  while fits and times > 0 do
-    times = times - 1
-    for step = first, last, 2 do
-      local k, action = requests[step], actions[requests[step + 1]]
-      if action.op == TAKE then
-        add(k, action.whole, action.part, action.ticks)
-      else
-        correct(k, action)
-      end
-      if times > 0 then fits = fits and tolerates(k, action) end
-    end
-  end
-end
-
--- Turning a number into text is slow in Lua, so each lifetime is formatted once.
-local lifetimes = {}
-for k = 1, #KEYS do
-  if dirty[k] then
-    local whole, part, action = wholes[k], parts[k], owners[k]
-    if whole + part == 0 then
-      call('DEL', KEYS[k])
-    else
-      local value = pack(VALUE, now, whole, part / action.ticks, action.interval, action.room)
-      local full, grain, before = now + whole, action.grain, was_full[k]
-      local expiry = full - full % grain + grain
-      -- If this fails, so will SETEX, unless it is only the ACL that lacks SETRANGE.
-      local kept = before and before < expiry and before >= expiry - grain
-        and type(try('SETRANGE', KEYS[k], '0', value)) == 'number'
-      if not kept then
-        if paces[k] then value = value .. pack('<d', paces[k]) end
-        -- Rounded up, with a millisecond for the rounding of Redis's expiry clock.
-        local seconds = floor((expiry - now + 1000) / 1000000) + 1
-        lifetimes[seconds] = lifetimes[seconds] or string.format('%d', seconds)
-        call('SETEX', KEYS[k], lifetimes[seconds], value)
-      end
-    end
-  end
-end
-
-return pack('<' .. string.rep('d', count), unpack(found))
