@@ -544,3 +544,35 @@ fn two_frameworks_on_one_redis_pass_exactly_the_burst_of_2000_concurrent_request
     }
     assert_eq!(statuses, BTreeMap::from([(200, 100), (429, 1900)]));
 }
+
+#[test]
+fn a_live_replica_keeps_its_places_and_a_killed_ones_are_free_within_ten_seconds() {
+    let redis = RedisServer::start();
+    let config = file(&format!(
+        "store = {{ url = '{}', prefix = 'places', timeout = '30s' }}
+         limits.exports = {{ algorithm = 'concurrency', in_flight = 3 }}
+         routes.'/export'.limits = ['exports']",
+        redis.url()
+    ));
+    let [doomed, survivor] =
+        FRAMEWORKS.map(|framework| Playground::start(framework, Some(&config)));
+    let _streams = [&survivor, &doomed, &doomed].map(|replica| replica.stream("GET /export"));
+    // Redis keeps its own time, and this is longer than it keeps a place that is not renewed.
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_secs(9) {
+        assert_eq!(survivor.ask("GET /export", &[]).status, 429);
+        thread::sleep(Duration::from_millis(100));
+    }
+
+    drop(doomed);
+    let killed = Instant::now();
+    loop {
+        let (asked, response) = (killed.elapsed(), survivor.ask("GET /export", &[]));
+        // One place is this request's, and one the surviving stream's.
+        if response.header("x-ratelimit-remaining") == Some("1") {
+            break;
+        }
+        assert!(asked < Duration::from_secs(10), "{response:?}");
+        thread::sleep(Duration::from_millis(100));
+    }
+}

@@ -3,7 +3,9 @@
 #[macro_use]
 mod harness;
 
+mod algorithms;
 mod auto;
+mod bans;
 mod breaker;
 mod client;
 mod debts;
@@ -19,6 +21,8 @@ mod limits;
 mod metered;
 mod named;
 mod outage;
+mod overrides;
+mod places;
 mod plans;
 mod priorities;
 mod protocols;

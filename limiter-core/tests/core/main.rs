@@ -4,10 +4,13 @@ mod adaptive;
 mod adaptive_onset;
 mod backend;
 mod buckets;
+mod calendars;
 mod config;
 mod fuzz;
 mod keys;
+mod places;
 mod properties;
+mod quota_errors;
 #[cfg(feature = "redis")]
 mod redis_batching;
 #[cfg(feature = "redis")]
@@ -26,9 +29,12 @@ mod redis_outage;
 mod redis_runtimes;
 #[cfg(feature = "redis")]
 mod redis_sharing;
+#[cfg(feature = "redis")]
+mod redis_tallies;
 mod reloads;
 mod request;
 mod simulation;
 mod stress;
 mod support;
 mod waiting;
+mod windows;

@@ -87,6 +87,11 @@ impl Request {
         self.header(steer::PLAN, plan)
     }
 
+    /// Gives the user's identity a quota for the limit `only`.
+    pub(crate) fn quota(self, quota: &str) -> Self {
+        self.header(steer::QUOTA, quota)
+    }
+
     /// Has the handler report `cost` before anything else.
     pub(crate) fn used(self, cost: u64) -> Self {
         self.header(steer::USED, cost.to_string())

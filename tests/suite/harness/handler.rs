@@ -18,6 +18,7 @@ use super::PATIENCE;
 pub(super) mod steer {
     pub(crate) const USER: &str = "x-test-user";
     pub(crate) const PLAN: &str = "x-test-plan";
+    pub(crate) const QUOTA: &str = "x-test-quota";
     pub(crate) const USED: &str = "x-test-used";
     pub(crate) const USED_LATER: &str = "x-test-used-later";
     pub(crate) const CHECK: &str = "x-test-check";
@@ -129,6 +130,8 @@ impl Order {
 /// What the app's authentication makes of a request.
 pub(super) fn identity<'a>(header: impl Fn(&str) -> Option<&'a str>) -> Option<Identity> {
     let identity = Identity::new(header(steer::USER)?);
+    let with_quota = |own: Identity, quota: &str| own.with_quota("only", quota.parse().unwrap());
+    let identity = header(steer::QUOTA).into_iter().fold(identity, with_quota);
     Some(header(steer::PLAN).into_iter().fold(identity, Identity::with_plan))
 }
 
