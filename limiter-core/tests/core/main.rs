@@ -5,6 +5,7 @@ mod adaptive_onset;
 mod backend;
 mod buckets;
 mod config;
+mod config_policy;
 mod fuzz;
 mod keys;
 mod properties;

@@ -1,13 +1,11 @@
 //! Route patterns, such as `GET /products/{id}`.
 
-use std::borrow::Cow;
 use std::str::FromStr;
 
-use percent_encoding::percent_decode_str;
-
+use super::template::{ANY_VALUE, Template, decode};
 use crate::values::error::{ConfigError, require};
 
-pub(super) const MAX_SEGMENTS: usize = 32;
+const MAX_SEGMENTS: usize = 32;
 /// Each may match an empty segment, which doubles the ways in which a path can match.
 const MAX_PARAMS: usize = 8;
 #[rustfmt::skip]
@@ -18,8 +16,17 @@ const METHODS: [&str; 19] = [
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Segment {
-    Literal { written: String, decoded: Vec<u8> },
+    Literal {
+        written: String,
+        decoded: Vec<u8>,
+    },
     Param(String),
+    /// Text and parameters in one segment.
+    Mixed {
+        written: Template,
+        decoded: Template,
+        names: Vec<String>,
+    },
 }
 
 #[derive(Debug, Clone)]
@@ -38,16 +45,6 @@ pub(super) enum Tail {
     Slash,
     /// `{*name}`, or the whole pattern `*`, which has no name.
     Rest(Option<String>),
-}
-
-/// One segment as a handler sees it. Bytes that are not UTF-8 all reach it as one character.
-#[inline]
-pub(crate) fn decode(segment: &str) -> Cow<'_, str> {
-    if segment.bytes().any(|byte| byte == b'%') {
-        percent_decode_str(segment).decode_utf8_lossy()
-    } else {
-        segment.into()
-    }
 }
 
 /// The method that `word` names, in any letter case.
@@ -95,30 +92,57 @@ impl Pattern {
         require(!self.has_rest(), "", "`{*name}` must be the last segment")?;
         require(self.segments.len() < MAX_SEGMENTS, "", "has more than 32 segments")?;
         let unclear = || {
-            let fix = "a segment is plain text, `{name}` for any one, or `{*name}` for the rest";
+            let fix = "a segment is plain text, `{name}` for any one, `{*name}` for the rest, or \
+                text with parameters such as `{name}.json`";
             ConfigError::new("", format_args!("cannot match `{written}`; {fix}"))
         };
-        let Some(inner) = written.strip_prefix('{').and_then(|s| s.strip_suffix('}')) else {
-            if written.contains(['{', '}', '*']) || written.starts_with(':') {
-                return Err(unclear());
-            }
-            let decoded = decode(written).into_owned().into_bytes();
-            self.segments.push(Segment::Literal { written: written.to_owned(), decoded });
-            return Ok(());
-        };
-        let (inner, name) = (inner.trim(), inner.trim().trim_start_matches('*'));
-        if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || c == '_' || c == '-') {
+        let mut parts = written.split('{');
+        let (mut texts, mut names) = (Vec::from_iter(parts.next()), Vec::new());
+        for part in parts {
+            let (name, text) = part.split_once('}').ok_or_else(unclear)?;
+            names.push(name.trim());
+            texts.push(text);
+        }
+        if written.starts_with(':') || texts.iter().any(|text| text.contains(['}', '*'])) {
             return Err(unclear());
         }
-        require(self.position_of(name).is_none(), "", format_args!("names `{name}` twice"))?;
-        if inner.starts_with('*') {
-            self.tail = Tail::Rest(Some(name.to_owned()));
-        } else {
-            let params = self.segments.iter().filter(|s| matches!(s, Segment::Param(_))).count();
-            require(params < MAX_PARAMS, "", "has more than 8 parameters")?;
-            self.segments.push(Segment::Param(name.to_owned()));
+        let is_whole = texts == ["", ""];
+        let is_rest = is_whole && names[0].starts_with('*');
+        if is_rest {
+            names[0] = names[0].trim_start_matches('*');
         }
+        for (at, name) in names.iter().enumerate() {
+            if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "_-".contains(c)) {
+                return Err(unclear());
+            }
+            let is_new = self.position_of(name).is_none() && !names[..at].contains(name);
+            require(is_new, "", format_args!("names `{name}` twice"))?;
+        }
+        let mut names: Vec<_> = names.into_iter().map(str::to_owned).collect();
+        if is_rest {
+            self.tail = Tail::Rest(names.pop());
+            return Ok(());
+        }
+        let params = self.segments.iter().flat_map(Segment::names).count() + names.len();
+        require(params <= MAX_PARAMS, "", "has more than 8 parameters")?;
+        self.segments.push(match &texts[..] {
+            _ if is_whole => Segment::Param(names.remove(0)),
+            [prefix, separators @ .., suffix] => Segment::mixed(prefix, separators, suffix, names)?,
+            _ => {
+                let decoded = decode(written).into_owned().into_bytes();
+                Segment::Literal { written: written.to_owned(), decoded }
+            }
+        });
         Ok(())
+    }
+
+    /// A path that matches the patterns which cover this one, and is spelled as this one is.
+    pub(super) fn sample_path(&self) -> String {
+        let path = self.text.trim_start_matches(|c| c != '/');
+        let texts: Vec<_> = path.split(['{', '}']).step_by(2).collect();
+        // A rest is deeper than any pattern, so that only wildcards match it.
+        let depth = if self.has_rest() { MAX_SEGMENTS + 1 } else { 0 };
+        texts.join(ANY_VALUE) + &format!("/{ANY_VALUE}").repeat(depth)
     }
 
     pub(super) fn has_rest(&self) -> bool {
@@ -127,7 +151,7 @@ impl Pattern {
 
     /// The index of the segment that the parameter `name` starts at.
     pub(crate) fn position_of(&self, name: &str) -> Option<usize> {
-        let is_it = |segment: &Segment| matches!(segment, Segment::Param(own) if own == name);
+        let is_it = |segment: &Segment| segment.names().iter().any(|own| own == name);
         let is_rest = matches!(&self.tail, Tail::Rest(Some(own)) if own == name);
         self.segments.iter().position(is_it).or(is_rest.then_some(self.segments.len()))
     }
@@ -160,6 +184,11 @@ impl Pattern {
         let head_fits = self.segments.iter().all(|own| match (own, segments.next()) {
             (Segment::Literal { written, .. }, Some(sent)) => written == sent,
             (Segment::Param(_), Some(sent)) => !sent.is_empty() && stays_put(sent),
+            // A server that cuts a segment short at one of these would not see the suffix.
+            (Segment::Mixed { written, .. }, Some(sent)) => {
+                let is_cut = |c: char| c.is_control() || "/\\;?#".contains(c);
+                written.fits(sent) && stays_put(sent) && !decode(sent).contains(is_cut)
+            }
             (_, None) => false,
         });
         head_fits
@@ -186,11 +215,53 @@ impl Pattern {
 }
 
 impl Segment {
+    fn mixed(
+        prefix: &str,
+        separators: &[&str],
+        suffix: &str,
+        names: Vec<String>,
+    ) -> Result<Self, ConfigError> {
+        let adjacent = "has two parameters in a row; put text between them, as in `{name}.{ext}`";
+        require(separators.iter().all(|text| !text.is_empty()), "", adjacent)?;
+        // Such text would decode differently with a value beside it, or pass for a value.
+        let is_plain =
+            |text: &&str| !decode(text).contains(['%', '{', char::REPLACEMENT_CHARACTER]);
+        let odd = "text beside a parameter cannot hold `%`, `{` or part of a character; remove it";
+        require(separators.iter().chain([&prefix, &suffix]).all(is_plain), "", odd)?;
+        let template = |spell: fn(&str) -> String| Template {
+            prefix: spell(prefix),
+            separators: separators.iter().copied().map(spell).collect(),
+            suffix: spell(suffix),
+        };
+        let decoded = template(|text| decode(text).into_owned());
+        Ok(Self::Mixed { written: template(str::to_owned), decoded, names })
+    }
+
+    /// The names of its parameters.
+    pub(super) fn names(&self) -> &[String] {
+        match self {
+            Self::Literal { .. } => &[],
+            Self::Param(name) => std::slice::from_ref(name),
+            Self::Mixed { names, .. } => names,
+        }
+    }
+
+    /// Whether some segment fits both this and `template`.
+    pub(super) fn overlaps(&self, template: &Template) -> bool {
+        match self {
+            Self::Literal { written, .. } => template.fits(&decode(written)),
+            Self::Param(_) => true,
+            Self::Mixed { decoded, .. } => decoded.overlaps(template),
+        }
+    }
+
     fn covers(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Param(_), _) => true,
             (Self::Literal { decoded: a, .. }, Self::Literal { decoded: b, .. }) => a == b,
-            (Self::Literal { .. }, Self::Param(_)) => false,
+            (Self::Mixed { decoded, .. }, Self::Literal { .. }) => other.overlaps(decoded),
+            (Self::Mixed { decoded: a, .. }, Self::Mixed { decoded: b, .. }) => a.covers(b),
+            (Self::Literal { .. }, _) | (Self::Mixed { .. }, Self::Param(_)) => false,
         }
     }
 }

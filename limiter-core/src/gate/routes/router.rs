@@ -8,8 +8,12 @@ use std::borrow::Cow;
 use ahash::{AHashMap, AHashSet};
 use smallvec::SmallVec;
 
-use super::pattern::{MAX_SEGMENTS, Pattern, Segment, decode};
-use crate::values::error::ConfigError;
+use super::pattern::{Pattern, Segment};
+use super::template::{Sent, Template, decode};
+use crate::values::error::{ConfigError, require};
+
+/// The different templates at one place of the paths, all of which a request there is compared with.
+const MAX_TEMPLATES: usize = 256;
 
 /// A rule's place among the routes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,9 +46,33 @@ pub(crate) struct Router {
 #[derive(Debug, Default)]
 struct Node {
     literals: AHashMap<SmallVec<[u8; 16]>, Node>,
+    /// From the most specific.
+    mixed: Box<[(Template, Node)]>,
     param: Option<Box<Node>>,
     ends_here: Leaves,
     takes_rest: Leaves,
+}
+
+impl Node {
+    /// The node that follows `segment`, which is added if it is new.
+    fn child(&mut self, segment: &Segment) -> Result<&mut Self, ConfigError> {
+        let template = match segment {
+            Segment::Literal { decoded, .. } => {
+                return Ok(self.literals.entry(decoded[..].into()).or_default());
+            }
+            Segment::Param(_) => return Ok(self.param.get_or_insert_default()),
+            Segment::Mixed { decoded, .. } => decoded,
+        };
+        let at = self.mixed.partition_point(|(own, _)| own.rank() < template.rank());
+        if self.mixed.get(at).is_none_or(|(own, _)| own != template) {
+            let many = "at most 256 segments at one place may mix text and parameters; merge some";
+            require(self.mixed.len() < MAX_TEMPLATES, "", many)?;
+            let mut mixed = std::mem::take(&mut self.mixed).into_vec();
+            mixed.insert(at, (template.clone(), Self::default()));
+            self.mixed = mixed.into();
+        }
+        Ok(&mut self.mixed[at].1)
+    }
 }
 
 /// Rules with one path, starting with the most specific method.
@@ -69,12 +97,7 @@ pub(crate) struct Matches(SmallVec<[Match; 6]>);
 
 impl Router {
     pub(crate) fn add(&mut self, pattern: Pattern, exempt: bool) -> Result<RouteId, ConfigError> {
-        let node = pattern.segments.iter().fold(&mut self.root, |node, segment| match segment {
-            Segment::Literal { decoded, .. } => {
-                node.literals.entry(decoded[..].into()).or_default()
-            }
-            Segment::Param(_) => node.param.get_or_insert_default(),
-        });
+        let node = pattern.segments.iter().try_fold(&mut self.root, Node::child)?;
         let list = if pattern.has_rest() { &mut node.takes_rest } else { &mut node.ends_here };
         let mut others = list.iter().map(|leaf| &self.routes[leaf.route.index()].0);
         if let Some(twin) = others.find(|other| other.method == pattern.method) {
@@ -121,13 +144,8 @@ impl Router {
 
     /// The rules that apply to every request that `pattern` matches.
     pub(crate) fn find_for(&self, pattern: &Pattern) -> Matches {
-        let mut path = pattern.text.trim_start_matches(|c| c != '/').to_owned();
-        if pattern.has_rest() {
-            // Deeper than any pattern, so that only wildcards match.
-            path.push_str(&"/{}".repeat(MAX_SEGMENTS + 1));
-        }
         let mut found = Matches::default();
-        self.search(pattern.method.unwrap_or_default(), &path, &mut found);
+        self.search(pattern.method.unwrap_or_default(), &pattern.sample_path(), &mut found);
         found.0.retain(|other| self.pattern(other.route).covers(pattern));
         found
     }
@@ -180,12 +198,17 @@ impl Router {
                 Some(Segment::Literal { decoded, .. }) => {
                     node.literals.get(&decoded[..]).into_iter().collect()
                 }
+                Some(Segment::Mixed { decoded, .. }) => {
+                    let fits = |text| str::from_utf8(text).is_ok_and(|text| decoded.fits(text));
+                    node.literals.iter().filter(|(text, _)| fits(text)).map(|own| own.1).collect()
+                }
                 None if !pattern.has_rest() => continue,
                 _ => node.literals.values().collect(),
             };
-            nodes.extend(
-                literals.into_iter().chain(node.param.as_deref()).map(|next| (next, depth + 1)),
-            );
+            let mixed =
+                node.mixed.iter().filter(|(own, _)| segment.is_none_or(|s| s.overlaps(own)));
+            let all = literals.into_iter().chain(mixed.map(|(_, next)| next));
+            nodes.extend(all.chain(node.param.as_deref()).map(|next| (next, depth + 1)));
         }
         found.sort_unstable();
         found.truncate(count);
@@ -203,8 +226,13 @@ impl Router {
             };
             let literal = node.literals.values().map(|next| below(next, items_of)).max();
             let param = node.param.as_ref().map(|next| below(next, items_of));
-            count(&node.takes_rest)
-                + count(&node.ends_here).max(literal.unwrap_or(0) + param.unwrap_or(0))
+            let mixed =
+                Vec::from_iter(node.mixed.iter().map(|(own, next)| (own, below(next, items_of))));
+            let beside =
+                |own| mixed.iter().filter(|(other, _)| other.overlaps(own)).map(|m| m.1).sum();
+            let mixed = mixed.iter().map(|(own, _)| beside(own)).max();
+            let deeper: usize = [literal, mixed, param].into_iter().flatten().sum();
+            count(&node.takes_rest) + count(&node.ends_here).max(deeper)
         }
         below(&self.root, items_of)
     }
@@ -236,7 +264,7 @@ impl Router {
         let source = named.max_by_key(|(id, _)| preferred.binary_search(id).is_ok());
         matches.0.iter().filter_map(move |found| {
             let (id, position) = source.filter(|(id, _)| *id == found.route)?;
-            Some(found.value_at(self.pattern(id), position, path).unwrap_or_default())
+            Some(found.value_at(self.pattern(id), position, name, path).unwrap_or_default())
         })
     }
 }
@@ -249,18 +277,21 @@ struct Search<'s> {
 }
 
 impl Search<'_> {
-    /// Literal before parameter before wildcard, so rules are found most specific first.
+    /// Literal, then mixed, then parameter, then wildcard, so rules are found most specific first.
     fn visit(&mut self, node: &Node, path: &str, depth: u32, empties: u32) {
         let trimmed = &path[path.bytes().take_while(|byte| *byte == b'/').count()..];
         if trimmed.is_empty() {
             self.collect(&node.ends_here, empties);
-        } else if !node.literals.is_empty() || node.param.is_some() {
+        } else if !node.literals.is_empty() || node.param.is_some() || !node.mixed.is_empty() {
             let end = trimmed.bytes().position(|byte| byte == b'/').unwrap_or(trimmed.len());
             let (segment, rest) = trimmed.split_at(end);
             if !node.literals.is_empty()
                 && let Some(next) = node.literals.get(decode(segment).as_bytes())
             {
                 self.visit(next, rest, depth + 1, empties);
+            }
+            if !node.mixed.is_empty() {
+                self.visit_mixed(node, segment, rest, depth, empties);
             }
             if let Some(next) = &node.param {
                 self.visit(next, rest, depth + 1, empties);
@@ -270,6 +301,15 @@ impl Search<'_> {
             self.visit(next, &path[1..], depth + 1, empties | 1 << depth);
         }
         self.collect(&node.takes_rest, empties);
+    }
+
+    /// It is not inlined, so that it does not slow the search of routes that have no such segments.
+    #[inline(never)]
+    fn visit_mixed(&mut self, node: &Node, segment: &str, rest: &str, depth: u32, empties: u32) {
+        let sent = Sent::new(segment);
+        for (_, next) in node.mixed.iter().filter(|(own, _)| own.matches(&sent, !rest.is_empty())) {
+            self.visit(next, rest, depth + 1, empties);
+        }
     }
 
     #[inline(always)]
@@ -301,6 +341,7 @@ impl Match {
         &self,
         pattern: &Pattern,
         position: usize,
+        name: &str,
         path: &'p str,
     ) -> Option<Cow<'p, str>> {
         let empties = u64::from(self.empties);
@@ -308,11 +349,18 @@ impl Match {
             return None;
         }
         let before = position - (empties & ((1 << position) - 1)).count_ones() as usize;
-        let mut values = path.split('/').filter(|s| !s.is_empty()).skip(before).map(decode);
-        let mut value = values.next()?;
-        if position == pattern.segments.len() {
-            values.for_each(|next| value.to_mut().extend(["/", &next]));
+        let mut values = path.split('/').filter(|s| !s.is_empty()).skip(before);
+        let first = values.next()?;
+        match pattern.segments.get(position) {
+            Some(Segment::Mixed { decoded, names, .. }) => {
+                decoded.value(Sent::new(first), names.iter().position(|own| own == name)?)
+            }
+            Some(_) => Some(decode(first)),
+            None => {
+                let mut value = decode(first);
+                values.for_each(|next| value.to_mut().extend(["/", &decode(next)]));
+                Some(value)
+            }
         }
-        Some(value)
     }
 }
