@@ -1,18 +1,19 @@
-//! The TOML form of the configuration.
+//! The file's form of the configuration, read from TOML or from any serde format.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use super::client::{ClientConfig, QuotaHeaders};
+use super::client::ClientConfig;
 use super::condition::{Attribute, Condition, Expected};
 use super::limit::{Allowance, BanConfig, Limit, Plan, Size, Statuses};
 use super::model::{Config, Origin, Settings};
 use super::reader::{Document, Item, Result, Table};
-use super::route::{Audience, Route, Stale};
-use super::store;
+use super::route::{Route, Stale};
+use super::tree::Value;
+use super::{store, words};
 use crate::algorithms::breaker::BreakerConfig;
-use crate::algorithms::slots::{Concurrency, Priority};
+use crate::algorithms::slots::Concurrency;
 use crate::backend::BackendConfig;
 use crate::values::error::{ConfigError, require};
 use crate::values::key_part::KeyPart;
@@ -60,22 +61,22 @@ impl Config {
     /// If it is over 4 MiB, or has an unknown key or a value of the wrong kind.
     pub fn from_toml(text: &str) -> Result<Self> {
         require(text.len() <= MAX_BYTES, "", "the file must be at most 4 MiB")?;
-        let document = Document::parse(text)?;
+        let document = Document::new(Value::from_toml(text)?);
         let file = settings(&document.root())?;
         let origin = Origin { file: None, text: Some(text.into()), lines: document.into_lines() };
         Ok(Self { file, code: Settings::default(), origin })
     }
 }
 
-fn settings(item: &Item<'_>) -> Result<Settings> {
-    let table =
-        item.table(&["store", "client", "responses", "overload", "limits", "backends", "routes"])?;
+pub(super) fn settings(item: &Item<'_>) -> Result<Settings> {
+    let table = item.table(words::ROOT)?;
     let mut config = Settings::default();
     table.set("store", &mut config.store, store::store)?;
     table.set("client", &mut config.client, client)?;
     table.get("responses", |item| responses(item, &mut config))?;
-    table
-        .get("overload", |item| item.table(&["shed"])?.set("shed", &mut config.shed, Item::flag))?;
+    table.get("overload", |item| {
+        item.table(words::OVERLOAD)?.set("shed", &mut config.shed, Item::flag)
+    })?;
     table.set("limits", &mut config.limits, |item| item.named(limit))?;
     table.set("backends", &mut config.backends, |item| item.named(backend))?;
     table.set("routes", &mut config.routes, |item| item.named(route))?;
@@ -83,14 +84,7 @@ fn settings(item: &Item<'_>) -> Result<Settings> {
 }
 
 fn client(item: &Item<'_>) -> Result<ClientConfig> {
-    let table = item.table(&[
-        "trusted_proxies",
-        "header",
-        "ipv6_prefix",
-        "credential_headers",
-        "deny",
-        "except",
-    ])?;
+    let table = item.table(words::CLIENT)?;
     let mut client = ClientConfig::new();
     table.set("trusted_proxies", &mut client.trusted_proxies, Item::texts)?;
     table.set("header", &mut client.header, Item::text)?;
@@ -102,45 +96,16 @@ fn client(item: &Item<'_>) -> Result<ClientConfig> {
 }
 
 fn responses(item: &Item<'_>, config: &mut Settings) -> Result<()> {
-    const FAMILIES: [(&str, QuotaHeaders); 2] =
-        [("x-ratelimit", QuotaHeaders::XRateLimit), ("ietf-draft-12", QuotaHeaders::IetfDraft12)];
-    let table = item.table(&["headers", "stale_max_bytes"])?;
+    let table = item.table(words::RESPONSES)?;
     table.set("stale_max_bytes", &mut config.stale_max_bytes, Item::count)?;
-    table.set("headers", &mut config.headers, |item| item.list(|item| item.choice(&FAMILIES)))
+    table.set("headers", &mut config.headers, |item| {
+        item.list(|item| item.choice(words::HEADER_FAMILIES))
+    })
 }
 
 fn limit(item: &Item<'_>) -> Result<Limit> {
-    let table = item.table(&[
-        "algorithm",
-        "rate",
-        "burst",
-        "queue",
-        "max_wait",
-        "key",
-        "max_keys",
-        "store",
-        "except",
-        "on_outage",
-        "plans",
-        "shadow",
-        "metered",
-        "charge_on",
-        "in_flight",
-        "time_zone",
-        "ban",
-        "overrides",
-        "status",
-        "when",
-        "unless",
-    ])?;
-    let algorithms = [
-        ("token_bucket", Algorithm::TokenBucket),
-        ("leaky_bucket", Algorithm::LeakyBucket),
-        ("sliding_window", Algorithm::SlidingWindow),
-        ("calendar", Algorithm::Calendar),
-        ("concurrency", Algorithm::Concurrency),
-    ];
-    let algorithm = table.get("algorithm", |item| item.choice(&algorithms))?;
+    let table = item.table(words::LIMIT)?;
+    let algorithm = table.get("algorithm", |item| item.choice(words::ALGORITHMS))?;
     let algorithm = algorithm.unwrap_or(Algorithm::TokenBucket);
     let mut limit = Limit { size: size(&table, algorithm)?, algorithm, ..Limit::token_bucket("") };
     table.set("key", &mut limit.key, key)?;
@@ -173,15 +138,14 @@ fn statuses(item: &Item<'_>) -> Result<Statuses> {
 }
 
 fn ban(item: &Item<'_>) -> Result<BanConfig> {
-    let table = item.table(&["for", "max"])?;
+    let table = item.table(words::BAN)?;
     let duration = table.require("for", Item::duration)?;
     Ok(BanConfig { duration, max: table.get("max", Item::duration)? })
 }
 
 fn condition(item: &Item<'_>) -> Result<Condition> {
     use Attribute::{Cookie, Header, Host, Ip, Method, Param, Plan, Query, User};
-    let table = item
-        .table(&["user", "plan", "method", "host", "ip", "header", "query", "cookie", "param"])?;
+    let table = item.table(words::CONDITION)?;
     let mut tests = Vec::new();
     for attribute in [User, Plan, Method, Host, Ip] {
         tests.extend(table.get(attribute.key().0, expected)?.map(|value| (attribute, value)));
@@ -209,7 +173,7 @@ fn key(item: &Item<'_>) -> Result<Vec<KeyPart>> {
 
 fn plan(item: &Item<'_>, algorithm: Algorithm) -> Result<Plan> {
     if item.is_table() {
-        let table = item.table(&["rate", "in_flight", "burst", "queue", "max_wait"])?;
+        let table = item.table(words::PLAN)?;
         return Ok(Plan(Allowance::Sized(size(&table, algorithm)?)));
     }
     match item.scalar()? {
@@ -237,16 +201,7 @@ fn size(table: &Table<'_>, algorithm: Algorithm) -> Result<Size> {
 }
 
 fn backend(item: &Item<'_>) -> Result<BackendConfig> {
-    let table = item.table(&[
-        "timeout",
-        "concurrency",
-        "max_hold",
-        "share_by",
-        "queue",
-        "max_wait",
-        "warm_up",
-        "breaker",
-    ])?;
+    let table = item.table(words::BACKEND)?;
     let mut backend = BackendConfig::new();
     table.set("timeout", &mut backend.timeout, Item::duration)?;
     table.set("breaker", &mut backend.breaker, breaker)?;
@@ -270,15 +225,7 @@ fn breaker(item: &Item<'_>) -> Result<Option<BreakerConfig>> {
     if !item.is_table() {
         return Ok(item.flag()?.then_some(breaker));
     }
-    let table = item.table(&[
-        "failure_ratio",
-        "min_calls",
-        "window",
-        "open_for",
-        "probes",
-        "slow_call",
-        "consecutive_failures",
-    ])?;
+    let table = item.table(words::BREAKER)?;
     table.set("failure_ratio", &mut breaker.failure_ratio, Item::ratio)?;
     table.set("min_calls", &mut breaker.min_calls, Item::count)?;
     table.set("window", &mut breaker.window, Item::duration)?;
@@ -290,30 +237,27 @@ fn breaker(item: &Item<'_>) -> Result<Option<BreakerConfig>> {
 }
 
 fn route(item: &Item<'_>) -> Result<Route> {
-    let table = item.table(&[
-        "limits", "backend", "fallback", "stale", "priority", "degraded", "expose", "exempt",
-    ])?;
+    let table = item.table(words::ROUTE)?;
     let mut route = Route::new();
     table.set("limits", &mut route.limits, |item| item.list(charge))?;
     table.set("backend", &mut route.backend, Item::text)?;
     table.set("fallback", &mut route.fallback, fallback)?;
     table.set("exempt", &mut route.exempt, Item::flag)?;
     table.set("stale", &mut route.stale, stale)?;
-    let priorities =
-        [("low", Priority::Low), ("normal", Priority::Normal), ("high", Priority::High)];
-    table.set("priority", &mut route.priority, |item| item.choice(&priorities))?;
+    table.set("priority", &mut route.priority, |item| item.choice(words::PRIORITIES))?;
     table.set("degraded", &mut route.degraded, Item::flag)?;
     table.set("expose", &mut route.expose, Item::flag)?;
     Ok(route)
 }
 
 fn stale(item: &Item<'_>) -> Result<Stale> {
-    let table = item.table(&["max_age", "audience"])?;
-    let audiences = [("public", Audience::Public), ("user", Audience::User)];
-    let audience = table.get("audience", |item| item.choice(&audiences))?.ok_or_else(|| {
-        let fix = r#"is required, as a copy skips the handler's checks; set "public" or "user""#;
-        item.place(ConfigError::new("audience", fix))
-    })?;
+    let table = item.table(words::STALE)?;
+    let audience =
+        table.get("audience", |item| item.choice(words::AUDIENCES))?.ok_or_else(|| {
+            let fix =
+                r#"is required, as a copy skips the handler's checks; set "public" or "user""#;
+            item.place(ConfigError::new("audience", fix))
+        })?;
     Ok(Stale { max_age: table.require("max_age", Item::duration)?, audience })
 }
 
@@ -321,12 +265,12 @@ fn charge(item: &Item<'_>) -> Result<(String, u64)> {
     if !item.is_table() {
         return Ok((item.text()?, 1));
     }
-    let table = item.table(&["name", "cost"])?;
+    let table = item.table(words::CHARGE)?;
     Ok((table.require("name", Item::text)?, table.get("cost", Item::count)?.unwrap_or(1)))
 }
 
 fn fallback(item: &Item<'_>) -> Result<Reply> {
-    let table = item.table(&["status", "content_type", "body"])?;
+    let table = item.table(words::FALLBACK)?;
     let status = table.get("status", Item::count)?.map_or(200, |n| n.try_into().unwrap_or(0));
     let content_type = table.get("content_type", Item::text)?;
     let body = table.get("body", Item::verbatim)?.unwrap_or_default().to_owned();

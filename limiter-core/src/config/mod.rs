@@ -1,8 +1,10 @@
-//! The configuration, as the file and the builder both fill it. Nothing here is checked: that is
+//! The configuration, as the file, the builder and serde fill it. Nothing here is checked: that is
 //! done once, when rules are compiled from it.
 
 mod client;
 mod condition;
+mod embed;
+mod fields;
 mod file;
 mod limit;
 mod model;
@@ -10,6 +12,11 @@ mod reader;
 mod route;
 #[cfg_attr(not(feature = "redis"), path = "no_store.rs")]
 mod store;
+#[cfg(all(test, feature = "redis"))]
+mod tests;
+mod tree;
+mod words;
+mod writer;
 
 pub use self::client::{ClientConfig, QuotaHeaders};
 pub(crate) use self::condition::Attribute;

@@ -14,7 +14,7 @@ use crate::values::error::ConfigError;
 /// Everything that the configuration file can say.
 ///
 /// What its methods set lies over what it read from a file, and stays when [`Gate::watch`](crate::Gate::watch)
-/// reads that file again.
+/// reads that file again. With serde it can be part of an app's own settings, in the file's form.
 #[derive(Default, Clone)]
 #[must_use]
 pub struct Config {

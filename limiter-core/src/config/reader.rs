@@ -1,12 +1,11 @@
-//! Typed access to TOML that knows the field and the line of every value.
+//! Typed access to a tree of values that knows the field of each, and its line in TOML.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::time::Duration;
 
-use toml::de::{DeTable, DeValue};
-
+use super::tree::{Node, Value};
 use crate::values::error::{ConfigError, field};
 use crate::values::rate::{parse_duration, whole_number};
 
@@ -15,29 +14,16 @@ pub(super) type Result<T> = std::result::Result<T, ConfigError>;
 /// The bytes of a name. Every value carries the names above it, so a long one would make reading quadratic.
 const MAX_NAME: usize = 1 << 10;
 
-pub(super) struct Document<'a> {
-    root: DeValue<'a>,
-    line_ends: Vec<usize>,
+pub(super) const TWICE: &str = "is given twice; remove one";
+
+pub(super) struct Document {
+    root: Value,
     lines: RefCell<HashMap<String, usize>>,
 }
 
-impl<'a> Document<'a> {
-    pub(super) fn parse(text: &'a str) -> Result<Self> {
-        let line_ends: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
-        // Only the message is shown, since the line itself may hold a password.
-        let root = DeTable::parse(text).map_err(|error| {
-            let line = error.span().map(|span| line_at(&line_ends, span.start));
-            let pasted = |c: char| (c.is_whitespace() && !c.is_ascii()) || "“”‘’".contains(c);
-            let typed = line.and_then(|line| text.lines().nth(line - 1)).unwrap_or_default();
-            let hint = if typed.contains(pasted) {
-                "; the line has a no-break space or a curly quote, so retype it"
-            } else {
-                ""
-            };
-            ConfigError::new("", format_args!("not valid TOML: {}{hint}", error.message()))
-                .on_line(line)
-        })?;
-        Ok(Self { root: DeValue::Table(root.into_inner()), line_ends, lines: RefCell::default() })
+impl Document {
+    pub(super) fn new(root: Value) -> Self {
+        Self { root, lines: RefCell::default() }
     }
 
     pub(super) fn root(&self) -> Item<'_> {
@@ -50,10 +36,6 @@ impl<'a> Document<'a> {
     }
 }
 
-fn line_at(line_ends: &[usize], offset: usize) -> usize {
-    line_ends.partition_point(|end| *end < offset) + 1
-}
-
 /// Whether `typed` is `word`, whatever its letter case and its choice of `_`, `-` or space.
 fn is_word(typed: &str, word: &str) -> bool {
     let plain = |b: u8| if b == b'-' || b == b' ' { b'_' } else { b.to_ascii_lowercase() };
@@ -62,10 +44,10 @@ fn is_word(typed: &str, word: &str) -> bool {
 
 #[derive(Clone)]
 pub(super) struct Item<'a> {
-    document: &'a Document<'a>,
+    document: &'a Document,
     field: String,
     line: Option<usize>,
-    value: &'a DeValue<'a>,
+    value: &'a Value,
 }
 
 /// A table whose keys are all known.
@@ -84,29 +66,42 @@ impl<'a> Item<'a> {
     }
 
     fn expected(&self, wanted: &str) -> ConfigError {
-        self.error(format_args!("expected {wanted}, found {}", self.value.type_str()))
+        self.error(format_args!("expected {wanted}, found {}", self.value.kind()))
     }
 
-    fn child(&self, name: &str, offset: usize, value: &'a DeValue<'a>) -> Self {
-        let (field, line) = (field(&self.field, name), line_at(&self.document.line_ends, offset));
-        self.document.lines.borrow_mut().entry(field.clone()).or_insert(line);
-        Self { document: self.document, field, line: Some(line), value }
+    fn child(&self, name: &str, node: &'a Node) -> Self {
+        let field = field(&self.field, name);
+        if let Some(line) = node.line {
+            self.document.lines.borrow_mut().entry(field.clone()).or_insert(line);
+        }
+        Self { document: self.document, field, line: node.line, value: &node.value }
     }
 
     pub(super) fn is_table(&self) -> bool {
-        self.value.is_table()
+        matches!(self.value, Value::Table(_))
+    }
+
+    fn is_given(&self) -> bool {
+        !matches!(self.value, Value::Null)
+    }
+
+    fn entries(&self) -> Result<&'a [(String, Node)]> {
+        if let Value::Table(entries) = self.value {
+            Ok(entries)
+        } else {
+            Err(self.expected("a table"))
+        }
     }
 
     pub(super) fn table(&self, known: &[&'static str]) -> Result<Table<'a>> {
         let mut entries = HashMap::new();
-        for (key, value) in self.value.as_table().ok_or_else(|| self.expected("a table"))? {
-            let typed = key.get_ref().as_ref();
+        for (typed, node) in self.entries()? {
             let name = known.iter().copied().find(|name| is_word(typed, name));
-            let item = self.child(name.unwrap_or(typed), key.span().start, value.get_ref());
+            let item = self.child(name.unwrap_or(typed), node);
             let unknown =
                 || item.place(ConfigError::unknown("", "key", typed, known.iter().copied()));
             if entries.insert(name.ok_or_else(unknown)?, item.clone()).is_some() {
-                return Err(item.error("is given twice; remove one"));
+                return Err(item.error(TWICE));
             }
         }
         Ok(Table { item: self.clone(), entries })
@@ -114,32 +109,37 @@ impl<'a> Item<'a> {
 
     /// A table whose keys are the user's own names.
     pub(super) fn named<T>(&self, read: impl Fn(&Self) -> Result<T>) -> Result<Vec<(String, T)>> {
-        let table = self.value.as_table().ok_or_else(|| self.expected("a table"))?;
-        let entries = table.iter().map(|(key, value)| {
-            let name = key.get_ref().trim();
+        let (mut entries, mut seen) = (Vec::new(), HashSet::new());
+        for (typed, node) in self.entries()? {
+            let name = typed.trim();
             if name.len() > MAX_NAME {
-                let line = Some(line_at(&self.document.line_ends, key.span().start));
                 let error = ConfigError::new("", "a name or a pattern must be at most 1 KiB");
-                return Err(self.place(error.on_line(line)));
+                return Err(self.place(error.on_line(node.line)));
             }
-            Ok((name.to_owned(), read(&self.child(name, key.span().start, value.get_ref()))?))
-        });
-        entries.collect()
+            let item = self.child(name, node);
+            if !seen.insert(typed) {
+                return Err(item.error(TWICE));
+            } else if item.is_given() {
+                entries.push((name.to_owned(), read(&item)?));
+            }
+        }
+        Ok(entries)
     }
 
     /// Reads a list. A single value stands for a list of one.
     pub(super) fn list<T>(&self, read: impl Fn(&Self) -> Result<T>) -> Result<Vec<T>> {
-        let Some(array) = self.value.as_array() else { return Ok(vec![read(self)?]) };
-        let entries = array.iter().map(|value| {
-            let line = Some(line_at(&self.document.line_ends, value.span().start));
-            read(&Self { line, value: value.get_ref(), ..self.clone() })
-        });
-        entries.collect()
+        let Value::List(nodes) = self.value else { return Ok(vec![read(self)?]) };
+        let item = |node: &'a Node| Self { line: node.line, value: &node.value, ..self.clone() };
+        nodes.iter().map(|node| read(&item(node))).collect()
     }
 
     /// Text with its spaces.
     pub(super) fn verbatim(&self) -> Result<&'a str> {
-        self.value.as_str().ok_or_else(|| self.expected("text in quotes"))
+        if let Value::Text(text) = self.value {
+            Ok(text)
+        } else {
+            Err(self.expected("text in quotes"))
+        }
     }
 
     pub(super) fn text(&self) -> Result<String> {
@@ -153,17 +153,15 @@ impl<'a> Item<'a> {
     /// Text, or a number as it was typed, for a parser that has more to say about a bare number.
     pub(super) fn scalar(&self) -> Result<String> {
         match self.value {
-            DeValue::Integer(number) => Ok(number.to_string()),
-            DeValue::Float(number) => Ok(number.to_string()),
+            Value::Integer(number) => Ok(number.to_string()),
+            Value::Number(number) => Ok(number.clone()),
             _ => self.text(),
         }
     }
 
     pub(super) fn count(&self) -> Result<u64> {
-        let count = match self.value {
-            DeValue::Integer(number) => u64::from_str_radix(number.as_str(), number.radix()).ok(),
-            _ => self.scalar().ok().and_then(|n| whole_number(n.strip_suffix(".0").unwrap_or(&n))),
-        };
+        let count =
+            self.scalar().ok().and_then(|n| whole_number(n.strip_suffix(".0").unwrap_or(&n)));
         count.ok_or_else(|| self.error("expected a whole number above zero, such as 100"))
     }
 
@@ -178,12 +176,12 @@ impl<'a> Item<'a> {
 
     /// A `true` or `false` without quotes.
     pub(super) fn as_bool(&self) -> Option<bool> {
-        self.value.as_bool()
+        if let Value::Flag(flag) = self.value { Some(*flag) } else { None }
     }
 
     pub(super) fn flag(&self) -> Result<bool> {
         let quoted = || self.choice(&[("true", true), ("false", false)]).ok();
-        self.value.as_bool().or_else(quoted).ok_or_else(|| self.expected("true or false"))
+        self.as_bool().or_else(quoted).ok_or_else(|| self.expected("true or false"))
     }
 
     pub(super) fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T> {
@@ -200,7 +198,7 @@ impl<'a> Table<'a> {
         key: &str,
         read: impl FnOnce(&Item<'a>) -> Result<T>,
     ) -> Result<Option<T>> {
-        self.entries.get(key).map(read).transpose()
+        self.entries.get(key).filter(|item| item.is_given()).map(read).transpose()
     }
 
     pub(super) fn require<T>(

@@ -1,22 +1,18 @@
-//! The TOML form of the `[store]` table.
+//! Reads and writes the `[store]` table.
 
+use std::path::PathBuf;
+
+use super::fields::{Fields, Write, word};
 use super::reader::{Item, Result};
+use super::tree::Value;
+use super::words::{self, Choices};
 use crate::store::redis::{Location, OnOutage, Secret, StoreConfig, TlsConfig};
 
+pub(super) const OUTAGE_POLICIES: Choices<OnOutage> =
+    &[("local", OnOutage::Local), ("allow", OnOutage::Allow), ("refuse", OnOutage::Refuse)];
+
 pub(super) fn store(item: &Item<'_>) -> Result<StoreConfig> {
-    let table = item.table(&[
-        "url",
-        "url_env",
-        "cluster",
-        "sentinel",
-        "prefix",
-        "username",
-        "password_env",
-        "tls",
-        "replicas",
-        "timeout",
-        "on_outage",
-    ])?;
+    let table = item.table(words::STORE)?;
     let locations = [
         table.get("url", secret)?.map(Location::Url),
         table.get("url_env", secret)?.map(Location::UrlEnv),
@@ -42,13 +38,13 @@ fn secret(item: &Item<'_>) -> Result<Secret> {
 }
 
 fn sentinel(item: &Item<'_>) -> Result<Location> {
-    let table = item.table(&["master", "nodes"])?;
+    let table = item.table(words::SENTINEL)?;
     let nodes = table.require("nodes", |item| item.list(secret))?;
     Ok(Location::Sentinel { master: table.require("master", Item::text)?, nodes })
 }
 
 fn tls(item: &Item<'_>) -> Result<TlsConfig> {
-    let table = item.table(&["ca_file", "cert_file", "key_file"])?;
+    let table = item.table(words::TLS)?;
     let path = |key| table.get(key, |item| item.text().map(Into::into));
     Ok(TlsConfig {
         ca_file: path("ca_file")?,
@@ -58,6 +54,57 @@ fn tls(item: &Item<'_>) -> Result<TlsConfig> {
 }
 
 pub(super) fn on_outage(item: &Item<'_>) -> Result<OnOutage> {
-    use OnOutage::{Allow, Local, Refuse};
-    item.choice(&[("local", Local), ("allow", Allow), ("refuse", Refuse)])
+    item.choice(OUTAGE_POLICIES)
+}
+
+impl Write for StoreConfig {
+    fn write(&self) -> Result<Value> {
+        let Self { location, prefix, replicas, timeout, on_outage, username, password_env, tls } =
+            self;
+        let usual = Self::url("", "");
+        let table = match location {
+            Location::Url(url) => Fields::new().set("url", url),
+            Location::UrlEnv(name) => Fields::new().set("url_env", name),
+            Location::Cluster(nodes) => Fields::new().set("cluster", nodes),
+            Location::Sentinel { master, nodes } => {
+                let sentinel = Fields::new().set("master", master).set("nodes", nodes);
+                Fields::new().put("sentinel", sentinel.finish())
+            }
+        };
+        table
+            .set("prefix", prefix)
+            .set("username", username)
+            .set("password_env", password_env)
+            .set("tls", tls)
+            .changed("replicas", replicas, &usual.replicas)
+            .changed("timeout", timeout, &usual.timeout)
+            .changed("on_outage", on_outage, &usual.on_outage)
+            .finish()
+    }
+}
+
+impl Write for TlsConfig {
+    fn write(&self) -> Result<Value> {
+        let Self { ca_file, cert_file, key_file } = self;
+        let table = Fields::new().set("ca_file", ca_file);
+        table.set("cert_file", cert_file).set("key_file", key_file).finish()
+    }
+}
+
+impl Write for PathBuf {
+    fn write(&self) -> Result<Value> {
+        self.as_os_str().as_encoded_bytes().write()
+    }
+}
+
+impl Write for Secret {
+    fn write(&self) -> Result<Value> {
+        self.0.write()
+    }
+}
+
+impl Write for OnOutage {
+    fn write(&self) -> Result<Value> {
+        word(OUTAGE_POLICIES, self)
+    }
 }

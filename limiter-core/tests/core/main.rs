@@ -6,6 +6,7 @@ mod backend;
 mod buckets;
 mod config;
 mod config_policy;
+mod config_serde;
 mod fuzz;
 mod keys;
 mod properties;
