@@ -6,6 +6,8 @@ mod backend;
 mod buckets;
 mod calendars;
 mod config;
+mod config_policy;
+mod config_serde;
 mod fuzz;
 mod keys;
 mod places;
