@@ -8,12 +8,13 @@ use std::task::{Context, Poll};
 
 use actix_web::body::MessageBody;
 use actix_web::dev::{Payload, Service, ServiceRequest, ServiceResponse, Transform};
+use actix_web::error::PayloadError;
 use actix_web::http::StatusCode;
 use actix_web::http::header::{HeaderName, HeaderValue};
 use actix_web::{Error, HttpMessage, HttpResponse};
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
-
+use futures_util::{StreamExt, stream};
 use limiter_core::adapter::{
     self, Adapter, BodyWatch, Field, FieldValue, GateFuture, ReplyTo, Ticker, Upload,
 };
@@ -98,6 +99,7 @@ where
     type Future = S::Future;
     type Output = Result<ServiceResponse<GateBody<B>>, Error>;
     type Stub = Stub;
+    type Body = (Payload, Option<PayloadError>);
 
     #[inline]
     fn view(request: &ServiceRequest) -> impl RequestView {
@@ -122,6 +124,24 @@ where
     ) {
         let value = make(request.extensions_mut().remove());
         request.extensions_mut().insert(value);
+    }
+
+    fn take_body(request: &mut ServiceRequest) -> Option<Self::Body> {
+        Some((request.take_payload(), None))
+    }
+
+    fn poll_body(body: &mut Self::Body, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, ()>>> {
+        let polled = body.0.poll_next_unpin(cx);
+        // An outer middleware's stream must not be polled past its end.
+        if matches!(polled, Poll::Ready(None)) {
+            body.0 = Payload::None;
+        }
+        polled.map_err(|error| body.1 = Some(error))
+    }
+
+    fn put_back(request: &mut ServiceRequest, read: Vec<Bytes>, (rest, error): Self::Body) {
+        let read = stream::iter(read.into_iter().map(Ok).chain(error.map(Err)));
+        request.set_payload(Payload::Stream { payload: Box::pin(read.chain(rest)) });
     }
 
     /// Actix asks for readiness once per connection, not per request.

@@ -18,6 +18,7 @@
 //! `SocketAddr` or a [`Peer`] in each request's extensions.
 
 mod body;
+mod replay;
 mod request;
 mod servers;
 mod service;

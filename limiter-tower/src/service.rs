@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::OnceLock;
 use std::task::{Context, Poll};
 
+use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body;
@@ -16,6 +17,7 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::body::GateBody;
+use crate::replay::Replay;
 use crate::request::View;
 use crate::upload;
 
@@ -102,6 +104,7 @@ where
     type Future = S::Future;
     type Output = Result<Response<GateBody<Out>>, S::Error>;
     type Stub = Method;
+    type Body = Replay;
 
     #[inline]
     fn view(request: &Request<In>) -> impl RequestView {
@@ -124,6 +127,18 @@ where
     ) {
         let value = make(request.extensions_mut().remove());
         request.extensions_mut().insert(value);
+    }
+
+    fn take_body(request: &mut Request<In>) -> Option<Replay> {
+        Replay::take(request.body_mut())
+    }
+
+    fn poll_body(body: &mut Replay, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, ()>>> {
+        body.poll_data(cx)
+    }
+
+    fn put_back(request: &mut Request<In>, read: Vec<Bytes>, rest: Replay) {
+        rest.put_back(read, request.body_mut());
     }
 
     fn poll_ready(service: &mut S, cx: &mut Context<'_>) -> Poll<Result<(), Self::Output>> {

@@ -4,6 +4,8 @@
 mod harness;
 
 mod auto;
+mod bad_bodies;
+mod body_keys;
 mod breaker;
 mod client;
 mod debts;

@@ -20,6 +20,8 @@ pub enum KeyPart {
     User,
     /// The most specific pattern that matches.
     Route,
+    /// The host that the request is for, in one spelling.
+    Host,
     /// The value of this header.
     Header(String),
     /// The value of this query parameter.
@@ -28,17 +30,34 @@ pub enum KeyPart {
     Cookie(String),
     /// The value of this `{parameter}` of the route's pattern.
     Param(String),
-    /// This field of a JSON body, such as `email` or `user.email`, trimmed and in lower case.
+    /// This field of a JSON body, such as `email` or `user.email`, trimmed and case-folded.
     Json(String),
-    /// This field of a form body, trimmed and in lower case.
+    /// This field of a form body, trimmed and case-folded.
     Form(String),
     /// The result of the closure of this name: see [`GateBuilder::key_fn`](crate::GateBuilder::key_fn).
     Custom(String),
 }
 
+/// A kind of body in which the gate can find fields.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum BodyFormat {
+    Json,
+    Form,
+}
+
 impl KeyPart {
     pub(crate) fn is_in_body(&self) -> bool {
-        matches!(self, Self::Json(_) | Self::Form(_))
+        self.body_field().is_some()
+    }
+
+    /// The format and the field's name, for a part that is in the body.
+    #[inline]
+    pub(crate) fn body_field(&self) -> Option<(BodyFormat, &str)> {
+        match self {
+            Self::Json(name) => Some((BodyFormat::Json, name)),
+            Self::Form(name) => Some((BodyFormat::Form, name)),
+            _ => None,
+        }
     }
 }
 
@@ -47,8 +66,10 @@ impl FromStr for KeyPart {
 
     /// Reads the file's form, such as `user` or `header:x-api-key`.
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        const KINDS: [&str; 9] =
-            ["ip", "global", "user", "route", "header", "query", "cookie", "param", "custom"];
+        const KINDS: [&str; 12] = [
+            "ip", "global", "user", "route", "host", "header", "query", "cookie", "param", "json",
+            "form", "custom",
+        ];
         let (kind, name) = text.split_once(':').unwrap_or((text, ""));
         let (kind, name) = (kind.trim().to_ascii_lowercase(), name.trim());
         let plain = |part| {
@@ -63,10 +84,13 @@ impl FromStr for KeyPart {
             "global" => plain(Self::Global),
             "user" => plain(Self::User),
             "route" => plain(Self::Route),
+            "host" => plain(Self::Host),
             "header" => named(Self::Header),
             "query" => named(Self::Query),
             "cookie" => named(Self::Cookie),
             "param" => named(Self::Param),
+            "json" => named(Self::Json),
+            "form" => named(Self::Form),
             "custom" => named(Self::Custom),
             _ => Err(ConfigError::unknown("", "kind of key", &kind, KINDS)),
         }
@@ -80,6 +104,7 @@ impl fmt::Display for KeyPart {
             Self::Global => f.write_str("global"),
             Self::User => f.write_str("user"),
             Self::Route => f.write_str("route"),
+            Self::Host => f.write_str("host"),
             Self::Header(name) => write!(f, "header:{name}"),
             Self::Query(name) => write!(f, "query:{name}"),
             Self::Cookie(name) => write!(f, "cookie:{name}"),

@@ -35,12 +35,30 @@ pub(crate) fn body(refusal: &Refusal) -> Bytes {
             "A value that a limit counts by came with several values. Send one."
         }
         Reason::KeyTooLong => "A value that a limit counts by is longer than 16 KiB.",
+        Reason::BodyTooLarge => "The body is larger than 64 KiB.",
+        Reason::CompressedBody => "Send the body without a Content-Encoding.",
+        Reason::UnsupportedBody => {
+            "The body must be in UTF-8, and JSON or a URL-encoded form, whichever this route takes."
+        }
+        Reason::MalformedBody => {
+            "The body is malformed or nested too deeply, or a field that a limit counts by is not a \
+             plain value in an object."
+        }
+        Reason::BodyTimeout => "The body arrived too slowly.",
+        Reason::UnreadableBody => {
+            "A limit has its key in the body, and the gate cannot put this type of body back. In \
+             front of the gate, map the request's body with axum::body::Body::new, or with \
+             http_body_util's boxed_unsync and a boxed error."
+        }
         Reason::NoClientAddress => NO_ADDRESS,
     };
     let status = refusal.status();
     let (kind, title) = match status {
         400 => (None, "Bad Request"),
         403 => (None, "Forbidden"),
+        408 => (None, "Request Timeout"),
+        413 => (None, "Content Too Large"),
+        415 => (None, "Unsupported Media Type"),
         429 if reason == Reason::Banned => (Some("abnormal-usage-detected"), "Too Many Requests"),
         429 => (Some("quota-exceeded"), "Too Many Requests"),
         503 => (Some("temporary-reduced-capacity"), "Service Unavailable"),

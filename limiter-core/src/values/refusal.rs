@@ -28,10 +28,22 @@ pub enum Reason {
     Timeout,
     /// The handler failed, on a route with a degraded answer to send in its place.
     HandlerFailed,
-    /// A part of the key came twice, with different values: 400.
+    /// A part of the key came with different values, or twice in the body: 400.
     AmbiguousKey,
     /// A part of the key is over 16 KiB: 400.
     KeyTooLong,
+    /// A body with a key in it is over 64 KiB: 413.
+    BodyTooLarge,
+    /// A body with a key in it has a `Content-Encoding`: 415.
+    CompressedBody,
+    /// The body is in a format or a charset that its limits cannot read, such as multipart: 415.
+    UnsupportedBody,
+    /// The body is broken or nested too deeply, or its key is not a plain value in an object: 400.
+    MalformedBody,
+    /// A body with a key in it arrived too slowly: 408.
+    BodyTimeout,
+    /// The service's type of body cannot be put back once the gate has read it: 500.
+    UnreadableBody,
     /// The server did not pass on the client's address: 500.
     NoClientAddress,
 }
@@ -54,6 +66,12 @@ impl Reason {
             Self::HandlerFailed => "handler_failed",
             Self::AmbiguousKey => "ambiguous_key",
             Self::KeyTooLong => "key_too_long",
+            Self::BodyTooLarge => "body_too_large",
+            Self::CompressedBody => "compressed_body",
+            Self::UnsupportedBody => "unsupported_body",
+            Self::MalformedBody => "malformed_body",
+            Self::BodyTimeout => "body_timeout",
+            Self::UnreadableBody => "unreadable_body",
             Self::NoClientAddress => "no_client_address",
         }
     }
@@ -61,10 +79,13 @@ impl Reason {
     /// The HTTP status that stands for this reason.
     pub fn status(self) -> u16 {
         match self {
-            Self::AmbiguousKey | Self::KeyTooLong => 400,
+            Self::AmbiguousKey | Self::KeyTooLong | Self::MalformedBody => 400,
             Self::Blocked => 403,
+            Self::BodyTimeout => 408,
+            Self::BodyTooLarge => 413,
+            Self::CompressedBody | Self::UnsupportedBody => 415,
             Self::RateLimited | Self::CostTooHigh | Self::Banned => 429,
-            Self::HandlerFailed | Self::NoClientAddress => 500,
+            Self::HandlerFailed | Self::UnreadableBody | Self::NoClientAddress => 500,
             Self::BreakerOpen | Self::Overloaded | Self::SwitchedOff | Self::StoreUnavailable => {
                 503
             }
@@ -95,6 +116,10 @@ impl Refusal {
             retry_after: None,
             is_over_share: false,
         }
+    }
+
+    pub(crate) fn store_unavailable() -> Self {
+        Self::new(Reason::StoreUnavailable).retry_in(Self::SOON)
     }
 
     pub(crate) fn by(self, name: &Arc<str>) -> Self {

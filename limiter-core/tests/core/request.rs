@@ -4,6 +4,7 @@ use std::any::Any;
 use std::future::{Ready, ready};
 use std::task::{Context, Poll};
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use limiter_core::adapter::{
     Adapter, BodyWatch, Field, FieldValue, ReplyTo, Ticker, Upload, serve,
@@ -74,12 +75,21 @@ impl Adapter for Bare {
     type Future = Ready<Response>;
     type Output = Response;
     type Stub = ();
+    type Body = ();
 
     fn view(request: &Request) -> impl RequestView {
         request
     }
     fn hand_over(_: &mut Request, _: impl FnOnce() -> Option<Upload>) {}
     fn extend<T: Clone + Send + Sync + 'static>(_: &mut Request, _: impl FnOnce(Option<T>) -> T) {}
+
+    fn take_body(_: &mut Request) -> Option<()> {
+        Some(())
+    }
+    fn poll_body((): &mut (), _: &mut Context<'_>) -> Poll<Option<Result<Bytes, ()>>> {
+        Poll::Ready(None)
+    }
+    fn put_back(_: &mut Request, _: Vec<Bytes>, (): ()) {}
 
     fn spawn(_: Ticker) {}
 

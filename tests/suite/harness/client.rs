@@ -8,7 +8,7 @@ use axum::body::Body;
 use axum::http::{self, HeaderMap, HeaderName, HeaderValue, Method};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, join_all};
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::upgrade::Upgraded;
@@ -44,7 +44,7 @@ impl Client {
 
     pub(crate) fn request(&self, method: Method, target: &str) -> Request {
         let (to, target, headers) = (self.clone(), target.to_owned(), HeaderMap::new());
-        Request { to, method, target, headers, upload: None, http2: false }
+        Request { to, method, target, headers, body: Vec::new(), upload: None, http2: false }
             .header("host", "localhost")
     }
 }
@@ -57,6 +57,8 @@ pub(crate) struct Request {
     method: Method,
     target: String,
     headers: HeaderMap,
+    /// In chunks. A single one is sent with its length.
+    body: Vec<Bytes>,
     upload: Option<watch::Receiver<()>>,
     http2: bool,
 }
@@ -168,7 +170,25 @@ impl Request {
         TokioIo::new(hyper::upgrade::on(&mut opened.response).await.unwrap())
     }
 
-    /// Announces a body, and sends it when the [`Stall`] is dropped.
+    pub(crate) fn body(self, body: impl AsRef<[u8]>) -> Self {
+        Self { body: vec![Bytes::copy_from_slice(body.as_ref())], ..self }
+    }
+
+    pub(crate) fn json(self, body: impl AsRef<[u8]>) -> Self {
+        self.header("content-type", "application/json").body(body)
+    }
+
+    pub(crate) fn form(self, body: impl AsRef<[u8]>) -> Self {
+        self.header("content-type", "application/x-www-form-urlencoded").body(body)
+    }
+
+    /// Sends the body without a length, in chunks of `size` bytes.
+    pub(crate) fn chunked(self, size: usize) -> Self {
+        let body = self.body.concat().chunks(size).map(Bytes::copy_from_slice).collect();
+        Self { body, ..self }
+    }
+
+    /// Announces a body, and sends its last chunk when the [`Stall`] is dropped.
     pub(crate) fn slow_upload(self) -> (Self, Stall) {
         let (stall, upload) = watch::channel(());
         (Self { upload: Some(upload), ..self }, stall)
@@ -190,12 +210,19 @@ impl Request {
 
     /// Returns at the response's head.
     pub(crate) async fn open(self) -> hyper::Result<Streaming> {
-        let body = self.upload.map_or_else(Body::empty, |mut stall| {
-            Body::from_stream(stream::once(async move {
-                stall.changed().await.ok();
-                Ok::<_, http::Error>(Bytes::from("upload"))
-            }))
-        });
+        let mut chunks = self.body;
+        let body = if chunks.len() <= 1 && self.upload.is_none() {
+            chunks.pop().map_or_else(Body::empty, Body::from)
+        } else {
+            let last = chunks.pop().unwrap_or("upload".into());
+            let last = stream::once(async move {
+                if let Some(mut stall) = self.upload {
+                    stall.changed().await.ok();
+                }
+                last
+            });
+            Body::from_stream(stream::iter(chunks).chain(last).map(Ok::<_, http::Error>))
+        };
         let mut request =
             http::Request::builder().method(self.method).uri(self.target).body(body).unwrap();
         *request.headers_mut() = self.headers;

@@ -9,14 +9,14 @@ use actix_web::dev::{Service, ServiceRequest, ServiceResponse, Transform};
 use actix_web::http::StatusCode;
 use actix_web::http::header::HeaderMap;
 use actix_web::middleware::{Compat, Next, NormalizePath, from_fn};
-use actix_web::web::{self, Payload, ServiceConfig};
+use actix_web::web::{self, Form, Json, Payload, ServiceConfig};
 use actix_web::{App, Error, HttpMessage, HttpRequest, HttpResponse, HttpServer, Route, guard, rt};
 use futures_util::future::LocalBoxFuture;
 use limiter_actix::{GateMiddleware, Identity, respond};
 
 use super::handler::{Content, Handler, Order, WEBSOCKET_ACCEPT, identity};
 use super::server::{Listener, Stop, WORKERS};
-use super::site::{Layer, Site};
+use super::site::{Layer, Login, Site};
 
 type Boxed = BoxService<ServiceRequest, ServiceResponse, Error>;
 
@@ -56,7 +56,11 @@ pub(super) fn serve(site: Site, handler: Handler, listener: Listener, stop: Stop
 
 fn configure(config: &mut ServiceConfig, site: &Site, handler: &Handler) {
     if site.answers_everything() {
-        config.default_service(route("*", handler));
+        config
+            .route("/extract/json", web::to(async |Json(login): Json<Login>| login.email))
+            .route("/extract/form", web::to(async |Form(login): Form<Login>| login.email))
+            .route("/extract/bytes", web::to(async |body: web::Bytes| body))
+            .default_service(route("*", handler));
     }
     for endpoint in &site.endpoints {
         let (method, path) = endpoint.method_and_path();

@@ -10,7 +10,7 @@ use axum::middleware::{Next, from_fn};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, any, on};
 use axum::serve::ListenerExt;
-use axum::{Router, ServiceExt as _};
+use axum::{Form, Json, Router, ServiceExt as _};
 use hyper_util::rt::TokioIo;
 use limiter_tower::{GateLayer, Identity, respond};
 use tokio::net::{TcpListener, UnixListener, unix};
@@ -22,7 +22,7 @@ use tower_http::normalize_path::NormalizePath;
 
 use super::handler::{Content, Handler, Order, WEBSOCKET_ACCEPT, identity};
 use super::server::{Listener, Stop, WORKERS};
-use super::site::{Endpoint, Layer, Site};
+use super::site::{Endpoint, Layer, Login, Site};
 
 type Boxed = BoxCloneSyncService<Request, Response, Infallible>;
 
@@ -58,7 +58,11 @@ pub(super) fn serve(site: Site, handler: Handler, listener: Listener, stop: Stop
 fn router(site: &Site, handler: &Handler) -> Router {
     let mut router = Router::new();
     if site.answers_everything() {
-        router = router.fallback_service(method_router(&Endpoint::new("*"), handler));
+        router = router
+            .route("/extract/json", any(async |Json(login): Json<Login>| login.email))
+            .route("/extract/form", any(async |Form(login): Form<Login>| login.email))
+            .route("/extract/bytes", any(async |body: bytes::Bytes| body))
+            .fallback_service(method_router(&Endpoint::new("*"), handler));
     }
     for endpoint in &site.endpoints {
         router = router.route(endpoint.method_and_path().1, method_router(endpoint, handler));

@@ -21,6 +21,12 @@ impl From<&Gate> for Layer {
     }
 }
 
+/// What the handlers under `/extract` take from a body.
+#[derive(serde::Deserialize)]
+pub(super) struct Login {
+    pub(super) email: String,
+}
+
 /// One entry of the framework's router. A `GET` one also takes `HEAD`.
 #[derive(Debug, Clone)]
 pub(crate) struct Endpoint {
@@ -53,7 +59,8 @@ pub(crate) enum Socket {
     Unix,
 }
 
-/// With no endpoint and nothing nested, the handler answers every path.
+/// With no endpoint and nothing nested, the handler answers every path. The paths under
+/// `/extract` are apart: they answer with what one of the framework's extractors gives them.
 #[derive(Debug, Default, Clone)]
 pub(crate) struct Site {
     pub(super) socket: Socket,

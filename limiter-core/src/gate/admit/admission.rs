@@ -14,7 +14,7 @@ use crate::algorithms::slots::SlotRequest;
 use crate::backend::Call;
 use crate::gate::identity::{Caller, RequestView};
 use crate::gate::routes::Matches;
-use crate::gate::rules::{RouteOptions, RoutePolicy, Rules};
+use crate::gate::rules::{Cost, RouteOptions, RoutePolicy, Rules};
 use crate::limit::{Appeal, Charge};
 use crate::overload::{self, Ticker};
 use crate::values::key::Key;
@@ -35,15 +35,25 @@ pub(crate) struct Arrival<'a> {
     pub(crate) spawn: fn(Ticker),
 }
 
+/// The outcome of charges that have been made, and can still be given back.
+#[derive(Clone, Copy)]
+pub(super) struct Reserved<'r> {
+    pub(super) tightest: Option<Tightest<'r>>,
+    /// Whether Redis was unreachable, so that the request gets its degraded answer.
+    pub(super) outage: bool,
+}
+
 /// Collects what one request asks of its limits and its backend, and then asks for it.
 pub(crate) struct Admission<'r> {
-    rules: &'r Arc<Rules>,
+    pub(super) rules: &'r Arc<Rules>,
     options: RouteOptions,
     caller: CallerId,
     /// Set if the request is not to reach its handler, whatever its limits say.
     unavailable: Option<Refusal>,
     is_preflight: bool,
-    claimed: Claims<'r>,
+    pub(super) claimed: Claims<'r>,
+    /// The costs whose keys are in the body, until that has been read.
+    pub(super) deferred: Vec<Cost>,
     /// Charges that are made once the others have been, and whose verdicts are only counted.
     shadows: Vec<(Claim<'r>, Charge)>,
     /// Takes the handler's reports. It covers every metered limit of the route, even one that does
@@ -65,6 +75,7 @@ impl<'r> Admission<'r> {
             unavailable: None,
             is_preflight: false,
             claimed: Claims::default(),
+            deferred: Vec::new(),
             shadows: Vec::new(),
             usage: None,
             degrades_in_outage: false,
@@ -94,8 +105,10 @@ impl<'r> Admission<'r> {
         self.options = policy.options;
         // A request with a degraded answer goes on, so that its limits throttle that answer too.
         // `admit` then meets the same refusal, after it has charged them.
-        self.check_availability(&caller, policy, arrival)
-            .or_else(|refusal| if has_degraded_answer() { Ok(()) } else { Err(refusal) })?;
+        let unavailable = match self.check_availability(&caller, policy, arrival) {
+            Err(refusal) if !has_degraded_answer() => return Err(refusal),
+            available => available.err(),
+        };
 
         for cost in &policy.costs {
             let limit = &rules.limits[cost.limit as usize];
@@ -103,13 +116,34 @@ impl<'r> Admission<'r> {
             if limit.metered {
                 self.usage.get_or_insert_with(Usage::new).meter(limit.name());
             }
-            let resolved = rules.resolve(&caller, cost, |claim, key| {
-                self.add(claim, key, limit.is_settled_later())
-            });
-            // Not even a key that cannot be read lets a shadow limit affect the response.
-            resolved.or_else(|refusal| if limit.shadow { Ok(()) } else { Err(refusal) })?;
+            self.claim(&caller, cost)?;
         }
         self.degrades_in_outage = needs_redis && has_degraded_answer();
+        // The body is not read for a degraded answer, so the request must not reach a handler that
+        // has become available meanwhile.
+        if unavailable.is_some() && !std::mem::take(&mut self.deferred).is_empty() {
+            self.unavailable = unavailable;
+        }
+        Ok(())
+    }
+
+    /// Adds what `cost` asks of `caller`, or defers it if its key is in a body that is still unread.
+    #[inline]
+    pub(super) fn claim(
+        &mut self,
+        caller: &Caller<'_, impl RequestView>,
+        cost: &Cost,
+    ) -> Result<(), Refusal> {
+        let rules = &**self.rules;
+        let limit = &rules.limits[cost.limit as usize];
+        let resolved = rules
+            .resolve(caller, cost, |claim, key| self.add(claim, key, limit.is_settled_later()));
+        match resolved {
+            Err(refusal) if refusal.reason() == Reason::UnreadableBody => self.deferred.push(*cost),
+            // Not even a key that cannot be read lets a shadow limit affect the response.
+            Err(refusal) if !limit.shadow => return Err(refusal),
+            _ => {}
+        }
         if self.claimed.claims.len() > MAX_CHARGES {
             Err(Refusal::new(Reason::AmbiguousKey))
         } else {
@@ -186,6 +220,16 @@ impl<'r> Admission<'r> {
     /// unavailable. Only a denial that [is charged](Denial::is_charged) may get a degraded answer.
     #[inline]
     pub(crate) async fn admit(&mut self) -> Result<Grant<'r>, Denial<'r>> {
+        let reserved = self.reserve(None).await?;
+        self.grant(reserved).await
+    }
+
+    /// Reserves what has been claimed, and waits for its turns. `tightest` is from earlier claims.
+    #[inline]
+    pub(super) async fn reserve(
+        &mut self,
+        mut tightest: Option<Tightest<'r>>,
+    ) -> Result<Reserved<'r>, Denial<'r>> {
         let mut is_over_share = false;
         let outage = loop {
             let outage = self.claimed.charges.reserve(self.degrades_in_outage).await.is_err();
@@ -199,29 +243,34 @@ impl<'r> Admission<'r> {
             }
         };
         let taken = !self.claimed.charges.is_refused() && (!outage || self.degrades_in_outage);
-        let mut tightest = None;
         for (claim, decision) in self.claimed.claims.iter().zip(self.claimed.charges.decisions()) {
             let Some(decision) = decision else { continue };
-            claim.count(decision.is_allowed(), taken);
+            claim.count(decision.is_allowed(), taken && self.deferred.is_empty());
             tightest = Some(Tightest::of(tightest, claim, decision));
         }
         if let Some(refusal) = tightest.and_then(Tightest::refusal) {
             return Err(Denial { tightest, ..refusal.over_share(is_over_share).into() });
         }
-        let unreachable = || Refusal::new(Reason::StoreUnavailable).retry_in(Refusal::SOON);
         if !taken {
-            return Err(unreachable().into());
+            return Err(Refusal::store_unavailable().into());
         }
 
         if self.claimed.must_wait() {
             tightest = Box::pin(self.claimed.wait(self.caller, tightest)).await?;
         }
+        Ok(Reserved { tightest, outage })
+    }
+
+    /// Commits the charges, and takes the backend's slot and permit.
+    #[inline]
+    pub(super) async fn grant(&mut self, reserved: Reserved<'r>) -> Result<Grant<'r>, Denial<'r>> {
+        let Reserved { tightest, outage } = reserved;
         let decisions = (self.options.expose == Some(true)).then(|| self.decisions());
         // From here on a denial leaves the plain limits charged. It drops `settlement`, which gives
         // back what is held for `metered` and `charge_on`, as the handler never ran.
         let settlement = self.commit();
         if outage {
-            return Err(Denial { is_charged: true, ..unreachable().into() });
+            return Err(Denial { is_charged: true, ..Refusal::store_unavailable().into() });
         }
 
         let deny = |refusal| Denial { refusal, route: None, tightest, is_charged: true };
@@ -251,7 +300,7 @@ impl<'r> Admission<'r> {
     /// Charges the shadow limits, and makes every charge final unless the handler's answer may change
     /// it. Those that stay open move to the settlement, which is returned.
     #[inline]
-    fn commit(&mut self) -> Option<Box<Settlement>> {
+    pub(super) fn commit(&mut self) -> Option<Box<Settlement>> {
         let mut settlement = self.usage.take().map(|usage| Settlement::new(Some(usage)));
         let mut open = |claim: &Claim<'_>, charge| {
             settlement.get_or_insert_with(|| Settlement::new(None)).add(claim, charge);

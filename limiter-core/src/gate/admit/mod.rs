@@ -6,10 +6,12 @@
 //!
 //! Limits that answer at once from memory need only the first two steps. The *short path* takes those
 //! in `short.rs`, and allocates nothing for up to four keys. Every other request takes the *guarded
-//! path*, in `admission.rs`.
+//! path*, in `admission.rs`. One with a key in its body goes through the first three steps twice, in
+//! `deferred.rs`.
 
 mod admission;
 mod claim;
+mod deferred;
 mod grant;
 mod settlement;
 mod short;

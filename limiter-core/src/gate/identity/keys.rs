@@ -9,7 +9,7 @@ use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 
 use super::address::{Address, Clients};
-
+use super::fields::BodyFields;
 use super::hints::GateHints;
 use super::request::{Identity, RequestView};
 use super::spelling::{self, HeaderSyntax, into_bytes};
@@ -17,7 +17,7 @@ use crate::algorithms::fair::CallerId;
 use crate::gate::routes::{Matches, Pattern, RouteId, Router};
 use crate::store::memory::Digester;
 use crate::values::key::{Key, KeyWriter};
-use crate::values::key_part::KeyPart;
+use crate::values::key_part::{BodyFormat, KeyPart};
 use crate::values::refusal::Reason;
 
 const MAX_PART_BYTES: usize = 16 << 10;
@@ -38,13 +38,31 @@ pub(crate) struct KeySource {
 
 impl KeySource {
     pub(crate) fn new(mut part: KeyPart) -> Self {
-        let mut syntax = HeaderSyntax::Exact;
+        let mut syntax =
+            if part == KeyPart::Host { HeaderSyntax::Host } else { HeaderSyntax::Exact };
         if let KeyPart::Header(name) = &mut part {
             name.make_ascii_lowercase();
             syntax = HeaderSyntax::of(name);
         }
         Self { part, syntax, closure: None, listed_by: Vec::new() }
     }
+
+    fn format(&self) -> Option<BodyFormat> {
+        self.part.body_field().map(|(format, _)| format)
+    }
+}
+
+/// The parts that make the key for a body of this `format`, which is by default the first that they
+/// name. Those in the other format are left out, so `json:email` with `form:email` is one value.
+#[inline]
+fn parts_for(
+    sources: &[KeySource],
+    format: Option<BodyFormat>,
+) -> impl Iterator<Item = &KeySource> {
+    let mut chosen = format;
+    sources
+        .iter()
+        .filter(move |own| own.format().is_none_or(|own| own == *chosen.get_or_insert(own)))
 }
 
 /// The different values that a request has for one part. An empty one stands for the address.
@@ -75,6 +93,8 @@ pub(crate) struct Caller<'a, R> {
     matches: &'a Matches,
     clients: &'a Clients,
     hints: &'a GateHints,
+    /// `None` until the body has been read.
+    body: Option<&'a BodyFields<'a>>,
     forwarded: OnceCell<Option<Address>>,
     identity: OnceCell<Option<Identity>>,
 }
@@ -89,7 +109,11 @@ impl<'a, R: RequestView> Caller<'a, R> {
         hints: &'a GateHints,
     ) -> Self {
         let (forwarded, identity) = Default::default();
-        Self { request, router, matches, clients, hints, forwarded, identity }
+        Self { request, router, matches, clients, hints, body: None, forwarded, identity }
+    }
+
+    pub(crate) fn with_body(self, body: &'a BodyFields<'a>) -> Self {
+        Self { body: Some(body), ..self }
     }
 
     #[inline(always)]
@@ -142,7 +166,11 @@ impl<'a, R: RequestView> Caller<'a, R> {
     }
 
     /// Calls `visit` with each key that the request has for a limit. That is one, unless a cookie
-    /// came several times.
+    /// came several times, or the body is in another limit's format.
+    ///
+    /// # Errors
+    ///
+    /// [`Reason::UnreadableBody`] if a part is in the body, and that has not been read.
     #[inline(always)]
     pub(crate) fn keys(
         &self,
@@ -165,7 +193,14 @@ impl<'a, R: RequestView> Caller<'a, R> {
     ) -> Result<(), Reason> {
         let (mut parts, mut combinations) = (SmallVec::<[Values<'_>; 4]>::new(), 1);
         let mut client = Address::UNSPECIFIED;
-        for source in sources {
+        let mut format = None;
+        if sources.iter().any(|source| source.part.is_in_body()) {
+            format = self.body.ok_or(Reason::UnreadableBody)?.format;
+            if !parts_for(sources, format).any(|source| source.part.is_in_body()) {
+                return Ok(());
+            }
+        }
+        for source in parts_for(sources, format) {
             let values = self.values(source);
             combinations *= values.len().max(1);
             let may_repeat = matches!(source.part, KeyPart::Cookie(_));
@@ -205,7 +240,11 @@ impl<'a, R: RequestView> Caller<'a, R> {
         let request = self.request;
         match &source.part {
             KeyPart::Global => return values,
-            KeyPart::Ip | KeyPart::Json(_) | KeyPart::Form(_) => {}
+            KeyPart::Ip => {}
+            KeyPart::Json(_) | KeyPart::Form(_) => {
+                let text = self.body.and_then(|body| body.value(&source.part));
+                text.into_iter().for_each(|text| offer(text.as_bytes().into()));
+            }
             KeyPart::User => {
                 self.identity().into_iter().for_each(|who| offer(who.user().as_bytes().into()))
             }
@@ -218,7 +257,8 @@ impl<'a, R: RequestView> Caller<'a, R> {
                     self.router.param(self.matches, name, &source.listed_by, request.path());
                 readings.for_each(|text| offer(into_bytes(spelling::value(text))));
             }
-            KeyPart::Header(name) => {
+            KeyPart::Host | KeyPart::Header(_) => {
+                let name = if let KeyPart::Header(name) = &source.part { name } else { "host" };
                 request.header_lines(name, &mut |line| offer(source.syntax.tidy(line)));
                 // A handler may read either, so the two must agree.
                 if let Some(authority) = request.authority().filter(|_| name == "host") {
@@ -266,8 +306,9 @@ pub(crate) struct HandlerKey<'a, K> {
 
 impl<K: Key> Key for HandlerKey<'_, K> {
     fn write(&self, out: &mut impl KeyWriter) {
-        let mut sources =
-            self.sources.iter().filter(|source| source.part != KeyPart::Global).peekable();
+        let mut sources = parts_for(self.sources, None)
+            .filter(|source| source.part != KeyPart::Global)
+            .peekable();
         if sources.peek().is_some() {
             let Self { clients, as_addresses, .. } = *self;
             self.key.write(&mut Respeller { sources, clients, as_addresses, out });
@@ -298,7 +339,8 @@ impl<'a, S: Iterator<Item = &'a KeySource>, W: KeyWriter> KeyWriter for Respelle
             {
                 self.out.address(self.clients.client(Address::new(address)).into());
             }
-            KeyPart::Header(_) => self.out.bytes(&source.syntax.tidy(bytes)),
+            KeyPart::Host | KeyPart::Header(_) => self.out.bytes(&source.syntax.tidy(bytes)),
+            KeyPart::Json(_) | KeyPart::Form(_) => self.out.bytes(spelling::field(text).as_bytes()),
             KeyPart::Param(_) | KeyPart::Query(_) => {
                 self.out.bytes(spelling::value(text.into()).as_bytes())
             }

@@ -1,14 +1,17 @@
 //! What the gate sees of a request, who it is from, and so which buckets it is charged to.
 
 mod address;
+mod fields;
 mod forwarding;
 mod head;
 mod hints;
+mod json;
 mod keys;
 mod request;
 mod spelling;
 
 pub(super) use self::address::{Clients, Networks};
+pub(super) use self::fields::BodyFields;
 pub use self::head::RequestHead;
 pub(super) use self::hints::{GateHints, LimitHints, Once, built_in_worker};
 pub(super) use self::keys::{Caller, HandlerKey, KeyFn, KeySource, RequestKey};

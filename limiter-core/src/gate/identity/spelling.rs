@@ -31,6 +31,15 @@ pub(crate) fn value(text: Cow<'_, str>) -> Cow<'_, str> {
     text
 }
 
+/// A field of a body: trimmed, case-folded, and then spelled as a [`value`].
+///
+/// The trip through upper case joins what lower case alone leaves apart, such as `ß` and `ss`, so
+/// texts are one key whichever way a handler ignores their case.
+pub(super) fn field(text: &str) -> String {
+    let upper = text.trim().chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase);
+    value(upper.flat_map(char::to_lowercase).collect()).into_owned()
+}
+
 /// A host and its port, as in `Host`: in lower case, and without a final dot or a default port.
 pub(crate) fn host(text: &str) -> Cow<'_, str> {
     let is_plain =
@@ -170,6 +179,18 @@ mod tests {
                     "{spelling}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_field_has_the_key_of_its_upper_and_its_lower_case() {
+        for letter in (char::MIN..'\u{20000}').filter(|letter| letter.is_alphabetic()) {
+            let text = format!("a{letter}");
+            let key = field(&text);
+            assert_eq!(
+                [&text.to_uppercase(), &text.to_lowercase(), &key].map(|t| field(t)),
+                [&*key; 3]
+            );
         }
     }
 

@@ -47,11 +47,11 @@ impl Flavor {
 pub(crate) fn reply(flavor: Flavor, refusal: &Refusal) -> Reply {
     let reason = refusal.reason();
     let code = match refusal.status() {
-        400 => "3",
+        400 | 413 | 415 => "3",
         403 => "7",
         429 => "8",
         503 => "14",
-        504 => "4",
+        408 | 504 => "4",
         _ => "13",
     };
     // Names and reasons need no percent-encoding.

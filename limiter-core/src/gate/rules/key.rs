@@ -30,6 +30,21 @@ pub(super) fn key_sources(
                     format_args!("{name:?} is not the name of a header"),
                 )?;
             }
+            KeyPart::Json(_) | KeyPart::Form(_) if field == "share_by" => {
+                let why =
+                    "callers are told apart before the body is read; use a header or \"user\"";
+                let message = format_args!("`{part}` is in the body, but {why}");
+                return Err(ConfigError::new(field, message));
+            }
+            KeyPart::Json(path) => {
+                let fix = "write one like json:email or json:user.email";
+                let is_path = path.split('.').all(|name| !name.is_empty());
+                require(
+                    is_path,
+                    field,
+                    format_args!("{path:?} is not the path of a field; {fix}"),
+                )?;
+            }
             KeyPart::Param(_) => {
                 let users = RouteId::all().zip(routes).filter(|(_, (_, route))| uses_key(route));
                 source.listed_by = users.map(|(id, _)| id).collect();

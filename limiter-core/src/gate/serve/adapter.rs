@@ -3,6 +3,8 @@
 use std::future::Future;
 use std::task::{Context, Poll};
 
+use bytes::Bytes;
+
 use super::body::BodyWatch;
 use crate::backend::Upload;
 use crate::gate::identity::RequestView;
@@ -33,6 +35,8 @@ pub trait Adapter {
     type Output;
     /// What is needed to answer a request after the handler has taken it.
     type Stub;
+    /// A request's body, while the gate reads it.
+    type Body;
 
     /// The gate's view of `request`.
     fn view(request: &Self::Request) -> impl RequestView;
@@ -47,6 +51,13 @@ pub trait Adapter {
         request: &mut Self::Request,
         make: impl FnOnce(Option<T>) -> T,
     );
+
+    /// Takes the body out of `request`. `None`, and the body stays, if it could not be put back.
+    fn take_body(request: &mut Self::Request) -> Option<Self::Body>;
+    /// The body's next data. Trailers and the cause of an error stay in `body`, for the handler.
+    fn poll_body(body: &mut Self::Body, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, ()>>>;
+    /// Gives `request` a body that yields the data that was `read`, and then the `rest`.
+    fn put_back(request: &mut Self::Request, read: Vec<Bytes>, rest: Self::Body);
 
     /// Readies the service; `Err` is the answer to send if that fails.
     fn poll_ready(

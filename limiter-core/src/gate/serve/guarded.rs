@@ -11,6 +11,7 @@ use super::body::BodyWatch;
 use super::degrade::Degrader;
 use super::handler::poll_handler;
 use super::judge::{Judgement, judge};
+use super::read::admit_with_body;
 use super::response::{refuse, send_reply, write_quota};
 use crate::backend::Call;
 use crate::gate::admit::{Admission, Arrival, Decisions, Denial, Grant, Usage};
@@ -48,6 +49,12 @@ impl<A: Adapter> Guarded<A> {
                 admission.resolve(&view, &arrival, policy, || degrader.has_answer(&view))
             };
             match resolved {
+                Ok(()) if admission.needs_body() => {
+                    let (request, clock) = (&mut self.request, &rules.context.clock);
+                    let admit =
+                        Box::pin(admit_with_body::<A>(&mut admission, request, matches, clock));
+                    unready_while_waiting(&mut self.service, admit).await
+                }
                 Ok(()) => unready_while_waiting(&mut self.service, pin!(admission.admit())).await,
                 Err(refusal) => Err(Denial::from(refusal)),
             }

@@ -2,12 +2,14 @@
 
 mod adapter;
 mod body;
+mod buffers;
 mod degrade;
 mod drain;
 mod future;
 mod guarded;
 mod handler;
 mod judge;
+mod read;
 mod response;
 
 pub use self::adapter::{Adapter, ReplyTo};

@@ -1,0 +1,97 @@
+//! A request body that the gate reads first, and the handler after it.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::error::Error;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
+
+type BoxError = Box<dyn Error + Send + Sync>;
+type BoxBody = UnsyncBoxBody<Bytes, BoxError>;
+
+/// Yields what the gate has read, and then the rest.
+#[derive(Debug, Default)]
+pub struct Replay {
+    read: VecDeque<Result<Frame<Bytes>, BoxError>>,
+    /// `None` once it has ended.
+    rest: Option<BoxBody>,
+}
+
+impl Replay {
+    fn of(body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static) -> Self {
+        Self { read: VecDeque::new(), rest: Some(body.map_err(Into::into).boxed_unsync()) }
+    }
+
+    /// Takes a body whose type can hold another, and copies one that is in memory.
+    pub(crate) fn take(body: &mut (impl Body + 'static)) -> Option<Self> {
+        if body.is_end_stream() {
+            return Some(Self::default());
+        }
+        let body: &mut dyn Any = body;
+        #[cfg(feature = "axum")]
+        if let Some(body) = body.downcast_mut::<axum::body::Body>() {
+            return Some(Self::of(std::mem::take(body)));
+        }
+        (body.downcast_mut::<BoxBody>().map(std::mem::take).map(Self::of))
+            .or_else(|| body.downcast_ref::<Full<Bytes>>().cloned().map(Self::of))
+            .or_else(|| body.downcast_ref::<String>().cloned().map(Self::of))
+    }
+
+    /// The next data for the gate. Trailers and errors are kept for the handler.
+    pub(crate) fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, ()>>> {
+        let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
+        let last = match ready!(Pin::new(rest).poll_frame(cx)) {
+            Some(Ok(frame)) => match frame.into_data() {
+                Ok(data) => return Poll::Ready(Some(Ok(data))),
+                Err(trailers) => Some(Ok(trailers)),
+            },
+            last => last,
+        };
+        let failure = matches!(last, Some(Err(_))).then_some(Err(()));
+        self.rest = None;
+        self.read.extend(last);
+        Poll::Ready(failure)
+    }
+
+    /// Undoes [`Self::take`], with the `chunks` that the gate has read in front.
+    pub(crate) fn put_back(mut self, chunks: Vec<Bytes>, body: &mut dyn Any) {
+        chunks.into_iter().rev().for_each(|chunk| self.read.push_front(Ok(Frame::data(chunk))));
+        #[cfg(feature = "axum")]
+        if let Some(body) = body.downcast_mut::<axum::body::Body>() {
+            return *body = axum::body::Body::new(self);
+        }
+        if let Some(body) = body.downcast_mut::<BoxBody>() {
+            *body = self.boxed_unsync();
+        }
+    }
+}
+
+impl Body for Replay {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        match (self.read.pop_front(), &mut self.rest) {
+            (None, Some(rest)) => Pin::new(rest).poll_frame(cx),
+            (next, _) => Poll::Ready(next),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.read.is_empty() && self.rest.iter().all(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let read = self.read.iter().flatten().filter_map(Frame::data_ref).map(Bytes::len);
+        let rest = self.rest.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint);
+        SizeHint::with_exact(read.sum::<usize>() as u64) + rest
+    }
+}
