@@ -1,6 +1,7 @@
 //! What the gate sees of a request, who it is from, and so which buckets it is charged to.
 
 mod address;
+mod condition;
 mod fields;
 mod forwarding;
 mod head;
@@ -11,6 +12,7 @@ mod request;
 mod spelling;
 
 pub(super) use self::address::{Clients, Networks};
+pub(super) use self::condition::Conditions;
 pub(super) use self::fields::BodyFields;
 pub use self::head::RequestHead;
 pub(super) use self::hints::{GateHints, LimitHints, Once, built_in_worker};
