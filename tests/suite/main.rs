@@ -5,7 +5,9 @@ mod harness;
 
 mod algorithms;
 mod auto;
+mod bad_bodies;
 mod bans;
+mod body_keys;
 mod breaker;
 mod client;
 mod client_lists;

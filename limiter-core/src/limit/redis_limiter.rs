@@ -16,7 +16,7 @@ use crate::values::error::{ConfigError, require_name};
 use crate::values::key::Key;
 use crate::values::permit::Permit;
 use crate::values::quota::Quota;
-use crate::values::refusal::{Reason, Refusal};
+use crate::values::refusal::Refusal;
 use crate::values::store_error::StoreError;
 use crate::values::time::Clock;
 
@@ -99,8 +99,7 @@ impl RedisLimiter {
     pub async fn acquire(&self, key: impl Key) -> Result<Permit, Refusal> {
         let mut charges = Charges::from(self.charge(key, 1, Duration::ZERO));
         let decision = self.reserve(&mut charges).await;
-        let unreachable = |_| Refusal::new(Reason::StoreUnavailable).retry_in(Refusal::SOON);
-        let decision = decision.map_err(unreachable)?;
+        let decision = decision.map_err(|_| Refusal::store_unavailable())?;
         decision
             .refusal()
             .map_or(Ok(()), |refusal| Err(refusal.by(&self.store.keys.state.name)))?;
