@@ -164,6 +164,18 @@ on_both! {
         path: "/shops/north/items/42?page=2",
         ..PLAIN
     };
+    conditions_and_client_lists_on_a_segment_with_parameters: Case {
+        file: "client = { deny = ['203.0.113.0/24'], except = ['192.0.2.1'] }
+               routes.'/{name}.{ext}'.limits = ['main', 'paging']
+               [limits.paging]
+               rate = '10000/day'
+               when = { method = 'GET', host = 'shop.example', query.page = 2, param.ext = 'json' }
+               unless = [{ user = true }, { header.accept = 'text/csv' }, { cookie.beta = 'on' }]",
+        key: "param:name",
+        path: "/items.json?q=a%20b&page=2",
+        headers: &[("host", "shop.example:8080"), ("accept", "*/*"), ("cookie", "a=1; beta=off")],
+        ..PLAIN
+    };
     a_header_key: Case {
         key: "header:x-api-key",
         headers: &[("host", "shop.example"), ("x-api-key", "0123456789abcdef0123456789abcdef")],
