@@ -14,7 +14,7 @@ use proptest::sample::select;
 use crate::support::*;
 
 fn starting(at: Timestamp, count: u64, unit: CalendarUnit, zone: &str) -> (Limiter, ManualClock) {
-    let time = ManualClock::starting_at(SystemTime::from(at));
+    let time = ManualClock::starting_at(SystemTime::try_from(at).unwrap());
     let quota = Quota::calendar(count, unit).unwrap().in_time_zone(zone).unwrap();
     (Limiter::builder(quota).clock(time.clock()).build().unwrap(), time)
 }
@@ -73,7 +73,7 @@ fn shown(at: Timestamp, unit: CalendarUnit, zone: &TimeZone) -> String {
         Month => "%Y-%m",
         Year => "%Y",
     };
-    at.to_zoned(zone.clone()).strftime(format).to_string()
+    at.to_zoned_datetime(zone.clone()).strftime(format).to_string()
 }
 
 #[test]

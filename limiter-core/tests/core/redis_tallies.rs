@@ -21,8 +21,8 @@ async fn until_left(limiter: &RedisLimiter, left: u64) {
 }
 
 /// A replica that falls back on its share, and soon notices an outage.
-fn lenient(url: String, quota: Quota, replicas: u32) -> RedisLimiter {
-    replica(StoreConfig::url(url, "shop").timeout(SECOND).replicas(replicas), quota)
+fn lenient(url: String, quota: Quota) -> RedisLimiter {
+    replica(StoreConfig::url(url, "shop").timeout(SECOND), quota)
 }
 
 #[tokio::test]
@@ -54,7 +54,7 @@ async fn a_waiter_passes_when_the_window_has_moved_on() {
 async fn an_outage_leaves_each_replica_its_share_of_the_rest_and_redis_hears_of_it() {
     for quota in quotas(30) {
         let (server, proxy) = behind_proxy(Fault::None);
-        let (cut_off, other) = (lenient(proxy.url(), quota, 1), lenient(server.url(), quota, 1));
+        let (cut_off, other) = (lenient(proxy.url(), quota), lenient(server.url(), quota));
         eventually_async("both are counted", PATIENCE, async || cut_off.replicas() == 2).await;
         assert_eq!(passes(&cut_off, "ann", 10).await, 10);
         proxy.set(Fault::Refuse);
@@ -99,7 +99,7 @@ async fn a_request_that_is_dropped_while_redis_answers_frees_its_place() {
 #[tokio::test]
 async fn places_outlast_an_outage_and_a_redis_that_restarts_empty() {
     let ((server, proxy), quota) = (behind_proxy(Fault::None), Quota::concurrency(6).unwrap());
-    let cut_off = lenient(proxy.url(), quota, 1);
+    let cut_off = lenient(proxy.url(), quota);
     let other = replica(strict(server.url()).on_outage(OnOutage::Refuse), quota);
     eventually_async("both are counted", PATIENCE, async || cut_off.replicas() == 2).await;
     let mut permits = vec![cut_off.acquire("ann").await.unwrap()];
