@@ -20,6 +20,7 @@ pages! {
     configuration "../../docs/configuration.md"
     cache "../../docs/cache.md"
     costs "../../docs/costs.md"
+    handlers "../../docs/handlers.md"
     operations "../../docs/operations.md"
     degrading "../../docs/degrading.md"
     overload "../../docs/overload.md"

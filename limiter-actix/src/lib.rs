@@ -11,19 +11,24 @@
 //! HttpServer::new(app).bind("127.0.0.1:3000")?.run().await?;
 //! # Ok(()) }
 //! ```
+//!
+//! A handler can take a [`Usage`], the [`Decisions`] and the [`ClientAddress`] as arguments, and return
+//! a refusal with `?` as a [`Rejection`].
 
 mod body;
+mod extract;
 mod middleware;
 mod request;
+mod response;
 mod upload;
 
 pub use limiter_core::{
     Answer, Audience, Backend, BackendConfig, BackendSnapshot, BreakerConfig, BreakerState,
-    CallError, ClientConfig, Clock, Concurrency, Config, ConfigError, Decision, Decisions, Gate,
-    GateBuilder, Identity, Key, KeyPart, KeyWriter, Limit, LimitSnapshot, Limiter, LimiterBuilder,
-    Load, ManualClock, NamedLimit, Outcome, OverloadSnapshot, Peer, Plan, Priority, Quota,
+    CallError, ClientConfig, Clock, Concurrency, Config, ConfigError, Decision, Gate, GateBuilder,
+    Identity, Key, KeyPart, KeyWriter, Limit, LimitSnapshot, Limiter, LimiterBuilder, Load,
+    ManualClock, NamedLimit, Outcome, OverloadSnapshot, Peer, Plan, Priority, Problem, Quota,
     QuotaHeaders, Reason, Refusal, Reply, RequestHead, RequestView, Route, Snapshot, StoreError,
-    StoreErrorKind, StoreSnapshot, Usage, parse_duration,
+    StoreErrorKind, StoreSnapshot, parse_duration,
 };
 #[cfg(feature = "cache")]
 pub use limiter_core::{Cache, CacheBuilder, CacheError, WarmUp};
@@ -33,5 +38,7 @@ pub use limiter_core::{Filter, FilterError, FilterState};
 pub use limiter_core::{Lock, LockGuard, OnOutage, Redis, RedisLimiter, StoreConfig, TlsConfig};
 
 pub use self::body::GateBody;
-pub use self::middleware::{GateMiddleware, GateService, respond};
+pub use self::extract::{ClientAddress, Decisions, Rejection, Usage};
+pub use self::middleware::{GateMiddleware, GateService};
 pub use self::request::extension;
+pub use self::response::respond;

@@ -9,19 +9,20 @@ use std::task::{Context, Poll};
 use actix_web::body::MessageBody;
 use actix_web::dev::{Payload, Service, ServiceRequest, ServiceResponse, Transform};
 use actix_web::error::PayloadError;
-use actix_web::http::StatusCode;
 use actix_web::http::header::{HeaderName, HeaderValue};
-use actix_web::{Error, HttpMessage, HttpResponse};
+use actix_web::{Error, HttpMessage};
 use bytes::Bytes;
 use futures_util::future::LocalBoxFuture;
 use futures_util::{StreamExt, stream};
 use limiter_core::adapter::{
     self, Adapter, BodyWatch, Field, FieldValue, GateFuture, ReplyTo, Ticker, Upload,
 };
-use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
+use limiter_core::{Gate, Reason, Refusal, Reply, RequestView, header_name, with_header_value};
 
 use crate::body::GateBody;
+use crate::extract::{Decisions, Rejection, Usage};
 use crate::request::{Stub, View};
+use crate::response::own_response;
 use crate::upload;
 
 /// Puts a [`Gate`] in front of a whole app, a scope or one resource.
@@ -100,6 +101,8 @@ where
     type Output = Result<ServiceResponse<GateBody<B>>, Error>;
     type Stub = Stub;
     type Body = (Payload, Option<PayloadError>);
+    type Usage = Usage;
+    type Decisions = Decisions;
 
     #[inline]
     fn view(request: &ServiceRequest) -> impl RequestView {
@@ -184,10 +187,11 @@ where
         ))
     }
 
-    fn is_refusal(output: &Self::Output) -> bool {
-        output
-            .as_ref()
-            .is_ok_and(|response| response.response().extensions().contains::<FromRefusal>())
+    fn reason(output: &Self::Output) -> Option<Reason> {
+        match output {
+            Ok(response) => response.response().extensions().get().map(Refusal::reason),
+            Err(error) => error.as_error::<Rejection>()?.reply().refusal().map(Refusal::reason),
+        }
     }
 
     #[inline]
@@ -234,30 +238,3 @@ fn add_to_error(error: &mut Error, name: HeaderName, value: HeaderValue) {
         response
     });
 }
-
-/// Turns a [`Reply`], such as a refusal from [`Gate::limit`], into a response for a handler to return.
-/// A breaker ignores the response only if the reply was made from a refusal.
-pub fn respond(reply: Reply) -> HttpResponse {
-    own_response(reply, MessageBody::boxed)
-}
-
-#[inline]
-fn own_response<B>(reply: Reply, wrap: impl FnOnce(Bytes) -> B) -> HttpResponse<B> {
-    let (is_refusal, (status, headers, body)) = (reply.is_refusal(), reply.into_parts());
-    let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-    let mut response = HttpResponse::with_body(status, wrap(body));
-    if is_refusal {
-        response.extensions_mut().insert(FromRefusal);
-    }
-    for (name, value) in headers {
-        if let (Ok(name), Ok(value)) =
-            (HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
-        {
-            response.headers_mut().append(name, value);
-        }
-    }
-    response
-}
-
-/// Marks a response as made from a refusal, for a breaker further out.
-struct FromRefusal;

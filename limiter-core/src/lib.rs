@@ -65,6 +65,7 @@ pub use values::decision::Decision;
 pub use values::error::ConfigError;
 pub use values::key::{Key, KeyWriter};
 pub use values::key_part::KeyPart;
+pub use values::problem::Problem;
 pub use values::quota::Quota;
 pub use values::rate::parse_duration;
 pub use values::refusal::{Reason, Refusal};

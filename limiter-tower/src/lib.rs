@@ -13,13 +13,18 @@
 //! # Ok(()) }
 //! ```
 //!
+//! A handler can take a [`Usage`], the [`Decisions`] and the [`ClientAddress`] as arguments, and return
+//! a refusal with `?` as a [`Rejection`].
+//!
 //! The client's address comes from axum's `ConnectInfo` or, with the cargo feature `tonic`, from
 //! tonic's. Under another server, put the peer's
 //! `SocketAddr` or a [`Peer`] in each request's extensions.
 
 mod body;
+mod extract;
 mod replay;
 mod request;
+mod response;
 mod servers;
 mod service;
 mod upload;
@@ -27,11 +32,11 @@ mod watched;
 
 pub use limiter_core::{
     Answer, Audience, Backend, BackendConfig, BackendSnapshot, BreakerConfig, BreakerState,
-    CallError, ClientConfig, Clock, Concurrency, Config, ConfigError, Decision, Decisions, Gate,
-    GateBuilder, Identity, Key, KeyPart, KeyWriter, Limit, LimitSnapshot, Limiter, LimiterBuilder,
-    Load, ManualClock, NamedLimit, Outcome, OverloadSnapshot, Peer, Plan, Priority, Quota,
+    CallError, ClientConfig, Clock, Concurrency, Config, ConfigError, Decision, Gate, GateBuilder,
+    Identity, Key, KeyPart, KeyWriter, Limit, LimitSnapshot, Limiter, LimiterBuilder, Load,
+    ManualClock, NamedLimit, Outcome, OverloadSnapshot, Peer, Plan, Priority, Problem, Quota,
     QuotaHeaders, Reason, Refusal, Reply, RequestHead, RequestView, Route, Snapshot, StoreError,
-    StoreErrorKind, StoreSnapshot, Usage, parse_duration,
+    StoreErrorKind, StoreSnapshot, parse_duration,
 };
 #[cfg(feature = "cache")]
 pub use limiter_core::{Cache, CacheBuilder, CacheError, WarmUp};
@@ -41,5 +46,7 @@ pub use limiter_core::{Filter, FilterError, FilterState};
 pub use limiter_core::{Lock, LockGuard, OnOutage, Redis, RedisLimiter, StoreConfig, TlsConfig};
 
 pub use self::body::GateBody;
+pub use self::extract::{ClientAddress, Decisions, Rejection, Usage};
 pub use self::request::extension;
-pub use self::service::{GateLayer, GateService, ResponseFuture, respond};
+pub use self::response::respond;
+pub use self::service::{GateLayer, GateService, ResponseFuture};

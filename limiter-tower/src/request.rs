@@ -27,8 +27,7 @@ impl<B: 'static> RequestView for View<'_, B> {
 
     #[inline(always)]
     fn peer(&self) -> Option<Peer> {
-        let extensions = self.0.extensions();
-        Axum::peer(extensions).or_else(|| other_peer(extensions))
+        peer(self.0.extensions())
     }
 
     fn can_carry_grpc(&self) -> bool {
@@ -53,6 +52,11 @@ impl<B: 'static> RequestView for View<'_, B> {
     fn extensions(&self, visit: &mut dyn FnMut(&dyn Any)) {
         visit(self.0.extensions());
     }
+}
+
+#[inline(always)]
+pub(crate) fn peer(extensions: &Extensions) -> Option<Peer> {
+    Axum::peer(extensions).or_else(|| other_peer(extensions))
 }
 
 fn other_peer(extensions: &Extensions) -> Option<Peer> {

@@ -7,18 +7,20 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http::header::CONTENT_LENGTH;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response};
 use http_body::Body;
 use limiter_core::adapter::{
     self, Adapter, BodyWatch, Field, FieldValue, GateFuture, ReplyTo, Ticker, Upload,
 };
-use limiter_core::{Gate, Reply, RequestView, header_name, with_header_value};
+use limiter_core::{Gate, Reason, Refusal, Reply, RequestView, header_name, with_header_value};
 use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::body::GateBody;
+use crate::extract::{Decisions, Usage};
 use crate::replay::Replay;
 use crate::request::View;
+use crate::response::own_response;
 use crate::upload;
 
 /// Puts a [`Gate`] in front of a whole app, a nested router or one route.
@@ -89,10 +91,6 @@ where
 #[derive(Debug)]
 pub struct Tower<S, In, Out>(PhantomData<fn(S, In, Out)>);
 
-/// Marks a response as made from a refusal, for a breaker further out.
-#[derive(Clone)]
-struct FromRefusal;
-
 impl<S, In, Out> Adapter for Tower<S, In, Out>
 where
     S: Service<Request<In>, Response = Response<Out>> + Clone,
@@ -105,6 +103,8 @@ where
     type Output = Result<Response<GateBody<Out>>, S::Error>;
     type Stub = Method;
     type Body = Replay;
+    type Usage = Usage;
+    type Decisions = Decisions;
 
     #[inline]
     fn view(request: &Request<In>) -> impl RequestView {
@@ -178,8 +178,8 @@ where
         Ok(response)
     }
 
-    fn is_refusal(output: &Self::Output) -> bool {
-        output.as_ref().is_ok_and(|response| response.extensions().get::<FromRefusal>().is_some())
+    fn reason(output: &Self::Output) -> Option<Reason> {
+        output.as_ref().ok()?.extensions().get().map(Refusal::reason)
     }
 
     #[inline]
@@ -222,31 +222,6 @@ where
             with_header_value!(value as HeaderValue => drop(headers.try_insert(name, value)));
         }
     }
-}
-
-/// Turns a [`Reply`], such as a refusal from [`Gate::limit`], into a response for a handler to return.
-/// A breaker ignores the response only if the reply was made from a refusal.
-pub fn respond(reply: Reply) -> Response<GateBody<String>> {
-    own_response(reply)
-}
-
-#[inline]
-fn own_response<B>(reply: Reply) -> Response<GateBody<B>> {
-    let (is_refusal, (status, headers, body)) = (reply.is_refusal(), reply.into_parts());
-    let mut response = Response::new(GateBody::own(body));
-    *response.status_mut() =
-        StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-    if is_refusal {
-        response.extensions_mut().insert(FromRefusal);
-    }
-    for (name, value) in headers {
-        if let (Ok(name), Ok(value)) =
-            (HeaderName::try_from(name), HeaderValue::from_maybe_shared(value))
-        {
-            drop(response.headers_mut().try_append(name, value));
-        }
-    }
-    response
 }
 
 /// A map that has these headers already, to copy: hashing their names is most of the cost of adding

@@ -11,6 +11,7 @@ mod client;
 mod debts;
 mod degrading;
 mod explain;
+mod extractors;
 mod fairness;
 mod hints;
 mod holds;

@@ -1,6 +1,7 @@
 //! The body of a refusal: an RFC 9457 problem.
 
 use bytes::Bytes;
+use serde::Serialize;
 
 use super::refusal::{Reason, Refusal};
 
@@ -13,12 +14,91 @@ pub(crate) const NO_ADDRESS: &str = "The gate cannot see the client's address. W
     socket, add unix to client.trusted_proxies, under tower put Peer::Unix in the extensions, and \
     have the proxy send the forwarding header.";
 
-/// The body for `refusal`.
+macro_rules! registered {
+    ($name:literal) => {
+        Some(concat!("https://iana.org/assignments/http-problem-types#", $name))
+    };
+}
+
+/// The usual body of a refusal, an RFC 9457 problem. It repeats no text of the request.
 ///
-/// Nothing in it needs escaping: names are plain ASCII, and no text of the request is repeated.
+/// With `#[serde(flatten)]`, an app's own error body can add members to it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Problem {
+    r#type: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    title: Option<&'static str>,
+    status: u16,
+    detail: &'static str,
+    reason: Reason,
+    #[serde(rename = "violated-policies", skip_serializing_if = "Option::is_none")]
+    violated_policies: Option<[String; 1]>,
+}
+
+impl From<&Refusal> for Problem {
+    fn from(refusal: &Refusal) -> Self {
+        let (reason, status) = (refusal.reason(), refusal.status());
+        // A limit's own status changes the type only if it says that the client is not at fault.
+        let kind = match reason {
+            _ if status == 503 => registered!("temporary-reduced-capacity"),
+            Reason::Banned => registered!("abnormal-usage-detected"),
+            _ if reason.is_from_limit() => registered!("quota-exceeded"),
+            _ => None,
+        };
+        Self {
+            r#type: kind.unwrap_or("about:blank"),
+            title: title(status),
+            status,
+            detail: detail(reason),
+            reason,
+            violated_policies: kind.and(refusal.name()).map(|name| [name.to_owned()]),
+        }
+    }
+}
+
+impl Problem {
+    fn to_bytes(&self) -> Bytes {
+        // Text and numbers always serialize.
+        serde_json::to_vec(self).unwrap_or_default().into()
+    }
+}
+
+/// The body for `refusal`.
 pub(crate) fn body(refusal: &Refusal) -> Bytes {
-    let reason = refusal.reason();
-    let detail = match reason {
+    Problem::from(refusal).to_bytes()
+}
+
+/// The [`body`] restated for another status. It loses its title, which is the usual status's name.
+pub(crate) fn with_status(refusal: &Refusal, status: u16) -> Bytes {
+    Problem { title: None, status, ..refusal.into() }.to_bytes()
+}
+
+/// The name of each status that a refusal is likely to have. A problem needs no title.
+fn title(status: u16) -> Option<&'static str> {
+    Some(match status {
+        400 => "Bad Request",
+        401 => "Unauthorized",
+        402 => "Payment Required",
+        403 => "Forbidden",
+        404 => "Not Found",
+        408 => "Request Timeout",
+        409 => "Conflict",
+        413 => "Content Too Large",
+        415 => "Unsupported Media Type",
+        422 => "Unprocessable Content",
+        423 => "Locked",
+        429 => "Too Many Requests",
+        500 => "Internal Server Error",
+        502 => "Bad Gateway",
+        503 => "Service Unavailable",
+        504 => "Gateway Timeout",
+        507 => "Insufficient Storage",
+        _ => return None,
+    })
+}
+
+fn detail(reason: Reason) -> &'static str {
+    match reason {
         Reason::RateLimited => "Too many requests. Try again after the time in Retry-After.",
         Reason::CostTooHigh => "The request costs more than the limit ever allows.",
         Reason::Banned => {
@@ -51,35 +131,5 @@ pub(crate) fn body(refusal: &Refusal) -> Bytes {
              http_body_util's boxed_unsync and a boxed error."
         }
         Reason::NoClientAddress => NO_ADDRESS,
-    };
-    let status = refusal.status();
-    let (kind, title) = match status {
-        400 => (None, "Bad Request"),
-        403 => (None, "Forbidden"),
-        408 => (None, "Request Timeout"),
-        413 => (None, "Content Too Large"),
-        415 => (None, "Unsupported Media Type"),
-        429 if reason == Reason::Banned => (Some("abnormal-usage-detected"), "Too Many Requests"),
-        429 => (Some("quota-exceeded"), "Too Many Requests"),
-        503 => (Some("temporary-reduced-capacity"), "Service Unavailable"),
-        504 => (None, "Gateway Timeout"),
-        _ => (None, "Internal Server Error"),
-    };
-    let policies = refusal.name().filter(|_| kind.is_some());
-    let policies = policies.map(|name| format!(r#","violated-policies":["{name}"]"#));
-    let kind = kind.map_or("about:blank".to_owned(), |kind| {
-        format!("https://iana.org/assignments/http-problem-types#{kind}")
-    });
-    let (reason, policies) = (reason.as_str(), policies.unwrap_or_default());
-    format!(
-        r#"{{"type":"{kind}","title":"{title}","status":{status},"detail":"{detail}","reason":"{reason}"{policies}}}"#
-    )
-    .into()
-}
-
-/// A [`body`] restated for another status. It loses its title, which is the usual status's name.
-pub(crate) fn with_status(body: &[u8], status: u16) -> Option<Bytes> {
-    let (kind, rest) = str::from_utf8(body).ok()?.split_once(',')?;
-    let (_, detail) = rest.split_once(r#""detail":"#)?;
-    Some(format!(r#"{kind},"status":{status},"detail":{detail}"#).into())
+    }
 }

@@ -4,6 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::ser::{Serialize, SerializeStruct, Serializer};
+
+use super::time::seconds_up;
+
 /// The cause of a [`Refusal`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -76,6 +80,11 @@ impl Reason {
         }
     }
 
+    /// Whether a limit refuses for this reason with 429, or with its own `status`.
+    pub(crate) fn is_from_limit(self) -> bool {
+        self.status() == 429
+    }
+
     /// The HTTP status that stands for this reason.
     pub fn status(self) -> u16 {
         match self {
@@ -94,7 +103,22 @@ impl Reason {
     }
 }
 
+impl Serialize for Reason {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(self.as_str())
+    }
+}
+
+/// Whole seconds, as in `Retry-After`. Zero would invite a retry that cannot pass.
+#[inline]
+pub(super) fn retry_seconds(wait: Duration) -> u64 {
+    seconds_up(wait).max(1)
+}
+
 /// A request or call that was refused: why, by what, and for how long.
+///
+/// A response that was made from one has it in its extensions. It serializes with `retry_after` in
+/// whole seconds.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Refusal {
     reason: Reason,
@@ -163,6 +187,18 @@ impl Refusal {
     /// When trying again can succeed. `None` if waiting does not help.
     pub fn retry_after(&self) -> Option<Duration> {
         self.retry_after
+    }
+}
+
+impl Serialize for Refusal {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let mut out = out.serialize_struct("Refusal", 5)?;
+        out.serialize_field("reason", &self.reason)?;
+        out.serialize_field("status", &self.status)?;
+        out.serialize_field("name", &self.name())?;
+        out.serialize_field("retry_after", &self.retry_after.map(retry_seconds))?;
+        out.serialize_field("is_over_share", &self.is_over_share)?;
+        out.end()
     }
 }
 

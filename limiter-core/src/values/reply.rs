@@ -1,19 +1,11 @@
 //! The gate's own answers.
 
-use std::time::Duration;
-
 use bytes::Bytes;
 
 use super::error::{ConfigError, is_token, require};
 use super::problem;
-use super::refusal::Refusal;
-use super::time::seconds_up;
-
-/// Whole seconds. Zero would invite a retry that cannot pass.
-#[inline]
-fn retry_seconds(wait: Duration) -> u64 {
-    seconds_up(wait).max(1)
-}
+use super::refusal::{Refusal, retry_seconds};
+use super::store_error::StoreError;
 
 /// A response in no framework's terms: a refusal, or a route's fallback.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,8 +17,8 @@ pub struct Reply {
     pub(crate) retry_after: Option<u64>,
     pub(crate) headers: Vec<(String, Bytes)>,
     pub(crate) body: Bytes,
-    /// Whether it was made from a refusal, and so says nothing about a backend further out.
-    pub(crate) is_refusal: bool,
+    /// What it was made from, if anything. It then says nothing about a backend further out.
+    pub(crate) refusal: Option<Refusal>,
     /// Whether the body is still the gate's own, which repeats the status.
     pub(crate) has_problem_body: bool,
 }
@@ -41,15 +33,18 @@ impl Reply {
             retry_after: None,
             headers,
             body,
-            is_refusal: false,
+            refusal: None,
             has_problem_body: false,
         }
     }
 
     /// Sets the status, also in the usual body of a refusal.
     pub fn with_status(mut self, status: u16) -> Self {
-        if std::mem::replace(&mut self.status, status) != status && self.has_problem_body {
-            self.body = problem::with_status(&self.body, self.valid_status()).unwrap_or(self.body);
+        if std::mem::replace(&mut self.status, status) != status
+            && self.has_problem_body
+            && let Some(refusal) = &self.refusal
+        {
+            self.body = problem::with_status(refusal, self.valid_status());
         }
         self
     }
@@ -82,7 +77,19 @@ impl Reply {
 
     /// Whether it was made from a [`Refusal`]. A breaker further out ignores such a reply.
     pub fn is_refusal(&self) -> bool {
-        self.is_refusal
+        self.refusal.is_some()
+    }
+
+    /// The refusal that it was made from.
+    pub fn refusal(&self) -> Option<&Refusal> {
+        self.refusal.as_ref()
+    }
+
+    /// For adapters, which move the refusal to the response's extensions.
+    #[doc(hidden)]
+    #[inline]
+    pub fn take_refusal(&mut self) -> Option<Refusal> {
+        self.refusal.take()
     }
 
     /// The status, the header lines and the body, as they are to be sent.
@@ -137,7 +144,7 @@ impl Reply {
             retry_after: refusal.retry_after().map(retry_seconds),
             headers: Vec::new(),
             body,
-            is_refusal: true,
+            refusal: Some(refusal.clone()),
             has_problem_body: true,
         }
     }
@@ -146,9 +153,23 @@ impl Reply {
     /// caches obey a header of their own in place of `Cache-Control`, so those go too.
     pub(crate) fn degraded(mut self, refusal: &Refusal) -> Self {
         self.headers.retain(|(name, _)| !is_caching_header(&name.to_ascii_lowercase()));
-        self.is_refusal = true;
+        self.refusal = Some(refusal.clone());
         self.with_header("x-degraded", refusal.reason().as_str())
             .with_header("cache-control", "no-store")
+    }
+}
+
+/// The usual reply. [`Gate::reply`](crate::Gate::reply) also applies the gate's `reply_fn`.
+impl From<Refusal> for Reply {
+    fn from(refusal: Refusal) -> Self {
+        Self::problem(&refusal, problem::body(&refusal))
+    }
+}
+
+/// A 503 with `store_unavailable`, which does not repeat the error.
+impl From<StoreError> for Reply {
+    fn from(_: StoreError) -> Self {
+        Refusal::store_unavailable().into()
     }
 }
 

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use limiter_core::adapter::{
     Adapter, BodyWatch, Field, FieldValue, ReplyTo, Ticker, Upload, serve,
 };
-use limiter_core::{Gate, Identity, Peer, Reply, RequestView};
+use limiter_core::{Decisions, Gate, Identity, Peer, Reason, Reply, RequestView, Usage};
 
 /// From the peer 10.0.0.1.
 pub(super) struct Request {
@@ -76,6 +76,8 @@ impl Adapter for Bare {
     type Output = Response;
     type Stub = ();
     type Body = ();
+    type Usage = Usage;
+    type Decisions = Decisions;
 
     fn view(request: &Request) -> impl RequestView {
         request
@@ -106,8 +108,8 @@ impl Adapter for Bare {
         Response { status: reply.status(), remaining: None }
     }
 
-    fn is_refusal(_: &Response) -> bool {
-        false
+    fn reason(_: &Response) -> Option<Reason> {
+        None
     }
     fn status(response: &Response) -> Option<u16> {
         Some(response.status)

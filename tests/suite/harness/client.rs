@@ -355,6 +355,11 @@ impl Response {
         (self.number("x-ratelimit-remaining"), self.number("x-ratelimit-limit"))
     }
 
+    /// The `Refusal` that was in its extensions, serialized; `null` if none was.
+    pub(crate) fn refusal(&self) -> serde_json::Value {
+        serde_json::from_str(self.header(super::typed::REFUSAL).unwrap_or("null")).unwrap()
+    }
+
     /// Checks that this is one of the gate's own refusals, and returns its body.
     #[track_caller]
     pub(crate) fn assert_problem(&self, status: u16, reason: &str) -> serde_json::Value {

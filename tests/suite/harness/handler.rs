@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::future::{maybe_done, poll_immediate, ready};
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use limiter_tower::{Decisions, Gate, Identity, Reply, Usage};
+use limiter_core::{Decisions, Gate, Identity, Reply, Usage};
 use tokio::sync::watch;
 
 use super::PATIENCE;
@@ -165,10 +165,14 @@ impl Handler {
         self.0.send_modify(|activity| activity.checked = Some(gate.clone()));
     }
 
+    pub(super) fn gate(&self) -> Gate {
+        self.0.borrow().checked.clone().expect("a call of `checks_with`")
+    }
+
     pub(super) async fn check(&self, order: &Order) -> Result<(), Reply> {
         order.reply.map_or(Ok(()), |status| Err(Reply::new(status)))?;
         let Some(key) = &order.check else { return Ok(()) };
-        let limit = self.0.borrow().checked.as_ref().unwrap().limit("only").unwrap();
+        let limit = self.gate().limit("only").unwrap();
         limit.check(key.as_str()).await.map(drop)
     }
 

@@ -1,6 +1,9 @@
 //! A test is an `async fn` that takes a [`Rig`], listed in [`cases!`]. It builds a gate, serves a
 //! [`Site`] behind it, and steers the one handler with the headers of a [`Request`].
 
+#[macro_use]
+mod typed;
+
 mod client;
 mod handler;
 mod on_actix;

@@ -12,11 +12,12 @@ use actix_web::middleware::{Compat, Next, NormalizePath, from_fn};
 use actix_web::web::{self, Form, Json, Payload, ServiceConfig};
 use actix_web::{App, Error, HttpMessage, HttpRequest, HttpResponse, HttpServer, Route, guard, rt};
 use futures_util::future::LocalBoxFuture;
-use limiter_actix::{GateMiddleware, Identity, respond};
+use limiter_actix::{GateMiddleware, Identity, Refusal, respond};
 
 use super::handler::{Content, Handler, Order, WEBSOCKET_ACCEPT, identity};
 use super::server::{Listener, Stop, WORKERS};
 use super::site::{Layer, Login, Site};
+use super::typed::REFUSAL;
 
 type Boxed = BoxService<ServiceRequest, ServiceResponse, Error>;
 
@@ -28,7 +29,15 @@ pub(super) fn serve(site: Site, handler: Handler, listener: Listener, stop: Stop
                 request.extensions_mut().insert(identity);
             }
             let escort = escort.clone();
-            async move { escort.escort(next.call(request)).await }
+            async move {
+                let mut response = escort.escort(next.call(request)).await?;
+                let refusal = response.response().extensions().get::<Refusal>().cloned();
+                if let Some(refusal) = refusal {
+                    let json = serde_json::to_string(&refusal).unwrap();
+                    response.headers_mut().insert(REFUSAL.parse().unwrap(), json.parse().unwrap());
+                }
+                Ok::<_, Error>(response)
+            }
         });
         App::new()
             .configure(|config| configure(config, &site, &handler))
@@ -56,7 +65,12 @@ pub(super) fn serve(site: Site, handler: Handler, listener: Listener, stop: Stop
 
 fn configure(config: &mut ServiceConfig, site: &Site, handler: &Handler) {
     if site.answers_everything() {
-        config
+        macro_rules! add {
+            ($config:expr, $path:expr, $handler:expr) => {
+                $config.route($path, web::to($handler))
+            };
+        }
+        typed_handlers!(&mut *config, add, handler, limiter_actix, web::ReqData<Usage>)
             .route("/extract/json", web::to(async |Json(login): Json<Login>| login.email))
             .route("/extract/form", web::to(async |Form(login): Form<Login>| login.email))
             .route("/extract/bytes", web::to(async |body: web::Bytes| body))

@@ -12,7 +12,7 @@ use axum::routing::{MethodRouter, any, on};
 use axum::serve::ListenerExt;
 use axum::{Form, Json, Router, ServiceExt as _};
 use hyper_util::rt::TokioIo;
-use limiter_tower::{GateLayer, Identity, respond};
+use limiter_tower::{GateLayer, Identity, Refusal, respond};
 use tokio::net::{TcpListener, UnixListener, unix};
 use tower::layer::layer_fn;
 use tower::util::BoxCloneSyncService;
@@ -23,6 +23,7 @@ use tower_http::normalize_path::NormalizePath;
 use super::handler::{Content, Handler, Order, WEBSOCKET_ACCEPT, identity};
 use super::server::{Listener, Stop, WORKERS};
 use super::site::{Endpoint, Layer, Login, Site};
+use super::typed::REFUSAL;
 
 type Boxed = BoxCloneSyncService<Request, Response, Infallible>;
 
@@ -35,7 +36,14 @@ pub(super) fn serve(site: Site, handler: Handler, listener: Listener, stop: Stop
                 request.extensions_mut().insert(identity);
             }
             let handler = handler.clone();
-            async move { handler.escort(next.run(request)).await }
+            async move {
+                let mut response = handler.escort(next.run(request)).await;
+                if let Some(refusal) = response.extensions().get::<Refusal>() {
+                    let json = serde_json::to_string(refusal).unwrap();
+                    response.headers_mut().insert(REFUSAL, json.parse().unwrap());
+                }
+                response
+            }
         });
         let app = boxed(door.layer(inner));
         match listener {
@@ -58,7 +66,12 @@ pub(super) fn serve(site: Site, handler: Handler, listener: Listener, stop: Stop
 fn router(site: &Site, handler: &Handler) -> Router {
     let mut router = Router::new();
     if site.answers_everything() {
-        router = router
+        macro_rules! add {
+            ($router:expr, $path:expr, $handler:expr) => {
+                $router.route($path, any($handler))
+            };
+        }
+        router = typed_handlers!(router, add, handler, limiter_tower, axum::Extension<Usage>)
             .route("/extract/json", any(async |Json(login): Json<Login>| login.email))
             .route("/extract/form", any(async |Form(login): Form<Login>| login.email))
             .route("/extract/bytes", any(async |body: bytes::Bytes| body))

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt};
-use limiter_tower::{Identity, Usage, parse_duration};
+use limiter_core::{Identity, Usage, parse_duration};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until};
 

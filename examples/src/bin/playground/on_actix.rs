@@ -7,7 +7,7 @@ use actix_web::dev::Service;
 use actix_web::http::StatusCode;
 use actix_web::http::header::{HeaderMap, HeaderValue};
 use actix_web::{App, HttpMessage, HttpRequest, HttpResponse, HttpServer, web};
-use limiter_actix::{Gate, GateMiddleware, Usage};
+use limiter_actix::{Gate, GateMiddleware};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
 
@@ -63,7 +63,7 @@ async fn handle(
     request: HttpRequest,
     upload: web::Payload,
 ) -> HttpResponse {
-    let usage = request.extensions().get::<Usage>().cloned();
+    let usage = request.extensions().get().cloned();
     let Answer { status, served, body } =
         demo::handle(&pool, request.path(), request.headers(), usage, upload).await;
     let status = StatusCode::from_u16(status).expect("the demo answers with valid statuses");

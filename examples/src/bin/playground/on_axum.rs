@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, HeaderValue, Response, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Router, body, middleware};
-use limiter_tower::{Gate, GateLayer, Usage};
+use limiter_tower::{Gate, GateLayer};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
 
@@ -45,7 +45,7 @@ async fn identify(mut request: Request) -> Request {
 
 async fn handle(State(pool): State<Pool>, request: Request) -> impl IntoResponse {
     let (head, upload) = request.into_parts();
-    let usage = head.extensions.get::<Usage>().cloned();
+    let usage = head.extensions.get().cloned();
     let Answer { status, served, body } =
         demo::handle(&pool, head.uri.path(), &head.headers, usage, upload.into_data_stream()).await;
     Response::builder()

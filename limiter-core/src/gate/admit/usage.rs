@@ -12,6 +12,8 @@ use crate::values::decision::Decision;
 ///
 /// The last report before the body ends counts. If the client leaves or the handler panics first,
 /// the larger of that report and the route's cost counts.
+///
+/// Each adapter has an extractor of the same name, which dereferences to this.
 #[derive(Debug, Clone)]
 pub struct Usage {
     reports: Arc<Mutex<SmallVec<[Reported; 1]>>>,
@@ -73,6 +75,8 @@ impl Usage {
 
 /// What each limit decided for this request. It is in the request's extensions on routes with
 /// `expose = true`.
+///
+/// Each adapter has an extractor of the same name, which dereferences to this.
 #[derive(Debug, Clone)]
 pub struct Decisions(pub(super) Vec<(Arc<str>, Decision)>);
 

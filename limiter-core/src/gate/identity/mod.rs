@@ -2,6 +2,7 @@
 
 mod address;
 mod condition;
+mod current;
 mod fields;
 mod forwarding;
 mod head;
@@ -13,6 +14,7 @@ mod spelling;
 
 pub(super) use self::address::{Clients, Networks};
 pub(super) use self::condition::Conditions;
+pub(super) use self::current::Client;
 pub(super) use self::fields::BodyFields;
 pub use self::head::RequestHead;
 pub(super) use self::hints::{GateHints, LimitHints, Once, built_in_worker};

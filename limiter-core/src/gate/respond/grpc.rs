@@ -66,7 +66,8 @@ pub(crate) fn reply(flavor: Flavor, refusal: &Refusal) -> Reply {
         (_, Some(name)) => format!("{}: {name}", reason.as_str()),
         (_, None) => reason.as_str().to_owned(),
     };
-    let reply = Reply { is_refusal: true, ..Reply::new(200) }.with_body(flavor.content_type(), "");
+    let reply = Reply { refusal: Some(refusal.clone()), ..Reply::new(200) }
+        .with_body(flavor.content_type(), "");
     let reply = reply.with_header("grpc-status", code).with_header("grpc-message", message);
     let pushback = match refusal.retry_after() {
         Some(wait) => i32::try_from(millis(wait)).unwrap_or(i32::MAX),

@@ -98,6 +98,10 @@ impl Rules {
         };
         let usual = Reply::problem(refusal, body);
         let Some(hook) = &self.context.hooks.reply else { return usual };
-        Reply { retry_after: usual.retry_after, is_refusal: true, ..hook(refusal, usual) }
+        Reply {
+            retry_after: usual.retry_after,
+            refusal: Some(refusal.clone()),
+            ..hook(refusal, usual)
+        }
     }
 }

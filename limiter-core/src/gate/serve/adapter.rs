@@ -7,9 +7,11 @@ use bytes::Bytes;
 
 use super::body::BodyWatch;
 use crate::backend::Upload;
+use crate::gate::admit::{Decisions, Usage};
 use crate::gate::identity::RequestView;
 use crate::gate::respond::{Field, FieldValue};
 use crate::overload::Ticker;
+use crate::values::refusal::Reason;
 use crate::values::reply::Reply;
 
 /// What an adapter has left of a request when the gate answers that request itself.
@@ -37,6 +39,10 @@ pub trait Adapter {
     type Stub;
     /// A request's body, while the gate reads it.
     type Body;
+    /// The framework's extractor for a [`Usage`].
+    type Usage: From<Usage> + Clone + Send + Sync + 'static;
+    /// The framework's extractor for the [`Decisions`].
+    type Decisions: From<Decisions> + Clone + Send + Sync + 'static;
 
     /// The gate's view of `request`.
     fn view(request: &Self::Request) -> impl RequestView;
@@ -74,8 +80,8 @@ pub trait Adapter {
 
     /// A response of the gate's own.
     fn respond(reply_to: ReplyTo<Self>, reply: Reply) -> Self::Output;
-    /// Whether the response was made from a reply that [is a refusal](Reply::is_refusal).
-    fn is_refusal(output: &Self::Output) -> bool;
+    /// The reason of the [refusal](Reply::refusal) that the response was made from, if any.
+    fn reason(output: &Self::Output) -> Option<Reason>;
     /// The response's status; `None` for an error that will not become a response.
     fn status(output: &Self::Output) -> Option<u16>;
     /// The name, in lower case, and the value of each of a response's header lines.

@@ -13,6 +13,7 @@ use super::guarded::Guarded;
 use super::handler::poll_handler;
 use super::response::{refuse, write_quota};
 use crate::gate::admit::AtOnce;
+use crate::gate::identity::Client;
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::Matches;
 use crate::gate::rules::Rules;
@@ -22,6 +23,7 @@ pin_project! {
     pub struct GateFuture<A: Adapter, B> {
         #[pin]
         state: State<A, B>,
+        client: Client,
     }
 }
 
@@ -45,16 +47,17 @@ pub(crate) fn serve<A: Adapter, B>(
 ) -> GateFuture<A, B> {
     // The guard on the rules is dropped before the service is called, so that the service's future
     // can be built in place.
-    let quota = {
+    let (quota, client) = {
         let (rules, mut matches) = (rules.load(), Matches::default());
         let at_once = rules.admit_at_once(&A::view(&request), &mut matches);
         match at_once {
-            AtOnce::Admitted(quota) => quota,
+            AtOnce::Admitted(quota) => (quota, Client::of(&A::view(&request), &rules.clients)),
             AtOnce::Denied(denial) => {
                 let output = Some(refuse::<A>(&rules, request, &denial));
-                return GateFuture { state: State::Refused { output } };
+                return GateFuture { state: State::Refused { output }, client: Client::Peer };
             }
             AtOnce::Guarded { was_resolved } => {
+                let client = Client::of(&A::view(&request), &rules.clients);
                 // The request takes the instance that is ready, and leaves a clone behind.
                 let service = std::mem::replace(service, service.clone());
                 let future = boxed(Guarded {
@@ -64,12 +67,13 @@ pub(crate) fn serve<A: Adapter, B>(
                     service,
                     request,
                 });
-                return GateFuture { state: State::Guarded { future } };
+                return GateFuture { state: State::Guarded { future }, client };
             }
         }
     };
     GateFuture {
         state: State::Admitted { future: A::call(service, request), quota, has_waited: false },
+        client,
     }
 }
 
@@ -78,6 +82,7 @@ impl<A: Adapter, B: Future<Output = A::Output>> Future for GateFuture<A, B> {
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<A::Output> {
+        let _current = self.client.enter();
         match self.project().state.project() {
             Projection::Admitted { future, quota, has_waited } => {
                 let result = ready!(poll_handler(future, has_waited, cx));

@@ -170,12 +170,25 @@ fn unready_while_waiting<'a, S: Clone, F: Future + Unpin>(
 #[inline]
 fn hand_over<A: Adapter>(grant: &mut Grant<'_>, request: &mut A::Request) -> A::Stub {
     if let Some(usage) = grant.settlement.as_mut().and_then(|settlement| settlement.begin()) {
-        A::extend(request, |outer: Option<Usage>| usage.inside(outer));
+        extend_twice::<A, Usage, A::Usage>(request, |outer| usage.inside(outer));
     }
     if let Some(decisions) = grant.decisions.take() {
-        A::extend(request, |outer: Option<Decisions>| decisions.inside(outer));
+        extend_twice::<A, Decisions, A::Decisions>(request, |outer| decisions.inside(outer));
     }
     A::hand_over(request, || grant.call.as_mut().map(Call::watch_upload))
+}
+
+/// Sets an extension as this crate's type, for code that knows no framework, and as the adapter's.
+fn extend_twice<A: Adapter, T, Extractor>(
+    request: &mut A::Request,
+    make: impl FnOnce(Option<T>) -> T,
+) where
+    T: Clone + Send + Sync + 'static,
+    Extractor: From<T> + Clone + Send + Sync + 'static,
+{
+    let mut copy = None;
+    A::extend(request, |outer| copy.insert(make(outer)).clone());
+    copy.into_iter().for_each(|copy| A::extend(request, |_| Extractor::from(copy)));
 }
 
 /// Adds the quota headers to the handler's answer. The grant's slot and settlement move into the

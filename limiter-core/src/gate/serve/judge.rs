@@ -3,9 +3,9 @@
 use super::adapter::{Adapter, header};
 use crate::algorithms::breaker::Outcome;
 use crate::gate::admit::Grant;
-use crate::gate::respond::Field;
 use crate::gate::respond::grpc::{self, Flavor};
 use crate::gate::rules::{Answer, Rules};
+use crate::values::refusal::Reason;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Judgement {
@@ -36,14 +36,12 @@ pub(super) fn judge<A: Adapter>(
         }
     }
     grant.answered(status.unwrap_or(500));
-    let failed = status.is_none_or(|status| status >= 500);
+    // A limit's refusal gets no degraded answer, whatever its status.
+    let failed = status.is_none_or(|status| status >= 500)
+        && !A::reason(output).is_some_and(Reason::is_from_limit);
     let mut outcome = if failed { Outcome::Failure } else { Outcome::Success };
     if let Some(call) = &mut grant.call {
-        // The 429 of a gate further in is not marked as a refusal, because marking allocates.
-        if status == Some(429) && header::<A>(output, Field::RetryAfter.name()).is_some() {
-            outcome = Outcome::Ignore;
-        }
-        if A::is_refusal(output) {
+        if A::reason(output).is_some() {
             outcome = Outcome::Ignore;
         } else if let Some(hook) = &rules.context.hooks.failure {
             let header = &|name: &str| header::<A>(output, name);

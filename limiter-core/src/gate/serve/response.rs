@@ -7,6 +7,7 @@ use crate::gate::admit::Denial;
 use crate::gate::respond::FieldValue::{Number, Text};
 use crate::gate::respond::{Field, QuotaStatus, grpc};
 use crate::gate::rules::Rules;
+use crate::values::refusal::Reason;
 use crate::values::reply::Reply;
 
 /// Answers a request that never reached its handler with the refusal itself.
@@ -46,9 +47,6 @@ pub(super) fn send_reply<A: Adapter>(
         counters.inspect(|counters| counters.over_share.increment(1));
     }
     let mut quota = denial.tightest.and_then(|tightest| tightest.status(rules));
-    // Marking a response as a refusal allocates, and a 429 has to be cheap. An outer gate knows a
-    // 429 by its `Retry-After` instead.
-    reply.is_refusal &= reply.status != 429;
     // The usual 429 gets all its headers at once, which takes half the time. A hook's headers and
     // content type do not, because they may be invalid and must then be left out.
     let is_usual = reply.headers.is_empty() && reply.has_problem_body;
@@ -114,6 +112,7 @@ fn is_tighter<A: Adapter>(quota: &QuotaStatus, output: &A::Output, theirs: &[u8]
     };
     read(theirs).is_none_or(|theirs| {
         A::status(output) != Some(429)
+            && !A::reason(output).is_some_and(Reason::is_from_limit)
             && (quota.remaining < theirs || (quota.remaining == theirs && refills_later()))
     })
 }
