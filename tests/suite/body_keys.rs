@@ -9,6 +9,7 @@ cases!(both_stores:
     a_json_field_is_one_key_however_it_is_spelled_or_sent,
     a_refusal_by_the_body_leaves_the_other_limits_uncharged,
     limits_on_a_body_are_settled_by_the_answer,
+    overrides_are_respelled_and_a_blocked_key_charges_nothing,
 );
 cases!(memory:
     the_host_has_one_spelling,
@@ -136,6 +137,23 @@ async fn a_refusal_by_the_body_leaves_the_other_limits_uncharged(rig: &Rig) {
         request.clone().await.assert_limited_by("account");
         until_left(&gate, "u", 4).await;
     }
+}
+
+async fn overrides_are_respelled_and_a_blocked_key_charges_nothing(rig: &Rig) {
+    let (server, gate) = rig.serve_gate(
+        "limits.only = { rate = '9/day', key = 'user' }
+         routes.'*'.limits = ['only', 'account']
+         [limits.account]
+         algorithm = 'sliding_window'
+         rate = '1/day'
+         key = 'json:email'
+         overrides = { 'Ann@X.org' = { rate = '2/day' }, 'EVE' = 'blocked' }",
+    );
+    let post = || server.post("/").user("u");
+    let ann = post().json(email("ANN@x.org"));
+    let requests = [ann.clone(), post().json(email(" ann@x.org")), ann, post().json(email("eve"))];
+    assert_eq!(in_turn(requests).await, [200, 200, 429, 403]);
+    until_left(&gate, "u", 7).await;
 }
 
 async fn limits_on_a_body_are_settled_by_the_answer(rig: &Rig) {
