@@ -15,6 +15,7 @@ mod conditions;
 mod debts;
 mod degrading;
 mod explain;
+mod extractors;
 mod fairness;
 mod hints;
 mod holds;
