@@ -1,62 +1,76 @@
-//! An API with free and pro keys, a protected login and a metered stream. Its limits are in
-//! `api.toml`.
+//! A multi-tenant API: monthly quotas by plan, five exports at once, metered tokens and a protected
+//! login. Its limits are in `api.toml`. With `REDIS_URL` set, any number of replicas share them.
 //!
 //! ```sh
 //! cargo run -p limiter-examples --example api   # or add an address to listen on
-//! curl -i -H 'x-api-key: free-key' http://127.0.0.1:3000/v1/me   # the sixth gets 429; try pro-key
+//! curl -iN -H 'x-api-key: free-key' -d '' http://127.0.0.1:3000/v1/exports   # a sixth at once gets 429
 //! curl -iN -H 'x-api-key: pro-key' -d 'one token a word' http://127.0.0.1:3000/v1/chat
-//! curl -H 'x-api-key: pro-key' http://127.0.0.1:3000/v1/me       # four tokens fewer, not 200
-//! curl -i -d '{"user":"ann","password":"guess"}' http://127.0.0.1:3000/login   # the sixth gets 429
+//! curl -H 'x-api-key: pro-key' http://127.0.0.1:3000/usage   # also try acme-key and late-key
+//! curl -i --json '{"email":"ann@example.com","password":"guess"}' http://127.0.0.1:3000/login
 //! ```
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::error::Error;
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
-use axum::middleware::map_request;
-use axum::response::Result;
+use axum::middleware::{map_request, map_request_with_state};
 use axum::routing::{get, post};
-use axum::{Extension, Router};
+use axum::{Extension, Json, Router};
 use futures_util::{Stream, StreamExt, stream};
-use limiter_tower::{Gate, GateLayer, Identity, Usage, respond};
-use serde_json::Value;
+use limiter_tower::{
+    Cache, Config, ConfigError, Decision, Gate, GateLayer, Identity, Rejection, StoreConfig, Usage,
+};
+use serde::Deserialize;
 
-const LIMITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/api.toml");
+pub(crate) const LIMITS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/api.toml");
 
 #[tokio::main]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
+async fn main() -> Result<(), Box<dyn Error>> {
     tracing_subscriber::fmt().init();
 
-    let gate = Gate::from_file(LIMITS)?;
+    let mut config = Config::from_file(LIMITS)?;
+    if let Ok(url) = std::env::var("REDIS_URL") {
+        config = config.store(StoreConfig::url(url, "api"));
+    }
+    let gate = Gate::builder().config(config).build()?;
     gate.watch(LIMITS)?;
-
-    // The last layer runs first: identify, limit, and only then reject, so that guessing keys is
-    // limited too.
-    let app = Router::new()
-        .route("/v1/me", get(me))
-        .route("/v1/chat", post(chat))
-        .route_layer(map_request(require_key))
-        .route("/login", post(login))
-        .layer(GateLayer::new(&gate))
-        .layer(map_request(identify))
-        .with_state(gate);
 
     let address = std::env::args().nth(1).unwrap_or_else(|| "127.0.0.1:3000".into());
     let listener = tokio::net::TcpListener::bind(address).await?;
     println!("listening on http://{}", listener.local_addr()?);
-    axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?;
+    axum::serve(listener, app(gate)?.into_make_service_with_connect_info::<SocketAddr>()).await?;
     Ok(())
 }
 
-async fn identify(mut request: Request) -> Request {
-    let key = request.headers().get("x-api-key");
-    if let Some(identity) = key.and_then(|key| owner_of(key.as_bytes())) {
-        request.extensions_mut().insert(identity);
+pub(crate) fn app(gate: Gate) -> Result<Router, ConfigError> {
+    // Keys are looked up before any limit applies, so the budget keeps guesses from the database.
+    let tenants = Cache::builder("tenants", Duration::from_secs(60)).budget("500/s".parse()?).build()?;
+
+    // The last layer runs first: identify, limit, and only then reject, so that guessing keys is
+    // limited too.
+    Ok(Router::new()
+        .route("/usage", get(usage))
+        .route("/v1/exports", post(export))
+        .route("/v1/chat", post(chat))
+        .route_layer(map_request(require_key))
+        .route("/login", post(login))
+        .layer(GateLayer::new(&gate))
+        .layer(map_request_with_state(tenants, identify))
+        .with_state(gate))
+}
+
+async fn identify(State(tenants): State<Cache<String, Identity>>, mut request: Request) -> Result<Request, Rejection> {
+    if let Some(key) = request.headers().get("x-api-key").and_then(|key| key.to_str().ok())
+        && let Some(tenant) = tenants.get_or_load_ref(key, find_tenant).await?
+    {
+        request.extensions_mut().insert(tenant);
     }
-    request
+    Ok(request)
 }
 
 async fn require_key(request: Request) -> Result<Request, StatusCode> {
@@ -64,60 +78,66 @@ async fn require_key(request: Request) -> Result<Request, StatusCode> {
     Ok(request)
 }
 
-/// Shows the caller's balance without charging it.
-async fn me(State(gate): State<Gate>, Extension(caller): Extension<Identity>) -> Result<String> {
-    let (user, plan) = (caller.user(), caller.plan().unwrap_or("free"));
-    let tokens = gate.limit("tokens").ok_or(StatusCode::INTERNAL_SERVER_ERROR)?.plan(plan);
-    let balance = tokens.peek(user).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
-    Ok(format!("{user}, on the {plan} plan, has {} tokens left\n", balance.remaining()))
+/// Shows what the tenant has left, without charging it.
+async fn usage(
+    State(gate): State<Gate>,
+    Extension(tenant): Extension<Identity>,
+) -> Result<Json<BTreeMap<&'static str, Decision>>, Rejection> {
+    let mut left = BTreeMap::new();
+    for name in ["monthly", "exports", "tokens"] {
+        if let Some(limit) = gate.limit(name) {
+            left.insert(name, limit.for_identity(&tenant).peek(tenant.user()).await?);
+        }
+    }
+    Ok(Json(left))
+}
+
+/// The export's place is held until its body ends, or its client leaves.
+async fn export() -> Body {
+    let rows = (1..=200).map(|row| format!("{row},widget"));
+    Body::from_stream(slowly(rows.collect()).map(Ok::<_, Infallible>))
 }
 
 /// The gate holds the route's estimate, and settles the difference when the stream ends.
-async fn chat(Extension(usage): Extension<Usage>, prompt: String) -> Body {
+async fn chat(usage: Usage, prompt: String) -> Body {
     // Without any report, an empty answer would cost the estimate.
     usage.report(0);
-    Body::from_stream(generate(&prompt).inspect(move |_| usage.add(1)).map(Ok::<_, Infallible>))
+    let tokens = slowly(prompt.split_whitespace().map(str::to_owned).collect());
+    Body::from_stream(tokens.inspect(move |_| usage.add(1)).map(Ok::<_, Infallible>))
 }
 
-/// The route's limit stops one address that tries many accounts. This one stops many addresses
-/// that try one account, at the price that they can keep its owner waiting too.
-async fn login(State(gate): State<Gate>, body: String) -> Result<&'static str> {
-    let body: Value = serde_json::from_str(&body).map_err(|_| StatusCode::BAD_REQUEST)?;
-    let field = |name: &str| body[name].as_str().ok_or(StatusCode::BAD_REQUEST);
-    // Every spelling of an account must share one bucket.
-    let (user, password) = (field("user")?.to_lowercase(), field("password")?);
-
-    // Charge before checking the password, or parallel guesses would all get through.
-    let attempts = gate.limit("account_logins").ok_or(StatusCode::INTERNAL_SERVER_ERROR)?;
-    attempts.check(user.as_str()).await.map_err(respond)?;
-    if !is_password_of(&user, password) {
-        return Err(StatusCode::UNAUTHORIZED.into());
-    }
-    if let Err(error) = attempts.reset(user.as_str()).await {
-        tracing::warn!(%error, "cannot forget an account's failed logins");
-    }
-    Ok("welcome\n")
+#[derive(Deserialize)]
+struct Login {
+    email: String,
+    password: String,
 }
 
-/// Stands in for a table of API keys.
-fn owner_of(key: &[u8]) -> Option<Identity> {
-    match key {
-        b"free-key" => Some(Identity::new("ann").with_plan("free")),
-        b"pro-key" => Some(Identity::new("bob").with_plan("pro")),
-        _ => None,
-    }
+/// Stands in for a check of a password hash. The gate counts the 401s.
+async fn login(Json(Login { email, password }): Json<Login>) -> StatusCode {
+    let is_right = email.trim().eq_ignore_ascii_case("ann@example.com") && password == "demo-password";
+    if is_right { StatusCode::OK } else { StatusCode::UNAUTHORIZED }
 }
 
-/// Stands in for a check of a password hash.
-fn is_password_of(user: &str, password: &str) -> bool {
-    (user, password) == ("ann", "demo-password")
+/// Stands in for a query of the table of API keys.
+async fn find_tenant(key: String) -> Result<Option<Identity>, ConfigError> {
+    let (tenant, plan, negotiated) = match key.as_str() {
+        "free-key" => ("ann", "free", None),
+        "pro-key" => ("bob", "pro", None),
+        "acme-key" => ("acme", "pro", Some("25000000/month")),
+        "late-key" => ("cat", "suspended", None),
+        _ => return Ok(None),
+    };
+    let identity = Identity::new(tenant).with_plan(plan);
+    Ok(Some(match negotiated {
+        Some(quota) => identity.with_quota("monthly", quota.parse()?),
+        None => identity,
+    }))
 }
 
-/// Stands in for a language model: echoes the prompt, one token for each word.
-fn generate(prompt: &str) -> impl Stream<Item = String> + use<> {
-    let tokens: Vec<_> = prompt.split_whitespace().map(|word| format!("{word}\n")).collect();
-    stream::iter(tokens).then(async |token| {
+/// Stands in for a long query, or a language model.
+fn slowly(lines: Vec<String>) -> impl Stream<Item = String> {
+    stream::iter(lines).then(async |line| {
         tokio::time::sleep(Duration::from_millis(50)).await;
-        token
+        line + "\n"
     })
 }

@@ -21,6 +21,7 @@ pages! {
     cache "../../docs/cache.md"
     costs "../../docs/costs.md"
     handlers "../../docs/handlers.md"
+    recipes "../../docs/recipes.md"
     operations "../../docs/operations.md"
     degrading "../../docs/degrading.md"
     overload "../../docs/overload.md"

@@ -10,6 +10,7 @@ mod http;
 mod keyed;
 pub(crate) mod memory;
 pub(crate) mod overload;
+mod policy;
 mod redis;
 pub(crate) mod staying_up;
 mod tower;
@@ -29,6 +30,7 @@ pub(crate) fn all(heap: &Path) -> impl IntoIterator<Item = Row> {
         actix::rows(),
         gate::rows(),
         api::rows(),
+        policy::rows(),
         wrk::rows(),
         breaker::rows(),
         redis::rows(),

@@ -9,7 +9,7 @@ use actix_extensible_rate_limit::backend::{Backend, SimpleInput};
 use axum::body::Body;
 use axum::extract::Request;
 use axum::http::{HeaderMap, HeaderValue, Response, StatusCode, Uri};
-use limiter_core::{Gate, OnOutage, Redis, RedisLimiter, StoreConfig};
+use limiter_core::{Gate, OnOutage, Quota, Redis, RedisLimiter, StoreConfig};
 use limiter_testkit::RedisServer;
 use limiter_tower::GateLayer;
 use redis::aio::{ConnectionManager, MultiplexedConnection};
@@ -37,6 +37,19 @@ pub(super) async fn limiter(server: &RedisServer, load: Load) -> RedisLimiter {
 impl Client for RedisLimiter {
     async fn admits(&self, key: &str) -> bool {
         self.check(key).await.expect("Redis answers").is_allowed()
+    }
+}
+
+/// A limiter whose permits are dropped at once.
+pub(super) struct Permits(pub(super) RedisLimiter);
+
+pub(super) async fn permits(server: &RedisServer, quota: Quota) -> Permits {
+    Permits(RedisLimiter::new(&store(server), "permits", quota).expect("a valid name"))
+}
+
+impl Client for Permits {
+    async fn admits(&self, key: &str) -> bool {
+        self.0.acquire(key).await.is_ok()
     }
 }
 

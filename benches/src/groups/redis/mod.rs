@@ -7,7 +7,7 @@ use limiter_testkit::RedisServer;
 
 use self::clients::{FIXED_WINDOW, RATE_TIER, RATE_TIER_PLAIN};
 use self::drive::{Contender, Work};
-use super::Load;
+use super::{Load, policy};
 use crate::row::{OURS, Row, Target, Unit};
 
 type Contenders = fn(&RedisServer, Work) -> Vec<Contender>;
@@ -21,6 +21,7 @@ pub(super) fn rows() -> Vec<Row> {
     };
     let many = Work { in_flight: 256, keys: 10_000, load: Load::ADMIT, threads: 1 };
     let hot = Work { keys: 1, load: Load::ADMIT_ONE_KEY, ..many };
+    let half = Target::Ratio(0.5);
     let flood = Work { keys: 1, load: Load::REFUSE, ..many };
     vec![
         row("256 in flight", Target::Ratio(3.0), many, buckets),
@@ -36,6 +37,54 @@ pub(super) fn rows() -> Vec<Row> {
             Work { in_flight: 100, keys: 3_000, load: Load::ADMIT_ONE_KEY, ..many },
             layers,
         ),
+        row("a sliding window, 256 in flight", half, many, |server, work| {
+            beside_bucket(server, work, policy::WINDOW)
+        }),
+        row("a calendar quota, 256 in flight", half, many, |server, work| {
+            beside_bucket(server, work, policy::CALENDAR)
+        }),
+        row("a place taken and freed, 256 in flight", half, many, |server, work| {
+            beside_bucket(server, work, policy::PLACES)
+        }),
+        row(
+            "a place taken and freed, one hot key",
+            Target::None,
+            Work { keys: 1, in_flight: 64, ..many },
+            |server, work| beside_bucket(server, work, policy::PLACES),
+        ),
+        row(
+            "a sliding window with 128 entries",
+            Target::None,
+            Work { keys: 300, ..many },
+            full_windows,
+        ),
+    ]
+}
+
+fn beside_bucket(server: &RedisServer, work: Work, quota: &str) -> Vec<Contender> {
+    let limiter = |quota| clients::permits(server, policy::quota(quota));
+    vec![
+        Contender::new(OURS, work, limiter(quota)),
+        Contender::new("our token bucket", work, limiter("1000000000/year")),
+    ]
+}
+
+/// Each key's value is as long as a window's gets.
+fn full_windows(server: &RedisServer, work: Work) -> Vec<Contender> {
+    let filled = async {
+        let limiter = clients::permits(server, policy::quota("128000000/year sliding")).await;
+        for key in work.keys().iter() {
+            for _ in 0..127 {
+                assert!(
+                    limiter.0.check_cost(key, 1_000_000).await.expect("Redis answers").is_allowed()
+                );
+            }
+        }
+        limiter
+    };
+    vec![
+        Contender::new(OURS, work, filled),
+        Contender::new("our token bucket", work, clients::limiter(server, work.load)),
     ]
 }
 

@@ -27,9 +27,12 @@ pub enum Peer {
 pub struct Identity {
     user: Arc<str>,
     plan: Option<Arc<str>>,
-    /// With the names of their limits.
-    quotas: Option<Arc<[(Box<str>, Quota)]>>,
+
+    quotas: Option<Arc<[LimitQuota]>>,
 }
+
+/// The name of a limit, and a quota for it.
+type LimitQuota = (Box<str>, Quota);
 
 impl Identity {
     /// `user` is any text that is unique to the user, such as an id.
