@@ -49,7 +49,8 @@ async fn main() -> Result<(), Box<dyn Error>> {
 
 pub(crate) fn app(gate: Gate) -> Result<Router, ConfigError> {
     // Keys are looked up before any limit applies, so the budget keeps guesses from the database.
-    let tenants = Cache::builder("tenants", Duration::from_secs(60)).budget("500/s".parse()?).build()?;
+    let tenants =
+        Cache::builder("tenants", Duration::from_secs(60)).budget("500/s".parse()?).build()?;
 
     // The last layer runs first: identify, limit, and only then reject, so that guessing keys is
     // limited too.
@@ -64,7 +65,10 @@ pub(crate) fn app(gate: Gate) -> Result<Router, ConfigError> {
         .with_state(gate))
 }
 
-async fn identify(State(tenants): State<Cache<String, Identity>>, mut request: Request) -> Result<Request, Rejection> {
+async fn identify(
+    State(tenants): State<Cache<String, Identity>>,
+    mut request: Request,
+) -> Result<Request, Rejection> {
     if let Some(key) = request.headers().get("x-api-key").and_then(|key| key.to_str().ok())
         && let Some(tenant) = tenants.get_or_load_ref(key, find_tenant).await?
     {
@@ -114,7 +118,8 @@ struct Login {
 
 /// Stands in for a check of a password hash. The gate counts the 401s.
 async fn login(Json(Login { email, password }): Json<Login>) -> StatusCode {
-    let is_right = email.trim().eq_ignore_ascii_case("ann@example.com") && password == "demo-password";
+    let is_right =
+        email.trim().eq_ignore_ascii_case("ann@example.com") && password == "demo-password";
     if is_right { StatusCode::OK } else { StatusCode::UNAUTHORIZED }
 }
 

@@ -37,7 +37,9 @@ fn call(method: &str, path: &str, key: &str) -> Request<Body> {
 }
 
 fn login(email: &str, password: &str) -> Request<Body> {
-    let request = Request::post("/login").header("host", "api.test").header("content-type", "application/json");
+    let request = Request::post("/login")
+        .header("host", "api.test")
+        .header("content-type", "application/json");
     request.body(json!({ "email": email, "password": password }).to_string().into()).unwrap()
 }
 
@@ -59,7 +61,8 @@ impl Fleet {
             let app = api::app(gate.build().unwrap()).unwrap();
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
             let address = listener.local_addr().unwrap();
-            let server = axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>());
+            let server =
+                axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>());
             tokio::spawn(server.into_future());
             address
         };
@@ -69,7 +72,8 @@ impl Fleet {
     /// The replicas take turns by the request's `number`.
     async fn send(&self, number: usize, request: Request<Body>) -> Response<Incoming> {
         let stream = TcpStream::connect(self.replicas[number % 2]).await.unwrap();
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.unwrap();
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.unwrap();
         tokio::spawn(connection);
         sender.send_request(request).await.unwrap()
     }
@@ -88,11 +92,16 @@ impl Fleet {
 #[tokio::test]
 async fn two_replicas_pass_ten_thousand_a_month_and_know_each_plan() {
     let fleet = Fleet::start().await;
-    let status = async |number| fleet.send(number, call("GET", "/v1/missing", "free-key")).await.status();
+    let status =
+        async |number| fleet.send(number, call("GET", "/v1/missing", "free-key")).await.status();
     let statuses: Vec<_> = stream::iter(0..10_200).map(status).buffer_unordered(32).collect().await;
     assert_eq!(statuses.iter().filter(|status| **status == 429).count(), 200);
 
-    for (key, limit, left) in [("free-key", 10_000, 0), ("pro-key", 1_000_000, 1_000_000), ("acme-key", 25_000_000, 25_000_000)] {
+    for (key, limit, left) in [
+        ("free-key", 10_000, 0),
+        ("pro-key", 1_000_000, 1_000_000),
+        ("acme-key", 25_000_000, 25_000_000),
+    ] {
         let monthly = &fleet.usage(key).await["monthly"];
         assert_eq!((&monthly["limit"], &monthly["remaining"]), (&json!(limit), &json!(left)));
     }
@@ -106,7 +115,9 @@ async fn two_replicas_pass_ten_thousand_a_month_and_know_each_plan() {
 #[tokio::test]
 async fn two_replicas_run_five_exports_at_once_for_a_tenant() {
     let fleet = Fleet::start().await;
-    let exports = join_all((0..12).map(|number| fleet.send(number, call("POST", "/v1/exports", "pro-key")))).await;
+    let exports =
+        join_all((0..12).map(|number| fleet.send(number, call("POST", "/v1/exports", "pro-key"))))
+            .await;
     assert_eq!(exports.iter().filter(|response| response.status() == 200).count(), 5);
     assert_eq!(fleet.send(0, call("POST", "/v1/exports", "free-key")).await.status(), 200);
     drop(exports);
@@ -119,8 +130,12 @@ async fn two_replicas_let_five_logins_fail_for_an_account() {
     let fleet = Fleet::start().await;
     assert_eq!(fleet.send(0, login("ann@example.com", "demo-password")).await.status(), 200);
     let spellings = ["bob@example.com", " BOB@example.com", "Bob@Example.com "].into_iter().cycle();
-    let guesses = spellings.take(9).enumerate().map(|(number, email)| fleet.send(number, login(email, "guess")));
-    let mut statuses: Vec<_> = join_all(guesses).await.iter().map(|response| response.status().as_u16()).collect();
+    let guesses = spellings
+        .take(9)
+        .enumerate()
+        .map(|(number, email)| fleet.send(number, login(email, "guess")));
+    let mut statuses: Vec<_> =
+        join_all(guesses).await.iter().map(|response| response.status().as_u16()).collect();
     statuses.sort_unstable();
     assert_eq!(statuses, [401, 401, 401, 401, 401, 429, 429, 429, 429]);
 }
@@ -151,7 +166,9 @@ async fn without_sockets_or_sleep_a_window_slides_bans_grow_and_a_month_ends() {
 
     // One address that tries many accounts.
     for minutes in [5, 10, 20, 40] {
-        let guess = async |account| oneshot(&app, 99, login(&format!("{account}@example.com"), "guess")).await;
+        let guess = async |account| {
+            oneshot(&app, 99, login(&format!("{account}@example.com"), "guess")).await
+        };
         for account in 0..10 {
             assert_eq!(guess(account).await.status(), 401);
         }

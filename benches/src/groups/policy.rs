@@ -7,6 +7,7 @@ use limiter_tower::GateLayer;
 use tower::Layer;
 
 use super::Load;
+use super::http::CLIENTS;
 use super::tower::{CLIENT, handler, quoted};
 use crate::keys::{self, Cursor};
 use crate::row::{OURS, Row, Score, Target, Unit};
@@ -82,11 +83,15 @@ fn layered(without: Limit, with: Limit) -> Vec<Score> {
 /// One client in ten has an override, of 1,000 different ones.
 fn overrides() -> Vec<Score> {
     let plain = bucket().key([KeyPart::Header(CLIENT.to_string())]);
-    let overridden = |limit: Limit, number: u32| {
-        limit.override_for(
-            (10 * number).to_string(),
-            Plan::rate(format!("{}/year", 1_000_001 + number % 1_000)),
-        )
+    let clients = keys::addresses(CLIENTS);
+    let clients = clients.iter().step_by(10).map(|client| match client {
+        IpAddr::V4(client) => client.to_bits().to_string(),
+        IpAddr::V6(_) => unreachable!("the clients have IPv4 addresses"),
+    });
+    let values = clients.chain((0..).map(|other| format!("other-{other}"))).take(100_000);
+    let overridden = |limit: Limit, (number, value): (usize, String)| {
+        let plan = Plan::rate(format!("{}/year", 1_000_001 + number % 1_000));
+        limit.override_for(value, plan.burst(1_000_000))
     };
-    layered(plain.clone(), (0..100_000).fold(plain, overridden))
+    layered(plain.clone(), values.enumerate().fold(plain, overridden))
 }

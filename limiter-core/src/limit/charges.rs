@@ -27,6 +27,7 @@ pub(crate) struct Charges {
 }
 
 impl From<Charge> for Charges {
+    #[inline(always)]
     fn from(charge: Charge) -> Self {
         Self { charges: [charge].into(), kept_out_by_holds: false }
     }

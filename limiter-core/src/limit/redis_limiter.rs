@@ -77,7 +77,7 @@ impl RedisLimiter {
     ///
     /// If Redis is unreachable and the store has [`OnOutage::Refuse`](crate::OnOutage::Refuse).
     pub async fn check(&self, key: impl Key) -> Result<Decision, StoreError> {
-        self.check_cost(key, 1).await
+        self.take_turn(&mut self.charges(key, 1, Duration::ZERO)).await
     }
 
     /// Like [`check`](Self::check), for a request that counts as `cost`.
@@ -86,7 +86,7 @@ impl RedisLimiter {
     ///
     /// If Redis is unreachable and the store has [`OnOutage::Refuse`](crate::OnOutage::Refuse).
     pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, StoreError> {
-        self.take_turn(self.charge(key, cost, Duration::ZERO)).await
+        self.take_turn(&mut self.charges(key, cost, Duration::ZERO)).await
     }
 
     /// Like [`check`](Self::check), and holds a place in flight until the permit is dropped. It is the way
@@ -97,13 +97,12 @@ impl RedisLimiter {
     /// If the request is refused, which it also is while Redis is unreachable under
     /// [`OnOutage::Refuse`](crate::OnOutage::Refuse).
     pub async fn acquire(&self, key: impl Key) -> Result<Permit, Refusal> {
-        let mut charges = Charges::from(self.charge(key, 1, Duration::ZERO));
-        let decision = self.reserve(&mut charges).await;
+        let mut charges = self.charges(key, 1, Duration::ZERO);
+        let decision = self.take_turn(&mut charges).await;
         let decision = decision.map_err(|_| Refusal::store_unavailable())?;
         decision
             .refusal()
             .map_or(Ok(()), |refusal| Err(refusal.by(&self.store.keys.state.name)))?;
-        charges.iter_mut().for_each(Charge::keep);
         Ok(Permit::new(decision, self.tier.quota.is_concurrency().then_some(charges)))
     }
 
@@ -137,23 +136,21 @@ impl RedisLimiter {
         deadline: Duration,
     ) -> Result<Decision, StoreError> {
         if self.tier.quota.is_bucket() {
-            return self.take_turn(self.charge(key, cost, deadline)).await;
+            return self.take_turn(&mut self.charges(key, cost, deadline)).await;
         }
         let clock = &self.store.keys.state.clock;
-        let attempt = move || self.take_turn(self.charge(&key, cost, deadline));
+        let attempt = move || {
+            let mut charges = self.charges(&key, cost, deadline);
+            async move { self.take_turn(&mut charges).await }
+        };
         Box::pin(retry_until(clock, clock.now() + deadline, attempt)).await
     }
 
-    async fn reserve(&self, charges: &mut Charges) -> Result<Decision, StoreError> {
+    /// Makes the charge, and waits out its delay.
+    async fn take_turn(&self, charges: &mut Charges) -> Result<Decision, StoreError> {
         charges.reserve(false).await?;
         let decision = charges.decisions().flatten().next();
-        Ok(decision.unwrap_or(Decision::untouched(self.tier.quota.burst())))
-    }
-
-    /// Makes `charge`, and waits out its delay.
-    async fn take_turn(&self, charge: Charge) -> Result<Decision, StoreError> {
-        let mut charges = Charges::from(charge);
-        let decision = self.reserve(&mut charges).await?;
+        let decision = decision.unwrap_or(Decision::untouched(self.tier.quota.burst()));
         if let Some(delay) = decision.delay() {
             let LimitState { clock, waits, .. } = &*self.store.keys.state;
             waits.record(delay);
@@ -168,6 +165,12 @@ impl RedisLimiter {
         self.store.keys.shared.as_ref().map_or(1, |shared| shared.replicas())
     }
 
+    #[inline(always)]
+    fn charges(&self, key: impl Key, cost: u64, patience: Duration) -> Charges {
+        self.charge(key, cost, patience).into()
+    }
+
+    #[inline(always)]
     fn charge(&self, key: impl Key, cost: u64, patience: Duration) -> Charge {
         self.store.charge(key, Terms { patience: Some(patience), ..Terms::new(self.tier, cost) })
     }

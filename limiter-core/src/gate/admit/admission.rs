@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::claim::{Claim, Denial, Tightest};
+use super::claim::{Arrival, Claim, Denial, Tightest};
 use super::grant::Grant;
 use super::settlement::{ChargeRef, Settlement, ShadowCharge};
 use super::turns::Claims;
@@ -13,7 +13,7 @@ use crate::algorithms::fair::CallerId;
 use crate::algorithms::slots::SlotRequest;
 use crate::backend::Call;
 use crate::gate::identity::{Caller, RequestView};
-use crate::gate::routes::Matches;
+
 use crate::gate::rules::{BroughtPlans, Cost, RouteOptions, RoutePolicy, Rules};
 use crate::limit::{Appeal, Charge, Charges};
 use crate::overload::{self, Ticker};
@@ -25,15 +25,6 @@ use crate::values::time::Moment;
 const MAX_CHARGES: usize = 128;
 /// The `Retry-After` under `degraded = true`. It is long, because only an operator turns that off.
 const SWITCHED_OFF_WAIT: Duration = Duration::from_secs(5);
-
-/// How a request has come to the guarded path.
-pub(crate) struct Arrival<'a> {
-    pub(crate) matches: &'a Matches,
-    /// Whether the short path has resolved it before.
-    pub(crate) was_resolved: bool,
-    /// Its framework's way to start the lag's ticker.
-    pub(crate) spawn: fn(Ticker),
-}
 
 /// The outcome of charges that have been made, and can still be given back.
 #[derive(Clone, Copy)]
@@ -84,7 +75,8 @@ impl<'r> Admission<'r> {
         }
     }
 
-    /// Adds what `policy` asks of a request. `has_degraded_answer` is called only if that matters.
+    /// Adds what `policy` asks of a request. `spawn` is its framework's way to start the lag's ticker.
+    /// `has_degraded_answer` is called only if that matters.
     ///
     /// # Errors
     ///
@@ -95,19 +87,17 @@ impl<'r> Admission<'r> {
     pub(crate) fn resolve(
         &mut self,
         request: &impl RequestView,
-        arrival: &Arrival<'_>,
+        arrival: &Arrival,
+        spawn: fn(Ticker),
         policy: &RoutePolicy,
         has_degraded_answer: impl Fn() -> bool,
     ) -> Result<(), Refusal> {
         let (rules, mut needs_redis) = (&**self.rules, false);
-        let caller = rules.caller(request, arrival.matches);
-        if arrival.was_resolved {
-            caller.skip_counting();
-        }
+        let caller = rules.caller(request, arrival);
         self.options = policy.options;
         // A request with a degraded answer goes on, so that its limits throttle that answer too.
         // `admit` then meets the same refusal, after it has charged them.
-        let unavailable = match self.check_availability(&caller, policy, arrival) {
+        let unavailable = match self.check_availability(&caller, policy, arrival, spawn) {
             Err(refusal) if !has_degraded_answer() => return Err(refusal),
             available => available.err(),
         };
@@ -161,7 +151,8 @@ impl<'r> Admission<'r> {
         &mut self,
         caller: &Caller<'_, impl RequestView>,
         policy: &RoutePolicy,
-        arrival: &Arrival<'_>,
+        arrival: &Arrival,
+        spawn: fn(Ticker),
     ) -> Result<(), Refusal> {
         let (rules, request) = (&**self.rules, caller.request);
         let (context, backend, sheds) =
@@ -169,7 +160,7 @@ impl<'r> Admission<'r> {
         let now = if sheds || backend.is_some() { context.clock.now() } else { Moment::default() };
         let is_lagging = sheds
             && !overload::is_calm(now)
-            && !rules.router.exempts(arrival.matches, request.path());
+            && !rules.router.exempts(&arrival.matches, request.path());
         let is_ranked = is_lagging || backend.is_some();
         if is_ranked
             || policy.costs.iter().any(|cost| rules.limits[cost.limit as usize].has_queue())
@@ -182,9 +173,7 @@ impl<'r> Admission<'r> {
         let SlotRequest { priority, caller } = self.slot_request();
         if self.options.degraded == Some(true) {
             self.unavailable = Some(Refusal::new(Reason::SwitchedOff).retry_in(SWITCHED_OFF_WAIT));
-        } else if is_lagging
-            && let Err(shed) = overload::admit(priority, caller, arrival.spawn, now)
-        {
+        } else if is_lagging && let Err(shed) = overload::admit(priority, caller, spawn, now) {
             context.overload.shed.fetch_add(1, Relaxed);
             let refusal = Refusal::new(Reason::Overloaded).retry_in(Refusal::SOON);
             self.unavailable = Some(refusal.over_share(shed.is_over_share));

@@ -1,6 +1,6 @@
 //! What a request asks of each limit, and what the limits' decisions add up to.
 
-use crate::gate::identity::{Caller, Identity, RequestKey, RequestView};
+use crate::gate::identity::{Caller, Client, Identity, RequestKey, RequestView};
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{Allowed, BroughtPlans, Cost, LimitCounters, LimitRule, PlanRule, Rules};
@@ -8,6 +8,13 @@ use crate::limit::{Charge, Digest, Reservation, Terms};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
 use crate::values::refusal::{Reason, Refusal};
+
+/// What is found out about every request first, on either path.
+#[derive(Default)]
+pub(crate) struct Arrival {
+    pub(crate) matches: Matches,
+    pub(crate) client: Client,
+}
 
 /// One limit as it applies to one request.
 #[derive(Clone, Copy)]
@@ -118,9 +125,16 @@ impl Rules {
     pub(super) fn caller<'a, R: RequestView>(
         &'a self,
         request: &'a R,
-        matches: &'a Matches,
+        arrival: &'a Arrival,
     ) -> Caller<'a, R> {
-        Caller::new(request, &self.router, matches, &self.clients, &self.context.hints)
+        Caller::new(
+            request,
+            &self.router,
+            &arrival.matches,
+            &self.clients,
+            &self.context.hints,
+            arrival.client,
+        )
     }
 
     /// Fails for a client in `client.deny`, and for one whose address is unknown, as it may be there.
@@ -129,17 +143,33 @@ impl Rules {
         if self.clients.deny.contains(caller.address()?) { Err(Reason::Blocked) } else { Ok(()) }
     }
 
-    /// False for a client in `client.except`, and if the limit's conditions do not hold.
-    #[inline(always)]
-    pub(super) fn applies(&self, limit: &LimitRule, caller: &Caller<'_, impl RequestView>) -> bool {
+    /// What `limit` allows this caller, whatever its key; `None` if the limit does not apply.
+    #[inline(never)]
+    fn allowed<'r>(
+        &self,
+        limit: &'r LimitRule,
+        caller: &Caller<'_, impl RequestView>,
+        brought: Option<&'r BroughtPlans>,
+    ) -> Result<Option<Allowed<&'r PlanRule>>, Reason> {
         let except = &self.clients.except;
-        (except.is_empty() || !caller.address().is_ok_and(|address| except.contains(address)))
-            && limit.conditions.as_ref().is_none_or(|conditions| conditions.hold(caller))
+        if (!except.is_empty() && caller.address().is_ok_and(|address| except.contains(address)))
+            || limit.conditions.as_ref().is_some_and(|conditions| !conditions.hold(caller))
+            || (!limit.except.is_empty() && limit.except.contains(caller.address()?))
+        {
+            return Ok(None);
+        }
+        let brought =
+            brought.and_then(|room| Some((caller.identity()?.quota(limit.name())?, room)));
+        let plan = limit.plans.has_plans().then(|| caller.identity()?.plan()).flatten();
+        // Without overrides, the key of an unlimited caller cannot matter, and need not be readable.
+        let may_count =
+            |own: &Allowed<_>| !matches!(own, Allowed::Unlimited) || limit.plans.has_overrides();
+        Ok(Some(limit.allowed(plan, brought)).filter(may_count))
     }
 
     /// Calls `visit` with what `cost` asks of its limit for this caller, once for each key. It is
-    /// not called unless the limit [applies](Self::applies), nor for a caller in the limit's `except`
-    /// or whose quota is unlimited. An identity's own quota counts only if there is room to keep it, `brought`.
+    /// not called for a caller in an `except`, unless the limit's conditions hold, or if the caller's quota is
+    /// unlimited. An identity's own quota counts only if there is room to keep it, in `brought`.
     #[inline(always)]
     pub(super) fn resolve<'r>(
         &'r self,
@@ -149,25 +179,14 @@ impl Rules {
         mut visit: impl FnMut(Claim<'r>, RequestKey<'_>),
     ) -> Result<(), Refusal> {
         let limit = &self.limits[cost.limit as usize];
-        if !self.applies(limit, caller) {
-            return Ok(());
-        }
         let blame = |reason: Reason| Refusal::new(reason).by(limit.name());
-        if !limit.except.is_empty() && limit.except.contains(caller.address().map_err(blame)?) {
-            return Ok(());
-        }
-        let identity =
-            brought.filter(|_| Identity::quotas_are_in_use()).and_then(|_| caller.identity());
-        let brought = identity.and_then(|identity| identity.quota(limit.name())).zip(brought);
-        let plan =
-            if limit.plans.has_plans() { caller.identity().and_then(Identity::plan) } else { None };
-        let allowed = match (plan, brought) {
-            (None, None) => Allowed::Quota(&limit.plans.base),
-            _ => limit.allowed(plan, brought),
-        };
-        // Without overrides the key cannot matter, and need not be readable.
-        if matches!(allowed, Allowed::Unlimited) && !limit.plans.has_overrides() {
-            return Ok(());
+        let brought = brought.filter(|_| Identity::quotas_are_in_use());
+        let mut allowed = Allowed::Quota(&limit.plans.base);
+        if limit.depends_on_caller || brought.is_some() {
+            let Some(own) = self.allowed(limit, caller, brought).map_err(blame)? else {
+                return Ok(());
+            };
+            allowed = own;
         }
         let claim = Claim {
             limit,

@@ -6,11 +6,11 @@
 use std::mem;
 
 use super::admission::{Admission, Reserved};
-use super::claim::Denial;
+use super::claim::{Arrival, Denial};
 use super::grant::Grant;
 use super::turns::Claims;
 use crate::gate::identity::{BodyFields, RequestView};
-use crate::gate::routes::Matches;
+
 use crate::gate::rules::Cost;
 use crate::values::refusal::{Reason, Refusal};
 
@@ -53,7 +53,7 @@ impl<'r> AwaitingBody<'_, 'r> {
     pub(crate) fn resolve(
         &mut self,
         request: &impl RequestView,
-        matches: &Matches,
+        arrival: &Arrival,
         body: Result<&[u8], Reason>,
     ) -> Result<(), Denial<'r>> {
         let (rules, deferred) = (&**self.admission.rules, mem::take(&mut self.admission.deferred));
@@ -70,8 +70,8 @@ impl<'r> AwaitingBody<'_, 'r> {
                 .and_then(|body| BodyFields::parse(request, body, parts))
                 .map_err(|reason| Refusal::new(reason).by(blamed.name()))
                 .and_then(|fields| {
-                    let caller = rules.caller(request, matches).with_body(&fields);
-                    caller.skip_counting();
+                    let caller = rules.caller(request, arrival).with_body(&fields);
+
                     costs().try_for_each(|cost| self.admission.claim(&caller, cost))
                 });
             if let (Err(refusal), false) = (resolved, shadow) {

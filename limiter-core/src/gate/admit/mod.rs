@@ -20,8 +20,8 @@ mod tests;
 mod turns;
 mod usage;
 
-pub(super) use self::admission::{Admission, Arrival};
-pub(super) use self::claim::{Claim, Denial};
+pub(super) use self::admission::Admission;
+pub(super) use self::claim::{Arrival, Claim, Denial};
 pub(super) use self::grant::Grant;
 pub(super) use self::settlement::Settlement;
 pub(super) use self::short::AtOnce;

@@ -3,10 +3,10 @@
 
 use smallvec::SmallVec;
 
-use super::claim::{Claim, Denial, Tightest};
-use crate::gate::identity::{Caller, Identity, RequestView};
+use super::claim::{Arrival, Claim, Denial, Tightest};
+use crate::gate::identity::{Caller, Client, Identity, RequestView};
 use crate::gate::respond::{QuotaStatus, may_write};
-use crate::gate::routes::{Matches, RouteId};
+use crate::gate::routes::RouteId;
 use crate::gate::rules::{Cost, RoutePolicy, Rules};
 use crate::limit::{Reservation, reserve_all};
 use crate::overload;
@@ -18,29 +18,29 @@ pub(crate) enum AtOnce<'r> {
     Admitted(Option<QuotaStatus>),
     Denied(Denial<'r>),
     /// Nothing has been charged, and no decision counted: the request needs the guarded path.
-    Guarded {
-        /// Whether the client's address may have been looked for already.
-        was_resolved: bool,
-    },
+    Guarded,
 }
 
 impl Rules {
     /// Routes the request, and charges all of its limits or none unless it needs the guarded path.
-    /// Its routes are written to `matches`, because returning them would take a tenth of the time.
+    /// What it finds out is written to `arrival`, because returning that would take a tenth of the time.
     #[inline(never)]
     pub(crate) fn admit_at_once<'r>(
         &'r self,
         request: &impl RequestView,
-        matches: &mut Matches,
+        arrival: &mut Arrival,
     ) -> AtOnce<'r> {
-        if let Some(header) = self.clients.ignored_header() {
-            self.context.hints.search_headers(request, header, false);
+        match self.clients.ignored_header() {
+            Some(header) => self.context.hints.search_headers(request, header, false),
+            None => arrival.client = Client::resolve(request, &self.clients, &self.context.hints),
         }
-        self.router.find(|| (request.method(), request.path()), matches);
+        self.router.find(|| (request.method(), request.path()), &mut arrival.matches);
         let mut merged = None;
-        let RoutePolicy { costs, options } = self.policy(matches, &mut merged);
-        let (caller, has_deny) = (self.caller(request, matches), !self.clients.deny.is_empty());
-        if has_deny && let Err(reason) = self.check_denied(&caller) {
+        let RoutePolicy { costs, options } = self.policy(&arrival.matches, &mut merged);
+        let caller = self.caller(request, arrival);
+        if !self.clients.deny.is_empty()
+            && let Err(reason) = self.check_denied(&caller)
+        {
             return AtOnce::Denied(Denial { route: options.route, ..Refusal::new(reason).into() });
         }
         // A write on any route can outdate a stale copy, so its answer is watched.
@@ -50,7 +50,7 @@ impl Rules {
             || (Identity::quotas_are_in_use()
                 && caller.identity().is_some_and(Identity::has_quotas))
         {
-            return AtOnce::Guarded { was_resolved: has_deny };
+            return AtOnce::Guarded;
         }
         match &costs[..] {
             [cost] if self.limits[cost.limit as usize].has_one_key => {
@@ -112,7 +112,7 @@ impl Rules {
     ) -> AtOnce<'r> {
         let taken = reserve_all(reservations, self.context.clock.now());
         if !taken && reservations.iter().any(Reservation::may_pass_later) {
-            return AtOnce::Guarded { was_resolved: true };
+            return AtOnce::Guarded;
         }
         let mut tightest = None;
         for (claim, reservation) in claims.iter().zip(reservations) {

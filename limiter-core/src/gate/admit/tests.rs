@@ -12,7 +12,7 @@ use crate::algorithms::breaker::{BreakerState, Outcome};
 use crate::backend::Backend;
 use crate::config::Config;
 use crate::gate::identity::{Identity, Peer, RequestView};
-use crate::gate::routes::Matches;
+
 use crate::gate::rules::{BroughtPlans, Context, Hooks, Registry, Rules};
 use crate::limit::Terms;
 use crate::metrics::Labels;
@@ -54,13 +54,17 @@ impl Rig {
         path: &'static str,
         is_degradable: bool,
     ) -> Result<Grant<'_>, Denial<'_>> {
-        let (mut matches, mut admission) =
-            (Matches::default(), Admission::new(&self.rules, &self.brought));
-        self.rules.router.find(|| ("GET", path), &mut matches);
-        let arrival = Arrival { matches: &matches, was_resolved: false, spawn: drop };
-        admission.resolve(&Get(path), &arrival, self.rules.policy(&matches, &mut None), || {
-            is_degradable
-        })?;
+        let (mut arrival, mut admission) =
+            (Arrival::default(), Admission::new(&self.rules, &self.brought));
+        self.rules.router.find(|| ("GET", path), &mut arrival.matches);
+
+        admission.resolve(
+            &Get(path),
+            &arrival,
+            drop,
+            self.rules.policy(&arrival.matches, &mut None),
+            || is_degradable,
+        )?;
         admission.admit().await
     }
 
@@ -94,10 +98,10 @@ impl Rig {
 fn both_paths_charge_all_limits_or_none_and_describe_the_tightest() {
     let rig =
         Rig::new("limits = { a.rate = '9/day', b.rate = '2/day' }\nroutes.'*'.limits = ['a', 'b']");
-    let at_once = || match rig.rules.admit_at_once(&Get("/"), &mut Matches::default()) {
+    let at_once = || match rig.rules.admit_at_once(&Get("/"), &mut Arrival::default()) {
         AtOnce::Admitted(quota) => Ok(quota.unwrap().remaining),
         AtOnce::Denied(denial) => Err(denial.refusal.to_string()),
-        AtOnce::Guarded { .. } => panic!("nothing makes it wait"),
+        AtOnce::Guarded => panic!("nothing makes it wait"),
     };
     assert_eq!(at_once(), Ok(1));
     assert_eq!(rig.grant("/").tightest.unwrap().decision.remaining(), 0);

@@ -175,7 +175,7 @@ impl Clients {
     pub(super) fn forwarded(
         &self,
         request: &dyn RequestView,
-        hints: Option<&GateHints>,
+        hints: &GateHints,
     ) -> Option<Address> {
         let mut lines = SmallVec::<[&[u8]; 4]>::new();
         request.header_lines(&self.header, &mut |line| lines.push(line));
@@ -185,7 +185,7 @@ impl Clients {
         for hop in lines.iter().rev().flat_map(|line| self.syntax.hops_from_right(line)).take(count)
         {
             let Some(hop) = hop.map(Address::new) else {
-                hints.inspect(|hints| hints.unreadable_entry(&self.header));
+                hints.unreadable_entry(&self.header);
                 break;
             };
             client = Some(hop);

@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::net::IpAddr;
 
 use super::address::{Address, Clients};
+use super::hints::GateHints;
 use super::request::{Peer, RequestView};
 
 thread_local! {
@@ -15,27 +16,24 @@ thread_local! {
 }
 
 /// Where a request's client is to be found.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Default, Clone, Copy)]
 pub(crate) enum Client {
     /// No proxy is trusted, so it is the socket's peer.
+    #[default]
     Peer,
     /// The gate has looked behind the trusted proxies.
     Resolved(IpAddr),
 }
 
 impl Client {
-    #[inline(always)]
-    pub(crate) fn of(request: &impl RequestView, clients: &Clients) -> Self {
-        if clients.ignored_header().is_some() {
-            Self::Peer
-        } else {
-            Self::resolve(request, clients)
-        }
-    }
-
+    /// Looks behind the trusted proxies, which is done once for each request.
     #[inline(never)]
-    fn resolve(request: &impl RequestView, clients: &Clients) -> Self {
-        let address = clients.address(request.peer(), || clients.forwarded(request, None));
+    pub(crate) fn resolve(
+        request: &impl RequestView,
+        clients: &Clients,
+        hints: &GateHints,
+    ) -> Self {
+        let address = clients.address(request.peer(), || clients.forwarded(request, hints));
         address.map_or(Self::Peer, |address| Self::Resolved(address.into()))
     }
 
@@ -54,11 +52,13 @@ impl Client {
         CURRENT.get()
     }
 
-    pub(crate) fn address(self, peer: Option<Peer>) -> Option<IpAddr> {
-        match (self, peer) {
-            (Self::Resolved(address), _) => Some(address),
-            (Self::Peer, Some(Peer::Ip(peer))) => Some(Address::new(peer).into()),
-            (Self::Peer, _) => None,
+    /// `peer` gives the other end of the request's socket.
+    #[inline(always)]
+    pub(crate) fn address(self, peer: impl FnOnce() -> Option<Peer>) -> Option<Address> {
+        match self {
+            Self::Resolved(address) => Some(Address::new(address)),
+            Self::Peer if let Some(Peer::Ip(peer)) = peer() => Some(Address::new(peer)),
+            Self::Peer => None,
         }
     }
 }

@@ -9,6 +9,7 @@ use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 
 use super::address::{Address, Clients};
+use super::current::Client;
 use super::fields::BodyFields;
 use super::hints::GateHints;
 use super::request::{Identity, RequestView};
@@ -95,7 +96,7 @@ pub(crate) struct Caller<'a, R> {
     hints: &'a GateHints,
     /// `None` until the body has been read.
     body: Option<&'a BodyFields<'a>>,
-    forwarded: OnceCell<Option<Address>>,
+    client: Client,
     identity: OnceCell<Option<Identity>>,
 }
 
@@ -107,9 +108,18 @@ impl<'a, R: RequestView> Caller<'a, R> {
         matches: &'a Matches,
         clients: &'a Clients,
         hints: &'a GateHints,
+        client: Client,
     ) -> Self {
-        let (forwarded, identity) = Default::default();
-        Self { request, router, matches, clients, hints, body: None, forwarded, identity }
+        Self {
+            request,
+            router,
+            matches,
+            clients,
+            hints,
+            body: None,
+            client,
+            identity: OnceCell::new(),
+        }
     }
 
     pub(crate) fn with_body(self, body: &'a BodyFields<'a>) -> Self {
@@ -118,10 +128,7 @@ impl<'a, R: RequestView> Caller<'a, R> {
 
     #[inline(always)]
     fn known_address(&self) -> Option<Address> {
-        let forwarded = || {
-            *self.forwarded.get_or_init(|| self.clients.forwarded(self.request, Some(self.hints)))
-        };
-        self.clients.address(self.request.peer(), forwarded)
+        self.client.address(|| self.request.peer())
     }
 
     #[inline(always)]
@@ -130,12 +137,6 @@ impl<'a, R: RequestView> Caller<'a, R> {
             self.hints.no_address();
             Reason::NoClientAddress
         })
-    }
-
-    /// For a request that the short path has already resolved: keeps an unreadable forwarding
-    /// header from being counted a second time.
-    pub(crate) fn skip_counting(&self) {
-        self.forwarded.get_or_init(|| self.clients.forwarded(self.request, None));
     }
 
     pub(crate) fn identity(&self) -> Option<&Identity> {

@@ -35,6 +35,8 @@ pub(crate) struct LimitRule {
     /// Whether a part of its key is in the request's body.
     pub(crate) needs_body: bool,
     pub(crate) except: Networks,
+    /// Whether an `except`, a condition or a plan can change what applies to a request.
+    pub(crate) depends_on_caller: bool,
     /// Its `when` and `unless`, if it has either.
     pub(crate) conditions: Option<Box<Conditions>>,
     /// What its refusals have in place of 429.
@@ -87,6 +89,11 @@ impl LimitRule {
             key,
             has_one_key: !limit.key.iter().any(|part| matches!(part, KeyPart::Cookie(_))),
             needs_body: limit.key.iter().any(KeyPart::is_in_body),
+            depends_on_caller: !(except.is_empty()
+                && clients.except.is_empty()
+                && limit.plans.is_empty())
+                || limit.when.is_some()
+                || limit.unless.is_some(),
             except,
             conditions: Conditions::new(limit, listed_by)?.map(Box::new),
             status,
@@ -155,7 +162,7 @@ impl LimitRule {
 
     /// What applies on `plan`, which is the base quota if the plan is unknown. A quota that an identity
     /// has `brought` stands in for any but a blocked one.
-    #[inline(never)]
+    #[inline]
     pub(crate) fn allowed<'r>(
         &'r self,
         plan: Option<&str>,

@@ -156,7 +156,12 @@ impl PlanRules {
 
 fn check_override(value: &str, key: &[KeyPart]) -> Result<(), ConfigError> {
     let one_part = r#"needs a limit whose key has one part, such as "user"; use a plan instead"#;
-    require(matches!(key, [part] if *part != KeyPart::Global), "", one_part)?;
+    let is_one_value = match key {
+        [KeyPart::Json(_), KeyPart::Form(_)] | [KeyPart::Form(_), KeyPart::Json(_)] => true,
+        [part] => *part != KeyPart::Global,
+        _ => false,
+    };
+    require(is_one_value, "", one_part)?;
     require(!value.is_empty(), "", "is empty; write the value of the key")?;
     let address =
         "must be one address, as the key is \"ip\"; for a network, use `except` or `when`";

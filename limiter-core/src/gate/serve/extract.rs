@@ -45,7 +45,7 @@ impl From<Missing> for Reply {
 #[allow(clippy::result_large_err, reason = "it is returned once, to become the response")]
 pub fn client_address(peer: Option<Peer>) -> Result<IpAddr, Reply> {
     let client = Client::current().ok_or(Missing::ClientAddress)?;
-    Ok(client.address(peer).ok_or(Refusal::new(Reason::NoClientAddress))?)
+    Ok(client.address(|| peer).ok_or(Refusal::new(Reason::NoClientAddress))?.into())
 }
 
 /// A call's own error is logged, and becomes a 500 that does not repeat it.

@@ -12,10 +12,10 @@ use super::adapter::Adapter;
 use super::guarded::Guarded;
 use super::handler::poll_handler;
 use super::response::{refuse, write_quota};
-use crate::gate::admit::AtOnce;
+use crate::gate::admit::{Arrival, AtOnce};
 use crate::gate::identity::Client;
 use crate::gate::respond::QuotaStatus;
-use crate::gate::routes::Matches;
+
 use crate::gate::rules::Rules;
 
 pin_project! {
@@ -23,7 +23,6 @@ pin_project! {
     pub struct GateFuture<A: Adapter, B> {
         #[pin]
         state: State<A, B>,
-        client: Client,
     }
 }
 
@@ -31,7 +30,7 @@ pin_project! {
     #[project = Projection]
     enum State<A: Adapter, B> {
         // The handler runs, and only the quota headers are left to add.
-        Admitted { #[pin] future: A::Future, quota: Option<QuotaStatus>, has_waited: bool },
+        Admitted { #[pin] future: A::Future, quota: Option<QuotaStatus>, client: Client, has_waited: bool },
         Refused { output: Option<A::Output> },
         Guarded { #[pin] future: B },
     }
@@ -48,32 +47,29 @@ pub(crate) fn serve<A: Adapter, B>(
     // The guard on the rules is dropped before the service is called, so that the service's future
     // can be built in place.
     let (quota, client) = {
-        let (rules, mut matches) = (rules.load(), Matches::default());
-        let at_once = rules.admit_at_once(&A::view(&request), &mut matches);
+        let (rules, mut arrival) = (rules.load(), Arrival::default());
+        let at_once = rules.admit_at_once(&A::view(&request), &mut arrival);
         match at_once {
-            AtOnce::Admitted(quota) => (quota, Client::of(&A::view(&request), &rules.clients)),
+            AtOnce::Admitted(quota) => (quota, arrival.client),
             AtOnce::Denied(denial) => {
                 let output = Some(refuse::<A>(&rules, request, &denial));
-                return GateFuture { state: State::Refused { output }, client: Client::Peer };
+                return GateFuture { state: State::Refused { output } };
             }
-            AtOnce::Guarded { was_resolved } => {
-                let client = Client::of(&A::view(&request), &rules.clients);
+            AtOnce::Guarded => {
                 // The request takes the instance that is ready, and leaves a clone behind.
                 let service = std::mem::replace(service, service.clone());
-                let future = boxed(Guarded {
-                    rules: rules.clone(),
-                    matches,
-                    was_resolved,
-                    service,
-                    request,
-                });
-                return GateFuture { state: State::Guarded { future }, client };
+                let future = boxed(Guarded { rules: rules.clone(), arrival, service, request });
+                return GateFuture { state: State::Guarded { future } };
             }
         }
     };
     GateFuture {
-        state: State::Admitted { future: A::call(service, request), quota, has_waited: false },
-        client,
+        state: State::Admitted {
+            future: A::call(service, request),
+            quota,
+            client,
+            has_waited: false,
+        },
     }
 }
 
@@ -82,10 +78,9 @@ impl<A: Adapter, B: Future<Output = A::Output>> Future for GateFuture<A, B> {
 
     #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<A::Output> {
-        let _current = self.client.enter();
         match self.project().state.project() {
-            Projection::Admitted { future, quota, has_waited } => {
-                let result = ready!(poll_handler(future, has_waited, cx));
+            Projection::Admitted { future, quota, client, has_waited } => {
+                let result = ready!(poll_handler(future, *client, has_waited, cx));
                 let Some(quota) = quota.take() else { return Poll::Ready(A::output(result)) };
                 let mut output = A::output(result);
                 write_quota::<A>(&mut output, quota);

@@ -17,16 +17,14 @@ use crate::backend::Call;
 use crate::gate::admit::{Admission, Arrival, Decisions, Denial, Grant, Usage};
 use crate::gate::identity::RequestHead;
 use crate::gate::respond::{Capture, grpc};
-use crate::gate::routes::Matches;
+
 use crate::gate::rules::{BroughtPlans, Rules};
 use crate::values::refusal::{Reason, Refusal};
 
 /// A request that needs more than an immediate decision from limits in memory.
 pub struct Guarded<A: Adapter> {
     pub(super) rules: Arc<Rules>,
-    pub(super) matches: Matches,
-    /// Whether the short path has resolved it before.
-    pub(super) was_resolved: bool,
+    pub(super) arrival: Arrival,
     /// The instance that was polled ready, which may hold some of the service's capacity.
     pub(super) service: A::Service,
     pub(super) request: A::Request,
@@ -35,7 +33,7 @@ pub struct Guarded<A: Adapter> {
 impl<A: Adapter> Guarded<A> {
     /// Takes the request all the way to its answer. Dropping the future releases all that it holds.
     pub async fn run(mut self) -> A::Output {
-        let (rules, matches) = (&self.rules, &self.matches);
+        let (rules, arrival @ Arrival { matches, client }) = (&self.rules, &self.arrival);
         let degrader = Degrader::new(rules, matches, &A::view(&self.request));
         let (route, brought) = (matches.routes().next(), BroughtPlans::default());
 
@@ -45,14 +43,14 @@ impl<A: Adapter> Guarded<A> {
             let resolved = {
                 let (view, mut merged) = (A::view(&self.request), None);
                 let policy = rules.policy(matches, &mut merged);
-                let arrival = Arrival { matches, was_resolved: self.was_resolved, spawn: A::spawn };
-                admission.resolve(&view, &arrival, policy, || degrader.has_answer(&view))
+
+                admission.resolve(&view, arrival, A::spawn, policy, || degrader.has_answer(&view))
             };
             match resolved {
                 Ok(()) if admission.needs_body() => {
                     let (request, clock) = (&mut self.request, &rules.context.clock);
                     let admit =
-                        Box::pin(admit_with_body::<A>(&mut admission, request, matches, clock));
+                        Box::pin(admit_with_body::<A>(&mut admission, request, arrival, clock));
                     unready_while_waiting(&mut self.service, admit).await
                 }
                 Ok(()) => unready_while_waiting(&mut self.service, pin!(admission.admit())).await,
@@ -92,7 +90,9 @@ impl<A: Adapter> Guarded<A> {
                 }
                 let (mut future, mut has_waited) =
                     (pin!(A::call(&mut self.service, self.request)), false);
-                A::output(poll_fn(|cx| poll_handler(future.as_mut(), &mut has_waited, cx)).await)
+                A::output(
+                    poll_fn(|cx| poll_handler(future.as_mut(), *client, &mut has_waited, cx)).await,
+                )
             });
             match &mut grant.call {
                 Some(call) => call.guard(handler).await,

@@ -12,9 +12,9 @@ use tokio::task::coop::cooperative;
 
 use super::adapter::Adapter;
 use super::buffers::{Buffers, Share};
-use crate::gate::admit::{Admission, Denial, Grant};
+use crate::gate::admit::{Admission, Arrival, Denial, Grant};
 use crate::gate::identity::RequestView;
-use crate::gate::routes::Matches;
+
 use crate::values::refusal::Reason;
 use crate::values::time::Clock;
 
@@ -27,13 +27,13 @@ static BUFFERS: Buffers = Buffers::new(32 << 20);
 pub(super) async fn admit_with_body<'r, A: Adapter>(
     admission: &mut Admission<'r>,
     request: &mut A::Request,
-    matches: &Matches,
+    arrival: &Arrival,
     clock: &Clock,
 ) -> Result<Grant<'r>, Denial<'r>> {
     let mut awaiting = admission.reserve_before_body().await?;
     if awaiting.may_be_served() {
         let body = read::<A>(request, clock).await;
-        awaiting.resolve(&A::view(request), matches, body.as_deref().map_err(|reason| *reason))?;
+        awaiting.resolve(&A::view(request), arrival, body.as_deref().map_err(|reason| *reason))?;
     }
     awaiting.admit().await
 }

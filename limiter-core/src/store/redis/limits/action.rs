@@ -132,7 +132,9 @@ impl Action {
     pub(super) fn read(&self, now: u64, next: &mut impl FnMut() -> Option<u64>) -> Option<Reading> {
         if self.is_on_tally() {
             let backlog = next()?.into();
-            let mut nanos = || next()?.checked_mul(1_000);
+            // The expiry of a place says nothing about when it will be free.
+            let mut nanos =
+                || if self.quota.is_concurrency() { Some(0) } else { next()?.checked_mul(1_000) };
             let timing = Timing { next: nanos()?, reset: nanos()?, lifetime: nanos()? };
             return Some(Reading { backlog, now: Ticks::from(now) * 1_000, timing });
         }

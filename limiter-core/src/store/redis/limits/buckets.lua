@@ -117,7 +117,7 @@ end
 
 local function save_bucket(k)
   local whole, part, action = wholes[k], parts[k], owners[k]
-  if whole + part == 0 then return call('DEL', KEYS[k]) end
+  if whole + part == 0 then return delete(k) end
   local value = pack(VALUE, now, whole, part / action.ticks, action.interval, action.room)
   local full, grain, before = now + whole, action.grain, was_full[k]
   local expiry = full - full % grain + grain

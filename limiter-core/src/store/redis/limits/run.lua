@@ -26,7 +26,7 @@ while requests[at] do
     local k, action = requests[step], actions[requests[step + 1]]
     if action.size then
       local used = open_tally(k, action)
-      found[count + 1], readings[step], count, has_tally = used, count + 1, count + 4, true
+      found[count + 1], readings[step], count, has_tally = used, count + 1, count + (action.size == 24 and 1 or 4), true
       if action.op == TAKE and used > action.bound then
         fits = false
       elseif action.op == TAKE and times > 1 and action.whole > 0 then
@@ -59,16 +59,19 @@ while requests[at] do
       elseif runs > 0 then
         correct_tally(k, action, id)
       end
-      local own = readings[step]
-      found[own + 1], found[own + 2], found[own + 3] = timing(k, action)
+      if not id then
+        local own = readings[step]
+        found[own + 1], found[own + 2], found[own + 3] = timing(k, action)
+      end
     end
   end
 end
 
 for k = 1, #KEYS do
   if dirty[k] then
-    if entries[k] then save_tally(k) else save_bucket(k) end
+    if lists[k] then save_tally(k) else save_bucket(k) end
   end
 end
+if deleted[1] then call('DEL', unpack(deleted)) end
 
 return pack('<' .. string.rep('d', count), unpack(found))

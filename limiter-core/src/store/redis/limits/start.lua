@@ -7,7 +7,7 @@
 --          index of a key and of an action. A request's charges are made together or not at all.
 -- ARGV[3]  doubles: the id of the place, for each step on places in flight
 -- Reply    doubles: the time, then for each step the backlog that it found. For a bucket that is two
---          numbers. For a tally it is one, and the three times of `Timing` follow.
+--          numbers. For a tally it is one, and but for places the three times of `Timing` follow.
 local ACTION = '<BBddddddd'
 local TAKE, UNDO, LEAVE, RESET, DEBIT, REFUND, RAISE, RECEIPT, BAN = 1, 2, 3, 4, 5, 6, 7, 8, 9
 -- The kinds below WINDOW are buckets.
@@ -24,13 +24,24 @@ local stored = call('MGET', unpack(KEYS))
 -- opened it; and whether to write it.
 local wholes, owners, dirty = {}, {}, {}
 
--- Writes key `k`, to expire soon after `expiry`. Turning a number into text is slow in Lua, so each
--- lifetime is formatted once.
-local lifetimes = {}
+-- Turning a number into text is slow in Lua, so each is formatted once.
+local formatted = {}
+local function digits(number)
+  local text = formatted[number] or string.format('%d', number)
+  formatted[number] = text
+  return text
+end
+
+-- Writes key `k`, to expire soon after `expiry`.
 local function write(k, value, expiry)
   -- Rounded up, with a millisecond for the rounding of Redis's expiry clock.
   local seconds = floor((expiry - now + 1000) / 1000000) + 1
-  lifetimes[seconds] = lifetimes[seconds] or string.format('%d', seconds)
-  call('SETEX', KEYS[k], lifetimes[seconds], value)
+  call('SETEX', KEYS[k], formatted[seconds] or digits(seconds), value)
+end
+
+-- The keys to delete, which is done last and in one command.
+local deleted = {}
+local function delete(k)
+  deleted[#deleted + 1] = KEYS[k]
 end
 

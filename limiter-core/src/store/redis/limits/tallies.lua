@@ -1,15 +1,20 @@
 -- Sliding windows, calendar quotas, places in flight and bans. This mirrors algorithms/tally.rs, and
 -- tallies_tests.rs holds the two together.
 --
--- A value is doubles: the tokens spent, then its entries, earliest first. An entry is an expiry and a
--- number of tokens, and for a place also its id. Entries stay packed, so that a call unpacks only
--- those at the two ends.
+-- A value is doubles: its entries, earliest first, and then a TRAILER. An entry is an expiry and a
+-- number of tokens, and for a place also its id. The trailer has the tokens spent, the position of the
+-- first entry that counts, and a time until which the key is sure to live.
+--
+-- Lua hashes every string that it makes, which for a long window costs more than all else. So a charge
+-- unpacks only the entries at the two ends, and overwrites only the end of the value.
+local TRAILER, TRAILER_SIZE = '<ddd', 24
 local WINDOW_ENTRIES, MAX_ENTRIES, MAX_USED, BAN_WEIGHT = 128, 256, 2 ^ 52, 1024
 local NEVER = 2 ^ 53 - 1
 local sub = string.sub
 
--- By key: its packed entries.
-local entries = {}
+-- By key, its entries are the bytes `firsts` to `lasts` of `lists`, and then those of `tails`. `expiries`
+-- has that of the last entry. `lives` is the trailer's time, for as long as `lists` is the stored value.
+local lists, firsts, lasts, tails, expiries, lives = {}, {}, {}, {}, {}, {}
 
 local function tally_action(op, kind, amount, bound, period, a, b, c, d)
   local expiry, slack = now + period, 0
@@ -27,41 +32,63 @@ local function tally_action(op, kind, amount, bound, period, a, b, c, d)
   return {
     op = op, whole = amount, bound = bound, expiry = expiry, horizon = expiry + slack,
     size = kind == PLACES and 24 or 16, entry_size = kind == WINDOW and a or 0,
+    -- A window's key lives this much longer than it must, so that most writes leave its expiry as it is.
+    grace = kind == WINDOW and floor(period / 8) or 0,
     ban = op == BAN and { length = a, ends = b, memory = c },
   }
 end
 
--- Puts `new` in place of the `size` bytes at `at`.
-local function splice(k, at, size, new)
-  entries[k], dirty[k] = sub(entries[k], 1, at - 1) .. new .. sub(entries[k], at + size), true
+-- The entries of key `k`, packed.
+local function entries(k)
+  return sub(lists[k], firsts[k], lasts[k]) .. tails[k]
 end
 
--- Brings key `k` up to now, and returns its tokens spent.
-local function open_tally(k, action)
-  local size, list, used, at = action.size, entries[k], wholes[k], 1
-  if not list then
-    list, used, at = stored[k], 0, 9
-    if list and #list > 8 and (#list - 8) % size == 0 then used = unpack_struct('<d', list) end
-    -- Absent, or not a value of ours.
-    if not (used > 0 and used <= MAX_USED) then list, used = '', 0 end
-  end
-  while at <= #list do
-    local expiry, tokens = unpack_struct('<dd', list, at)
+local function set_entries(k, list, used)
+  lists[k], firsts[k], lasts[k], tails[k], lives[k], wholes[k], dirty[k] = list, 1, #list, '', false, used, true
+  expiries[k] = list == '' and 0 or unpack_struct('<d', list, #list - owners[k].size + 1)
+end
+
+-- Takes `list` for the entries of key `k`, but for those that have expired.
+local function load_entries(k, list, first, last, used, size)
+  local expiry, tokens = 0
+  while first < last do
+    expiry, tokens = unpack_struct('<dd', list, first)
     if expiry > now then break end
-    used, at = used - tokens, at + size
+    used, first = used - tokens, first + size
   end
-  if at > #list or not (used > 0) then list, used = '', 0 elseif at > 1 then list = sub(list, at) end
-  entries[k], wholes[k], owners[k] = list, used, action
-  if used > 0 and not (unpack_struct('<d', list, #list - size + 1) <= action.horizon) then
-    for own = 1, #list, size do
-      if not (unpack_struct('<d', list, own) <= action.expiry) then splice(k, own, 8, pack('<d', action.expiry)) end
+  if first + size < last then expiry = unpack_struct('<d', list, last - size + 1) end
+  if not (first < last and used > 0 and expiry > now) then first, used, expiry = last + 1, 0, 0 end
+  lists[k], firsts[k], lasts[k], tails[k], expiries[k], wholes[k] = list, first, last, '', expiry, used
+end
+
+-- Returns the tokens that key `k` has spent now.
+local function open_tally(k, action)
+  local size, value = action.size, stored[k]
+  owners[k] = action
+  if not lists[k] then
+    local last, used, first, live = value and #value - TRAILER_SIZE
+    if last and last > 0 and last % size == 0 then used, first, live = unpack_struct(TRAILER, value, last + 1) end
+    if used and used <= MAX_USED and first % size == 1 and first > 0 then
+      load_entries(k, value, first, last, used, size)
+      lives[k] = live
+    else
+      -- Absent, or not a value of ours.
+      lists[k], firsts[k], lasts[k], tails[k], expiries[k], wholes[k] = '', 1, 0, '', 0, 0
     end
   end
-  return used
+  if expiries[k] > action.horizon then
+    local list, shortened = entries(k), {}
+    for at = 1, #list, size do
+      local expiry = math.min(action.expiry, (unpack_struct('<d', list, at)))
+      shortened[#shortened + 1] = pack('<d', expiry) .. sub(list, at + 8, at + size - 1)
+    end
+    set_entries(k, table.concat(shortened), wholes[k])
+  end
+  return wholes[k]
 end
 
 local function merge_small_entries(k)
-  local list, merged, small = entries[k], {}, 2 * math.ceil(wholes[k] / WINDOW_ENTRIES)
+  local list, merged, small = entries(k), {}, 2 * math.ceil(wholes[k] / WINDOW_ENTRIES)
   local before
   for at = 1, #list, 16 do
     local expiry, tokens = unpack_struct('<dd', list, at)
@@ -69,85 +96,101 @@ local function merge_small_entries(k)
     before = joins and before + tokens or tokens
     merged[joins and #merged or #merged + 1] = pack('<dd', expiry, before)
   end
-  entries[k] = table.concat(merged)
+  set_entries(k, table.concat(merged), wholes[k])
 end
 
 -- Spends `tokens`, whether they fit or not. `id` is set for a place.
 local function take_tokens(k, action, tokens, id)
-  local list, used = entries[k], wholes[k]
+  local used, tail, expiry = wholes[k], tails[k], action.expiry
   if tokens > MAX_USED - used then tokens = MAX_USED - used end
   if tokens <= 0 then return end
-  local expiry, last_expiry, last_tokens = action.expiry
   wholes[k], dirty[k] = used + tokens, true
   if id then
-    entries[k] = list .. pack('<ddd', expiry, tokens, id)
+    tails[k], expiries[k] = tail .. pack('<ddd', expiry, tokens, id), expiry
     return
   end
-  if list ~= '' then last_expiry, last_tokens = unpack_struct('<dd', list, #list - 15) end
-  if last_expiry and (last_expiry >= expiry or last_tokens < action.entry_size) then
-    entries[k] = sub(list, 1, -17) .. pack('<dd', last_expiry > expiry and last_expiry or expiry, last_tokens + tokens)
-  else
-    entries[k] = list .. pack('<dd', expiry, tokens)
-    if #list + 16 >= 16 * MAX_ENTRIES then merge_small_entries(k) end
+  if used > 0 and (expiries[k] >= expiry or action.entry_size > 1) then
+    local last = tail == '' and unpack_struct('<d', lists[k], lasts[k] - 7) or unpack_struct('<d', tail, #tail - 7)
+    if expiries[k] >= expiry or last < action.entry_size then
+      if tail == '' then lasts[k] = lasts[k] - 16 else tail = sub(tail, 1, -17) end
+      if expiries[k] > expiry then expiry = expiries[k] end
+      tokens = tokens + last
+    end
   end
+  tails[k], expiries[k] = tail .. pack('<dd', expiry, tokens), expiry
+  if lasts[k] - firsts[k] + #tail + 17 >= 16 * MAX_ENTRIES then merge_small_entries(k) end
 end
 
--- Takes at most `tokens` out of the entry at `at`, and returns how many that was.
-local function give_back(k, action, at, tokens)
-  local _, own = unpack_struct('<dd', entries[k], at)
-  if tokens < own then splice(k, at + 8, 8, pack('<d', own - tokens)) else tokens = own; splice(k, at, action.size, '') end
-  wholes[k] = wholes[k] - tokens
+-- Takes at most `tokens` out of the entry at `at` in `list`, which has the entries of key `k`. Returns how
+-- many that was.
+local function give_back(k, list, at, tokens)
+  local own = unpack_struct('<d', list, at + 8)
+  if tokens < own then
+    list = sub(list, 1, at + 7) .. pack('<d', own - tokens) .. sub(list, at + 16)
+  else
+    list, tokens = sub(list, 1, at - 1) .. sub(list, at + owners[k].size), own
+  end
+  set_entries(k, list, list == '' and 0 or wholes[k] - tokens)
   return tokens
 end
 
-local function free_place(k, action, id)
-  local mark, at = pack('<d', id), 0
-  repeat at = string.find(entries[k], mark, at + 1, true) until not at or at % 24 == 17
-  if at then give_back(k, action, at - 16, MAX_USED) end
+local function free_place(k, id)
+  if tails[k] == '' and firsts[k] + 23 == lasts[k] and unpack_struct('<d', lists[k], lasts[k] - 7) == id then
+    return set_entries(k, '', 0)
+  end
+  local list, mark, at = entries(k), pack('<d', id), 0
+  repeat at = string.find(list, mark, at + 1, true) until not at or at % 24 == 17
+  if at then give_back(k, list, at - 16, MAX_USED) end
 end
 
 local function correct_tally(k, action, id)
   local op, amount = action.op, action.whole
-  if op == RESET then
-    entries[k], wholes[k], dirty[k] = '', 0, true
-  elseif id and (op == DEBIT or op == UNDO) then
-    free_place(k, action, id)
+  if id and (op == DEBIT or op == UNDO) then
+    free_place(k, id)
     if op == DEBIT then take_tokens(k, action, amount, id) end
+  elseif op == RESET then
+    set_entries(k, '', 0)
   elseif op == DEBIT or op == RAISE then
     take_tokens(k, action, op == RAISE and amount - wholes[k] or amount)
   elseif op == REFUND then
-    while amount > 0 and entries[k] ~= '' do amount = amount - give_back(k, action, 1, amount) end
+    while amount > 0 and wholes[k] > 0 do amount = amount - give_back(k, entries(k), 1, amount) end
   elseif (op == UNDO or op == LEAVE) and action.bound > now then
     -- The charge is in the first entry that does not expire before it, which is near the end.
-    local list, at = entries[k], #entries[k] + 1
+    local list = entries(k)
+    local at = #list + 1
     while at > 1 and unpack_struct('<d', list, at - 16) >= action.bound do at = at - 16 end
-    if at <= #list then give_back(k, action, at, amount) end
+    if at <= #list then give_back(k, list, at, amount) end
   elseif op == BAN and wholes[k] < BAN_WEIGHT then
     local ends = action.ban.ends > 0 and action.ban.ends or now + action.ban.length
-    entries[k] = pack('<dddd', ends, BAN_WEIGHT, ends + action.ban.memory, amount)
-    wholes[k], dirty[k] = BAN_WEIGHT + amount, true
-    open_tally(k, action)
+    load_entries(k, pack('<dddd', ends, BAN_WEIGHT, ends + action.ban.memory, amount), 1, 32, BAN_WEIGHT + amount, 16)
+    lives[k], dirty[k] = false, true
   end
 end
 
--- The three times of `Timing`.
+-- The three times of `Timing`, for a key that is not one of places.
 local function timing(k, action)
-  local list, left, size = entries[k], wholes[k], action.size
-  local lifetime = action.expiry < NEVER and action.expiry - now or 0
-  -- The expiry of a place says nothing about when it will be free.
-  if list == '' or size == 24 then return 0, 0, lifetime end
+  local left, lifetime = wholes[k], action.expiry < NEVER and action.expiry - now or 0
+  if left == 0 then return 0, 0, lifetime end
   local tolerance, expiry, tokens = action.op <= TAKE and action.bound or MAX_USED
-  for at = 1, #list, size do
-    expiry, tokens = unpack_struct('<dd', list, at)
+  local list, at, last = lists[k], firsts[k], lasts[k]
+  for _ = 1, (last - at + 1 + #tails[k]) / 16 do
+    if at > last then list, at, last = tails[k], 1, NEVER end
+    expiry, tokens, at = unpack_struct('<dd', list, at)
     left = left - tokens
     if left <= tolerance then break end
   end
-  return expiry - now, unpack_struct('<d', list, #list - 15) - now, lifetime
+  return expiry - now, expiries[k] - now, lifetime
 end
 
 local function save_tally(k)
-  local list = entries[k]
-  local expiry = list ~= '' and unpack_struct('<d', list, #list - owners[k].size + 1)
-  if expiry and expiry > now then write(k, pack('<d', wholes[k]) .. list, expiry) else call('DEL', KEYS[k]) end
+  local used, expiry, first, last, live = wholes[k], expiries[k], firsts[k], lasts[k], lives[k]
+  if used == 0 then return delete(k) end
+  -- The entries that have expired may take up to about a fifth of the value.
+  local kept = live and live >= expiry and first < 64 + last / 5
+    and type(try('SETRANGE', KEYS[k], digits(last), tails[k] .. pack(TRAILER, used, first, live))) == 'number'
+  if not kept then
+    live = expiry + owners[k].grace
+    write(k, sub(lists[k], first, last) .. tails[k] .. pack(TRAILER, used, 1, live), live)
+  end
 end
 

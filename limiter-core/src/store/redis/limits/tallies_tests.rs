@@ -162,7 +162,8 @@ fn lua_and_rust_agree_on_windows_and_calendars_and_keys_expire_once_unused() {
             }
             for (key, tally) in tallies.iter().enumerate() {
                 let (last, expiry) = (tally.last_expiry() / 1_000, store.expiry(key).unwrap());
-                prop_assert!((last..=last + MICROS + 2_000).contains(&expiry));
+                let grace = plans[key][0].period.max(plans[key][1].period) / 8_000;
+                prop_assert!((last..=last + grace + MICROS + 2_000).contains(&expiry));
             }
         }
     });
@@ -185,7 +186,7 @@ fn lua_and_rust_merge_small_entries_alike_and_the_value_stays_small() {
         let settled =
             before.and_then(|found| counting::settle(&quota, &demand, &found, 1 + round % 7));
         settled.into_iter().for_each(|correction| _ = run(Op::Correct(correction)));
-        assert!(store.connection.strlen::<_, usize>(key(0).as_bytes()).unwrap() <= 4_104);
+        assert!(store.connection.strlen::<_, usize>(key(0).as_bytes()).unwrap() <= 5 << 10);
     }
 }
 
@@ -263,7 +264,7 @@ fn places_agree_with_a_list_of_their_holders() {
 fn junk_counts_as_nothing_spent() {
     let (server, quota) =
         (RedisServer::start(), Quota::sliding_window(5, Duration::from_secs(1)).unwrap());
-    for junk in [&b""[..], b"7", &[0; 24], &[0xff; 24], &[b'x'; 40], &[1; 4_096]] {
+    for junk in [&b""[..], b"7", &[0; 40], &[0xff; 40], &[b'x'; 56], &[1; 4_104]] {
         let mut store = Store::emptied(&server);
         let () = store.connection.set(key(0).as_bytes(), junk).unwrap();
         assert_eq!(store.apply(action(quota, Op::Take(Demand::new(&quota, 3).unwrap()), 0)), 0);
