@@ -76,12 +76,16 @@ impl Endpoint {
         tokio::time::timeout(patience, connect).await.unwrap_or_else(|_| Err(self.timed_out()))
     }
 
-    /// A proxy shows itself by hanging up on `SCRIPT LOAD`, or by calling it unsupported. Any other
-    /// error will come again, with more to say, on a real call.
+    /// A proxy shows itself by hanging up on `SCRIPT LOAD`, or by calling it unsupported. Redis hangs up
+    /// too, after a protocol error, if it wants a password and gets over 16 KiB. Any other error will come
+    /// again, with more to say, on a real call.
     async fn takes_scripts(&self, connection: &mut Connection) -> bool {
         let loaded = connection.query(cmd("SCRIPT").arg("LOAD").arg(self.preload).take()).await;
         !loaded.is_err_and(|error| {
-            error.is_io_error() || error.to_string().contains("unsupported command")
+            error.is_io_error()
+                || ["unsupported command", "Protocol error"]
+                    .iter()
+                    .any(|own| error.to_string().contains(own))
         })
     }
 
