@@ -13,6 +13,7 @@ cases!(both_stores:
 );
 cases!(memory:
     the_host_has_one_spelling,
+    another_port_is_the_same_host,
     a_form_field_is_one_key_however_it_is_spelled_or_sent,
     nested_fields_and_numbers_are_keys,
     a_request_without_the_field_counts_by_address,
@@ -33,6 +34,14 @@ async fn the_host_has_one_spelling(rig: &Rig) {
     assert_eq!(in_turn(requests).await, [200, 200, 429, 200]);
     gate.limit("only").unwrap().reset("A.test:443").await.unwrap();
     assert_eq!(to("a.test").status().await, 200);
+}
+
+async fn another_port_is_the_same_host(rig: &Rig) {
+    let rules = one_limit("rate = '2/day', key = 'host', overrides.'b.test' = 'blocked'");
+    let server = rig.serve(&rules);
+    let hosts = ["a.test:1", "a.test:2", "a.test.:x", "b.test:1", "[::1]:1", "[::1]", "[0::1]:2"];
+    let statuses = in_turn(hosts.map(|host| server.get("/").host(host))).await;
+    assert_eq!(statuses, [200, 200, 429, 403, 200, 200, 429]);
 }
 
 async fn a_json_field_is_one_key_however_it_is_spelled_or_sent(rig: &Rig) {

@@ -20,7 +20,7 @@ pub enum KeyPart {
     User,
     /// The most specific pattern that matches.
     Route,
-    /// The host that the request is for, in one spelling.
+    /// The host that the request is for, in one spelling and without its port.
     Host,
     /// The value of this header.
     Header(String),

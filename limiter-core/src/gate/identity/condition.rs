@@ -251,7 +251,7 @@ impl Test {
     fn of_host(&self, line: &[u8]) -> Holds {
         // Handlers differ on which side of an `@` is the host.
         match str::from_utf8(line.trim_ascii()).ok().filter(|text| !text.contains('@')) {
-            Some(text) => self.of_value(spelling::host(without_port(text)).as_bytes()),
+            Some(text) => self.of_value(spelling::host_name(text).as_bytes()),
             None => Holds::Sometimes,
         }
     }
@@ -297,18 +297,12 @@ fn spelling_of(
             let is_name = !host.is_empty() && !value.contains(['/', '*', '@', ' ']);
             let fix =
                 "write a whole name such as api.example.com, with no scheme, port or wildcard";
-            require(is_name && without_port(&host) == host, "", fix)?;
+            require(is_name && spelling::host_name(&host) == host, "", fix)?;
             host
         }
         _ => value.into(),
     };
     Ok(text.as_bytes().into())
-}
-
-fn without_port(host: &str) -> &str {
-    let start = if host.starts_with('[') { host.find(']').unwrap_or(0) } else { 0 };
-    let colon = host.bytes().skip(start).position(|byte| byte == b':');
-    colon.map_or(host, |at| &host[..start + at])
 }
 
 /// Calls `visit` with each decoded value of the field `name`. Other fields are decoded only if their

@@ -40,7 +40,7 @@ pub(crate) struct KeySource {
 impl KeySource {
     pub(crate) fn new(mut part: KeyPart) -> Self {
         let mut syntax =
-            if part == KeyPart::Host { HeaderSyntax::Host } else { HeaderSyntax::Exact };
+            if part == KeyPart::Host { HeaderSyntax::HostName } else { HeaderSyntax::Exact };
         if let KeyPart::Header(name) = &mut part {
             name.make_ascii_lowercase();
             syntax = HeaderSyntax::of(name);

@@ -61,12 +61,21 @@ pub(crate) fn host(text: &str) -> Cow<'_, str> {
     }
 }
 
+/// A [`host`] without its port, which a client can choose freely because servers route by the name.
+pub(super) fn host_name(text: &str) -> Cow<'_, str> {
+    let text = text.rsplit('@').next().unwrap_or(text);
+    let start = if text.starts_with('[') { text.find(']').unwrap_or(0) } else { 0 };
+    host(text[start..].find(':').map_or(text, |at| &text[..start + at]))
+}
+
 /// How the values of one header are compared.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum HeaderSyntax {
     /// Byte for byte, which is all that is known of a header that is not standard.
     Exact,
     Host,
+    /// A host whose port does not matter.
+    HostName,
     Url,
     /// A scheme, whose letter case does not matter, then credentials, whose case does.
     Credentials,
@@ -110,6 +119,7 @@ impl HeaderSyntax {
         Some(match self {
             Self::Exact => return None,
             Self::Host => host(text),
+            Self::HostName => host_name(text),
             Self::Url => {
                 let (scheme, rest) = text.split_once("://")?;
                 let (authority, rest) =
