@@ -4,6 +4,7 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use axum::BoxError;
 use axum::body::{Body, HttpBody};
@@ -18,11 +19,15 @@ use tower::{Layer, ServiceExt, service_fn};
 const ANN: &str = "email=ann";
 
 fn gate(settings: &str) -> Gate {
+    gate_on(&ManualClock::new(), settings)
+}
+
+fn gate_on(time: &ManualClock, settings: &str) -> Gate {
     let rules = format!(
         "limits.only = {{ rate = '9/day', key = 'form:email', {settings} }}\nroutes.'*'.limits = ['only']"
     );
     let config = limiter_tower::Config::from_toml(&rules).unwrap();
-    Gate::builder().config(config).clock(ManualClock::new().clock()).build().unwrap()
+    Gate::builder().config(config).clock(time.clock()).build().unwrap()
 }
 
 /// The status and the body of the answer. The handler tells what it has got.
@@ -92,4 +97,17 @@ async fn stalled_bodies_give_way_to_new_ones_when_memory_is_short() {
     assert_eq!(send(&gate, Body::from_stream(slow)).await.0, 200);
     let ended: Vec<_> = waiting.iter_mut().map(|own| Some(own.now_or_never()?.0)).collect();
     assert_eq!(ended, [vec![Some(408); 9], vec![None; 511]].concat());
+}
+
+#[tokio::test]
+async fn a_body_that_is_always_ready_with_nothing_meets_the_deadline() {
+    let time = ManualClock::new();
+    let gate = gate_on(&time, "shadow = false");
+    let frames = stream::iter(0..100_000).map(move |number| {
+        if number == 1_000 {
+            time.advance(Duration::from_secs(11));
+        }
+        Ok::<_, Infallible>(Frame::data(Bytes::new()))
+    });
+    assert_eq!(send(&gate, Body::new(StreamBody::new(frames))).await.0, 408);
 }

@@ -8,13 +8,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::select;
-use tokio::task::coop::cooperative;
+use tokio::task::coop::{cooperative, unconstrained};
 
 use super::adapter::Adapter;
 use super::buffers::{Buffers, Share};
 use crate::gate::admit::{Admission, Arrival, Denial, Grant};
 use crate::gate::identity::RequestView;
-
 use crate::values::refusal::Reason;
 use crate::values::time::Clock;
 
@@ -70,7 +69,8 @@ async fn read<A: Adapter>(request: &mut A::Request, clock: &Clock) -> Result<Byt
             Poll::Ready(Err(Reason::BodyTimeout))
         });
         let expired = pin!(async {
-            clock.timer(deadline).await;
+            // The body may have used up the task's budget, and a timer is never ready without one.
+            unconstrained(clock.timer(deadline)).await;
             Err(Reason::BodyTimeout)
         });
         select(reading, expired).await.factor_first().0
