@@ -13,7 +13,6 @@ use crate::algorithms::fair::CallerId;
 use crate::algorithms::slots::SlotRequest;
 use crate::backend::Call;
 use crate::gate::identity::{Caller, RequestView};
-
 use crate::gate::rules::{BroughtPlans, Cost, RouteOptions, RoutePolicy, Rules};
 use crate::limit::{Appeal, Charge, Charges};
 use crate::overload::{self, Ticker};

@@ -10,7 +10,6 @@ use super::claim::{Arrival, Denial};
 use super::grant::Grant;
 use super::turns::Claims;
 use crate::gate::identity::{BodyFields, RequestView};
-
 use crate::gate::rules::Cost;
 use crate::values::refusal::{Reason, Refusal};
 

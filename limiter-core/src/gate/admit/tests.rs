@@ -12,7 +12,6 @@ use crate::algorithms::breaker::{BreakerState, Outcome};
 use crate::backend::Backend;
 use crate::config::Config;
 use crate::gate::identity::{Identity, Peer, RequestView};
-
 use crate::gate::rules::{BroughtPlans, Context, Hooks, Registry, Rules};
 use crate::limit::Terms;
 use crate::metrics::Labels;

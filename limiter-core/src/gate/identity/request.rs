@@ -27,7 +27,6 @@ pub enum Peer {
 pub struct Identity {
     user: Arc<str>,
     plan: Option<Arc<str>>,
-
     quotas: Option<Arc<[LimitQuota]>>,
 }
 

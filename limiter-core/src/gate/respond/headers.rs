@@ -8,7 +8,6 @@ use bytes::Bytes;
 use crate::config::QuotaHeaders;
 use crate::values::decision::Decision;
 use crate::values::quota::{Quota, gcd};
-
 use crate::values::time::{nanos, seconds_up};
 
 /// A response header that the gate sets often, so that an adapter can keep its name ready.

@@ -144,21 +144,21 @@ mod tests {
     }
 
     proptest! {
-            #[test]
-            fn a_segment_is_split_as_a_greedy_expression_splits_it(
-                own in template(),
-                other in template(),
-                texts in vec("[aéx]{0,10}|[aé]{0,10}", 32),
-            ) {
-                for text in &texts {
-                    let expected = backtrack(&own.pieces().collect::<Vec<_>>(), text);
-                    prop_assert_eq!(own.split(text).map(|values| values.to_vec()), expected);
-                    if other.fits(text) {
-                        prop_assert!(!own.fits(text) || own.overlaps(&other));
-    prop_assert!(own.fits(text) || !own.covers(&other));
-                    }
+        #[test]
+        fn a_segment_is_split_as_a_greedy_expression_splits_it(
+            own in template(),
+            other in template(),
+            texts in vec("[aéx]{0,10}|[aé]{0,10}", 32),
+        ) {
+            for text in &texts {
+                let expected = backtrack(&own.pieces().collect::<Vec<_>>(), text);
+                prop_assert_eq!(own.split(text).map(|values| values.to_vec()), expected);
+                if other.fits(text) {
+                    prop_assert!(!own.fits(text) || own.overlaps(&other));
+                    prop_assert!(own.fits(text) || !own.covers(&other));
                 }
-                prop_assert!(!own.covers(&other) || other.rank() <= own.rank());
             }
+            prop_assert!(!own.covers(&other) || other.rank() <= own.rank());
         }
+    }
 }

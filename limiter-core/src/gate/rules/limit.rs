@@ -15,7 +15,6 @@ use super::statuses::StatusSet;
 use crate::algorithms::ban::BanRule;
 use crate::config::{Limit, Route};
 use crate::gate::identity::{Clients, Conditions, KeySource, LimitHints, Networks};
-
 use crate::gate::routes::RouteId;
 use crate::limit::{LimitStore, Turns, require_max_keys};
 use crate::values::error::{ConfigError, require};

@@ -15,7 +15,6 @@ use super::response::{refuse, write_quota};
 use crate::gate::admit::{Arrival, AtOnce};
 use crate::gate::identity::Client;
 use crate::gate::respond::QuotaStatus;
-
 use crate::gate::rules::Rules;
 
 pin_project! {

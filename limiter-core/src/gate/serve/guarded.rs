@@ -17,7 +17,6 @@ use crate::backend::Call;
 use crate::gate::admit::{Admission, Arrival, Decisions, Denial, Grant, Usage};
 use crate::gate::identity::RequestHead;
 use crate::gate::respond::{Capture, grpc};
-
 use crate::gate::rules::{BroughtPlans, Rules};
 use crate::values::refusal::{Reason, Refusal};
 
