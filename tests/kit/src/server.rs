@@ -60,8 +60,9 @@ impl RedisServer {
     /// A new blocking connection, not authenticated.
     pub fn connection(&self) -> redis::Connection {
         let client = redis::Client::open(self.url()).expect("a valid URL");
-        let connection =
-            client.get_connection_with_timeout(PATIENCE).expect("the server accepts a connection");
+        let connect = || client.get_connection_with_timeout(PATIENCE);
+        // A sentinel that promotes a server closes its connections, even one in its handshake.
+        let connection = connect().or_else(|_| connect()).expect("the server accepts a connection");
         connection.set_read_timeout(Some(PATIENCE)).expect("an open socket");
         connection
     }
