@@ -16,7 +16,9 @@ cases!(both_stores:
     a_fraction_has_a_burst_of_one,
 );
 
-cases!(memory: a_month_ends_at_midnight_in_its_zone, a_shorter_period_shortens_what_was_spent);
+cases!(memory: a_month_ends_at_midnight_in_its_zone, a_shorter_period_has_a_count_of_its_own);
+
+cases!(tower_on_both_stores: a_long_count_outlives_a_look_under_a_shorter_period);
 
 cases!(redis: all_algorithms_share_one_round_trip, each_brings_what_it_spent_in_memory_to_redis);
 
@@ -147,14 +149,27 @@ async fn a_month_ends_at_midnight_in_its_zone(rig: &Rig) {
     assert_eq!(server.get("/").await.number("x-ratelimit-reset"), 29 * 86_400);
 }
 
-async fn a_shorter_period_shortens_what_was_spent(rig: &Rig) {
+async fn a_shorter_period_has_a_count_of_its_own(rig: &Rig) {
     for algorithm in ["sliding_window", "calendar"] {
         let rules = |rate| one_limit(&format!("algorithm = '{algorithm}', rate = '{rate}'"));
         let (server, gate) = rig.serve_gate(&rules("5/month"));
         assert_eq!(server.get("/").times(5).await, [200; 5]);
         gate.reload(rig.config(&rules("2/h"))).unwrap();
+        assert_eq!(server.get("/").times(2).await, [200; 2]);
         assert_eq!(server.get("/").await.number("retry-after"), 3_600);
+        gate.reload(rig.config(&rules("5/month"))).unwrap();
+        assert!(server.get("/").await.number("retry-after") > 86_400);
     }
+}
+
+async fn a_long_count_outlives_a_look_under_a_shorter_period(rig: &Rig) {
+    let settings = "algorithm = 'sliding_window', rate = '1/s', key = 'user', plans.pro = '2/day'";
+    let (server, gate) = rig.serve_gate(&one_limit(settings));
+    let ann = || server.get("/").user("ann").plan("pro");
+    assert_eq!(ann().times(3).await, [200, 200, 429]);
+    gate.limit("only").unwrap().peek("ann").await.unwrap();
+    rig.wait(2 * SECOND).await;
+    assert_eq!(ann().times(3).await, [429; 3]);
 }
 
 async fn all_algorithms_share_one_round_trip(rig: &Rig) {

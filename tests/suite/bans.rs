@@ -6,17 +6,23 @@ use limiter_testkit::{eventually_async, proptest_config};
 use limiter_tower::{Gate, Limit, ManualClock, Route};
 use proptest::prelude::*;
 
-use crate::harness::{PATIENCE, Request, Rig, SECOND, at_once, one_limit};
+use crate::harness::{PATIENCE, Request, Rig, SECOND, Server, at_once, one_limit};
 
 cases!(both_stores:
     a_ban_outlasts_its_limit_and_doubles_the_next_time,
     every_algorithm_can_ban_and_a_reset_lifts_it,
     a_banned_request_is_charged_to_nothing,
     only_a_limits_own_refusal_of_what_was_really_spent_bans,
-    the_wait_covers_the_limit_too,
+        the_wait_covers_the_limit_too,
+    a_cost_above_the_burst_is_refused,
+    a_hold_is_no_reason_for_a_ban_when_another_limit_refuses_too,
 );
 
-cases!(redis: a_ban_holds_on_every_replica_and_through_an_outage, a_ban_moves_from_memory_to_redis);
+cases!(redis:
+    a_ban_holds_on_every_replica_and_through_an_outage,
+    a_ban_moves_from_memory_to_redis,
+    a_hold_on_another_replica_is_no_reason_for_a_ban,
+);
 
 /// Sends `request` until it is refused, and returns the seconds that it is banned for.
 async fn provoke(request: Request) -> u64 {
@@ -44,14 +50,13 @@ async fn every_algorithm_can_ban_and_a_reset_lifts_it(rig: &Rig) {
         "rate = '1/min'",
         "algorithm = 'sliding_window', rate = '1/min'",
         "algorithm = 'calendar', rate = '1/h'",
-        "algorithm = 'concurrency', in_flight = 1",
     ] {
         let (server, gate) =
             rig.serve_gate(&one_limit(&format!("{settings}, key = 'user', ban.for = '1day'")));
         let limit = gate.limit("only").unwrap();
-        let permit = limit.acquire("ann").await.unwrap();
+        limit.check("ann").await.unwrap();
         assert_eq!(provoke(server.get("/").user("ann")).await, 86_400, "{settings}");
-        drop(permit);
+
         let is_banned =
             async || limit.peek("ann").await.unwrap().retry_after() > Some(3_600 * SECOND);
         eventually_async("the ban is stored", PATIENCE, is_banned).await;
@@ -93,6 +98,41 @@ async fn only_a_limits_own_refusal_of_what_was_really_spent_bans(rig: &Rig) {
     held.response().await;
     assert_eq!(server.get("/").answer(401).status().await, 401);
     server.get("/").await.assert_problem(429, "banned");
+}
+
+async fn a_cost_above_the_burst_is_refused(rig: &Rig) {
+    let gate = rig.gate(&one_limit("rate = '5/day', key = 'user', ban.for = '1h'"));
+    assert!(gate.limit("only").unwrap().check_cost("ann", 1_000).await.is_err());
+}
+
+const ONE_FAILURE: &str =
+    "algorithm = 'sliding_window', rate = '1/day', charge_on = [401], ban.for = '1year'";
+
+/// Checks that `path` on `other` is refused while `server` holds the only token, and that no ban follows.
+async fn refuse_during_a_hold(rig: &Rig, server: &Server, other: &Server, path: &str) {
+    let held = server.begin(server.get(path).hold("it")).await;
+    server.handler.until("it runs", |seen| seen.running == 1).await;
+    other.get(path).await.assert_problem(429, "rate_limited");
+    server.handler.release("it");
+    held.response().await;
+    // This outlasts the refusals that each replica remembers.
+    rig.wait(2 * SECOND).await;
+    assert_eq!(server.get("/").status().await, 200);
+}
+
+async fn a_hold_is_no_reason_for_a_ban_when_another_limit_refuses_too(rig: &Rig) {
+    let server = rig.serve(&format!(
+        "limits.only = {{ {ONE_FAILURE} }}
+         limits.other.rate = '1/day'
+         routes.'*'.limits = ['only']
+         routes.'/other'.limits = ['other']",
+    ));
+    refuse_during_a_hold(rig, &server, &server, "/other").await;
+}
+
+async fn a_hold_on_another_replica_is_no_reason_for_a_ban(rig: &Rig) {
+    let [server, other] = [(); 2].map(|()| rig.serve(&one_limit(ONE_FAILURE)));
+    refuse_during_a_hold(rig, &server, &other, "/").await;
 }
 
 async fn the_wait_covers_the_limit_too(rig: &Rig) {

@@ -22,15 +22,16 @@ use crate::values::time::nanos;
 const WINDOW_ENTRIES: u64 = 128;
 /// Refunds and debts can make entries small and many. At this number, small neighbours are merged.
 const MAX_ENTRIES: usize = 256;
-/// Debt saturates here, within the integers that Lua holds exactly.
-const MAX_USED: u64 = 1 << 52;
+/// Debt saturates here, beyond any count, and so that several periods' debts add up exactly in Lua.
+const MAX_USED: u64 = 1 << 50;
 
 /// When the tokens that are spent now come back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Schedule {
     pub(crate) now: u64,
     pub(crate) expiry: u64,
-    /// A later expiry than this stems from a longer period, or from before the clock was set back.
+    /// Tokens that expire after this were spent under a longer period. They do not count now, and are kept
+    /// for when the key returns to that one.
     horizon: u64,
     /// An entry takes further charges until it has this many tokens.
     entry_size: u64,
@@ -40,13 +41,16 @@ impl Schedule {
     /// `now` is wall time for a calendar, and otherwise on any clock.
     #[inline]
     pub(crate) fn at(quota: &Quota, now: u64) -> Self {
-        let (expiry, slack) = match quota.algorithm {
-            Algorithm::SlidingWindow => (now.saturating_add(quota.period), 0),
-            // A clock that is set back across the start of a period must not erase that period's count.
-            Algorithm::Calendar => (quota.period_at(now).end, 2 * quota.period),
-            _ => (u64::MAX, 0),
+        let expiry_at = |time: u64| match quota.algorithm {
+            Algorithm::SlidingWindow => time.saturating_add(quota.period),
+            Algorithm::Calendar => quota.period_at(time).end,
+            _ => u64::MAX,
         };
-        Self { now, expiry, horizon: expiry.saturating_add(slack), entry_size: entry_size(quota) }
+        // A clock that is set back by up to an eighth of the period hides nothing.
+        let (expiry, later) = (expiry_at(now), now.saturating_add(quota.period / 8));
+        let is_same_period = quota.algorithm == Algorithm::Calendar && later < expiry;
+        let horizon = if is_same_period { expiry } else { expiry_at(later) };
+        Self { now, expiry, horizon, entry_size: entry_size(quota) }
     }
 }
 
@@ -76,7 +80,7 @@ struct Entry {
 }
 
 impl Tally {
-    /// The tokens spent, as of the last [`advance`](Self::advance).
+    /// The tokens spent. Those that have expired are dropped by [`under`](Self::under).
     #[inline]
     pub(crate) fn used(&self) -> u64 {
         self.used
@@ -93,23 +97,43 @@ impl Tally {
         self.entries.last().map_or(0, |entry| entry.expiry)
     }
 
-    /// Brings the tally up to the schedule's time, which must come before any other change.
+    /// Calls `change` with the part of the tally that counts under `schedule`. Every change is made so.
+    #[inline(always)]
+    pub(crate) fn under<R>(
+        &mut self,
+        schedule: &Schedule,
+        change: impl FnOnce(&mut Self) -> R,
+    ) -> R {
+        self.drop_expired(schedule.now);
+        let later =
+            (self.last_expiry() > schedule.horizon).then(|| self.split_off(schedule.horizon));
+        let result = change(self);
+        if let Some(later) = later {
+            self.used += later.used;
+            self.entries.extend(later.entries);
+        }
+        result
+    }
+
     #[inline]
-    pub(crate) fn advance(&mut self, schedule: &Schedule) {
-        if self.entries.first().is_some_and(|entry| entry.expiry <= schedule.now) {
-            self.remove_oldest(self.used - self.used_at(schedule.now));
+    fn drop_expired(&mut self, now: u64) {
+        if self.entries.first().is_some_and(|entry| entry.expiry <= now) {
+            self.remove_oldest(self.used - self.used_at(now));
         }
-        if self.last_expiry() > schedule.horizon {
-            self.entries
-                .iter_mut()
-                .for_each(|entry| entry.expiry = entry.expiry.min(schedule.expiry));
-        }
+    }
+
+    #[cold]
+    fn split_off(&mut self, horizon: u64) -> Self {
+        let used = self.used_at(horizon);
+        let first = self.entries.partition_point(|entry| entry.expiry <= horizon);
+        self.used -= used;
+        Self { entries: self.entries.drain(first..).collect(), used }
     }
 
     /// Spends `tokens`, whether they fit or not.
     #[inline]
     pub(crate) fn take(&mut self, tokens: Ticks, schedule: &Schedule) {
-        let tokens = tokens.min((MAX_USED - self.used).into()) as u64;
+        let tokens = tokens.min(MAX_USED.saturating_sub(self.used).into()) as u64;
         self.used += tokens;
         match self.entries.last_mut() {
             _ if tokens == 0 => {}
@@ -184,7 +208,7 @@ impl Tally {
                 self.entries =
                     [Entry { expiry: end, tokens: ban::WEIGHT }, strikes].into_iter().collect();
                 self.used = ban::WEIGHT + ban.strikes;
-                self.advance(schedule);
+                self.drop_expired(schedule.now);
             }
             Correction::Ban(_) => {}
         }

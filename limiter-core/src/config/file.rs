@@ -138,6 +138,7 @@ fn statuses(item: &Item<'_>) -> Result<Statuses> {
 }
 
 fn ban(item: &Item<'_>) -> Result<BanConfig> {
+    item.require_table(r#"{ for = "1min", max = "1day" }"#)?;
     let table = item.table(words::BAN)?;
     let duration = table.require("for", Item::duration)?;
     Ok(BanConfig { duration, max: table.get("max", Item::duration)? })
@@ -145,6 +146,7 @@ fn ban(item: &Item<'_>) -> Result<BanConfig> {
 
 fn condition(item: &Item<'_>) -> Result<Condition> {
     use Attribute::{Cookie, Header, Host, Ip, Method, Param, Plan, Query, User};
+    item.require_table("{ user = true }")?;
     let table = item.table(words::CONDITION)?;
     let mut tests = Vec::new();
     for attribute in [User, Plan, Method, Host, Ip] {
@@ -175,6 +177,9 @@ fn plan(item: &Item<'_>, algorithm: Algorithm) -> Result<Plan> {
     if item.is_table() {
         let table = item.table(words::PLAN)?;
         return Ok(Plan(Allowance::Sized(size(&table, algorithm)?)));
+    }
+    if let (Algorithm::Concurrency, Ok(in_flight)) = (algorithm, item.count()) {
+        return Ok(Plan::in_flight(in_flight));
     }
     match item.scalar()? {
         rate if rate.starts_with(|c: char| c.is_ascii_digit() || c == '.') => Ok(Plan::rate(rate)),

@@ -93,9 +93,21 @@ impl<'a> Item<'a> {
         }
     }
 
+    /// Fails, with an `example`, unless this is a table.
+    pub(super) fn require_table(&self, example: &str) -> Result<()> {
+        if self.is_table() {
+            Ok(())
+        } else {
+            Err(self.expected(&format!("a table such as {example}")))
+        }
+    }
+
     pub(super) fn table(&self, known: &[&'static str]) -> Result<Table<'a>> {
         let mut entries = HashMap::new();
-        for (typed, node) in self.entries()? {
+        // An editor finds the schema of a JSON file under this key.
+        for (typed, node) in
+            self.entries()?.iter().filter(|(key, _)| !self.field.is_empty() || key != "$schema")
+        {
             let name = known.iter().copied().find(|name| is_word(typed, name));
             let item = self.child(name.unwrap_or(typed), node);
             let unknown =

@@ -1,5 +1,6 @@
 //! One request's charge to one limit, in whichever store counts that limit.
 
+use std::iter::once;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,11 +26,21 @@ pub(crate) struct Keys {
     pub(crate) shared: Option<Arc<SharedLimit>>,
 }
 
+/// The bans of one limit.
+#[derive(Debug, Clone)]
+pub(crate) struct Bans {
+    pub(crate) keys: Keys,
+    pub(crate) rule: BanRule,
+    /// The holds of all replicas, if the limit is in Redis and its costs are provisional. Without them, a
+    /// good login on one replica would be reason enough for a ban on another.
+    pub(crate) holds: Option<Keys>,
+}
+
 /// Where one limit is counted.
 #[derive(Debug, Clone)]
 pub(crate) struct LimitStore {
     pub(crate) keys: Keys,
-    pub(crate) bans: Option<(Keys, BanRule)>,
+    pub(crate) bans: Option<Bans>,
     /// `None` to follow the store's setting.
     pub(crate) on_outage: Option<OnOutage>,
 }
@@ -109,10 +120,18 @@ impl LimitStore {
                 Demand::new(quota, terms.cost).map(waiting),
                 self.bans.is_some(),
             ),
-            bans: self.bans.as_ref().map(|(keys, rule)| {
-                let part =
-                    part(keys, Tier::unnumbered(Quota::BAN), Demand::new(&Quota::BAN, 0), false);
-                Box::new(BanCheck { part, rule: *rule, started: None })
+            bans: self.bans.as_ref().map(|Bans { keys, rule, holds }| {
+                let beside = |keys, quota, cost| {
+                    part(keys, Tier::unnumbered(quota), Demand::new(&quota, cost), false)
+                };
+                let cost = if terms.is_provisional { terms.cost.min(quota.burst()) } else { 0 };
+                let holds = holds.as_ref().map(|keys| beside(keys, Quota::HOLDS, cost));
+                Box::new(BanCheck {
+                    part: beside(keys, Quota::BAN, 0),
+                    holds,
+                    rule: *rule,
+                    started: None,
+                })
             }),
             hold: held.map(|tokens| Hold::new(self.keys.state.holds.clone(), digest, tokens)),
             is_final: false,
@@ -124,6 +143,8 @@ impl LimitStore {
 #[derive(Debug)]
 pub(super) struct BanCheck {
     part: Part,
+    /// Counts the charge among the holds of the fleet, until it is final.
+    holds: Option<Part>,
     rule: BanRule,
     /// The length of the ban that this request has started, in nanoseconds.
     started: Option<u64>,
@@ -154,7 +175,9 @@ impl Charge {
 
     #[inline]
     pub(super) fn parts(&mut self) -> impl Iterator<Item = &mut Part> {
-        std::iter::once(&mut self.own).chain(self.bans.as_mut().map(|bans| &mut bans.part))
+        let bans =
+            self.bans.iter_mut().flat_map(|bans| once(&mut bans.part).chain(&mut bans.holds));
+        once(&mut self.own).chain(bans)
     }
 
     /// `None` if no store has answered.
@@ -196,9 +219,19 @@ impl Charge {
         if self.is_banned() { u64::MAX } else { self.own.shortfall() }
     }
 
-    /// Bans the key if the limit has bans and has refused this charge for its rate.
+    /// Whether the holds of the whole fleet would make up for `shortfall`, as far as that is known.
+    pub(super) fn is_held_in_fleet(&self, shortfall: u64) -> bool {
+        let found = self.bans.as_ref().and_then(|bans| bans.holds.as_ref()?.found());
+        found.is_some_and(|found| found.backlog >= shortfall.into())
+    }
+
+    /// Bans the key if the limit has bans and has refused this charge for its rate. Tokens that other
+    /// requests only hold are no reason for that.
     pub(super) fn start_ban(&mut self) {
-        if let Some(bans) = self.bans.as_mut().filter(|bans| bans.time_left().is_none())
+        let shortfall = self.shortfall();
+        let is_held = self.is_held_in_fleet(shortfall)
+            || self.hold.as_ref().is_some_and(|hold| hold.may_be_kept_out_by_others(shortfall));
+        if let Some(bans) = self.bans.as_mut().filter(|bans| !is_held && bans.time_left().is_none())
             && self.own.decision().is_some_and(|own| own.verdict == Verdict::Later)
         {
             bans.started = bans.part.start_ban(&bans.rule);
@@ -226,6 +259,7 @@ impl Charge {
     pub(crate) fn keep(&mut self) {
         if !self.local().tier.quota.is_concurrency() {
             (self.is_final, self.hold) = (true, None);
+            self.end_hold_in_fleet();
         }
     }
 
@@ -235,8 +269,24 @@ impl Charge {
         let hold = self.hold.take();
         if !std::mem::replace(&mut self.is_final, true) {
             let cost = if self.local().tier.quota.is_concurrency() { 0 } else { cost };
-            self.own.settle(cost, hold);
+            self.correct(cost, hold);
         }
+    }
+
+    /// Changes what was taken to `cost`, and drops `hold` once the store has done so.
+    #[inline]
+    pub(super) fn correct(&mut self, cost: u64, hold: Option<Hold>) {
+        self.own.settle(cost, hold);
+        // This comes second, so that nobody sees the tokens neither held nor given back.
+        self.end_hold_in_fleet();
+    }
+
+    #[inline]
+    fn end_hold_in_fleet(&mut self) {
+        self.bans
+            .iter_mut()
+            .flat_map(|bans| &mut bans.holds)
+            .for_each(|holds| holds.settle(0, None));
     }
 }
 

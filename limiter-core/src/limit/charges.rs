@@ -18,6 +18,9 @@ use crate::values::time::nanos;
 /// How long a request waits for tokens that others hold, and then what it is told to wait.
 const HOLD_WAIT: Duration = Duration::from_secs(1);
 
+/// How often it tries meanwhile, if the tokens may be held on another replica.
+const POLL_EVERY: Duration = Duration::from_millis(50);
+
 /// The charges of one request, each to a different key.
 #[derive(Debug, Default)]
 pub(crate) struct Charges {
@@ -76,16 +79,16 @@ impl Charges {
     }
 
     /// For a request that is finally refused: bans the keys of those limits that have refused it and have
-    /// bans. Tokens that other requests only hold are no reason for one.
+    /// bans.
     pub(crate) fn start_bans(&mut self) {
         if !self.kept_out_by_holds {
             self.charges.iter_mut().for_each(Charge::start_ban);
         }
     }
 
-    /// The keys that are asked, which for a limit with bans are two.
-    pub(crate) fn keys(&self) -> usize {
-        self.charges.iter().map(|charge| 1 + usize::from(charge.bans.is_some())).sum()
+    /// The keys that are asked, of which a limit with bans has several.
+    pub(crate) fn keys(&mut self) -> usize {
+        self.charges.iter_mut().flat_map(Charge::parts).count()
     }
 
     /// A runtime on which to wait for Redis in the background; `None` if no charge goes there.
@@ -122,7 +125,7 @@ impl Charges {
             let taken = !self.is_refused() && (result.is_ok() || despite_outage);
             for charge in &mut self.charges {
                 if !taken {
-                    charge.own.settle(0, None);
+                    charge.correct(0, None);
                 }
                 charge.hold.iter_mut().for_each(|hold| hold.decide(taken));
             }
@@ -177,11 +180,13 @@ impl Charges {
         let (charges, kept_out) = (&mut self.charges, &mut self.kept_out_by_holds);
         let waits = *may_wait;
         let settled = async {
-            let mut refused = SmallVec::<[_; 1]>::new();
+            let (mut refused, mut polls) = (SmallVec::<[_; 1]>::new(), false);
             for charge in charges.iter_mut() {
                 let shortfall = charge.shortfall();
+                let is_held_in_fleet = shortfall > 0 && charge.is_held_in_fleet(shortfall);
                 let Some(hold) = charge.hold.as_mut().filter(|_| shortfall > 0) else { continue };
-                *kept_out = hold.is_kept_out_by_others(shortfall).await;
+                *kept_out = is_held_in_fleet || hold.is_kept_out_by_others(shortfall).await;
+                polls |= is_held_in_fleet;
                 if !*kept_out {
                     return false;
                 }
@@ -190,7 +195,8 @@ impl Charges {
             let Some(hold) = refused.pop().filter(|_| waits) else { return false };
             let joined = hold.join_waiters();
             if joined {
-                hold.another_is_settled().await;
+                let again = tokio::time::sleep(if polls { POLL_EVERY } else { 2 * HOLD_WAIT });
+                select(pin!(hold.another_is_settled()), pin!(again)).await;
             }
             joined
         };

@@ -103,13 +103,20 @@ impl Hold {
 
     /// Whether other requests held at least `shortfall` tokens when this one was refused.
     pub(super) async fn is_kept_out_by_others(&self, shortfall: u64) -> bool {
-        let Stage::Refused(latest) = self.stage else { return false };
-        self.until(|key| {
-            let enough = key.held - self.settled_before >= shortfall.into();
-            let known = key.undecided.first().is_none_or(|attempt| *attempt > latest);
-            (enough || known).then_some(enough)
-        })
-        .await
+        self.until(|key| self.verdict(key, shortfall)).await
+    }
+
+    /// Like [`Self::is_kept_out_by_others`], but true where that would have to wait.
+    pub(super) fn may_be_kept_out_by_others(&self, shortfall: u64) -> bool {
+        self.with_key(|key| self.verdict(key, shortfall)) != Some(false)
+    }
+
+    /// `None` while earlier attempts are undecided.
+    fn verdict(&self, key: &KeyHolds, shortfall: u64) -> Option<bool> {
+        let Stage::Refused(latest) = self.stage else { return Some(false) };
+        let enough = key.held - self.settled_before >= shortfall.into();
+        let known = key.undecided.first().is_none_or(|attempt| *attempt > latest);
+        (enough || known).then_some(enough)
     }
 
     /// Makes this request a waiter. False if there are too many.

@@ -105,7 +105,7 @@ impl Limiter {
 
     /// Forgives all that the key has spent.
     pub fn reset(&self, key: impl Key) {
-        self.key(self.0.digester.digest(key)).set_backlog(self.0.clock.now(), |_| 0);
+        self.key(self.0.digester.digest(key)).reset(self.0.clock.now());
     }
 
     /// Charges `cost` and waits for its turn. If that turn is more than `deadline` away, or a leaky

@@ -70,7 +70,7 @@ impl LocalCharge {
     }
 
     pub(super) fn reset(&self) {
-        self.key().set_backlog(self.state.clock.now(), |_| 0);
+        self.key().reset(self.state.clock.now());
     }
 
     /// Changes a charge that was taken to one of `cost`.

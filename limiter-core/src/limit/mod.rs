@@ -13,7 +13,7 @@ mod shared;
 mod state;
 mod turns;
 
-pub(crate) use self::charge::{Charge, Keys, LimitStore, Terms};
+pub(crate) use self::charge::{Bans, Charge, Keys, LimitStore, Terms};
 pub(crate) use self::charges::Charges;
 pub(crate) use self::shared::SharedLimit;
 pub(crate) use self::state::{LimitState, Plans};

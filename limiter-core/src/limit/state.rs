@@ -10,7 +10,7 @@ use super::holds::Holds;
 use crate::metrics::{self, Histogram, Labels};
 use crate::store::memory::{Digester, LimitTable, Tier};
 
-use crate::values::quota::{Algorithm, Quota};
+use crate::values::quota::Quota;
 use crate::values::time::Clock;
 
 #[derive(Debug)]
@@ -18,8 +18,10 @@ pub(crate) struct LimitState {
     pub(crate) name: Arc<str>,
     /// The labels of its metrics, its name included.
     pub(crate) labels: Labels,
-    /// See [`Algorithm::state_kind`].
+    /// See [`Quota::state_kind`].
     pub(crate) kind: &'static str,
+    /// False for the bans or the holds beside a limit, which have no metrics.
+    pub(super) is_own: bool,
     /// Its keys or, if those are in Redis, this replica's shares of them.
     pub(super) table: LimitTable,
     pub(super) digester: Digester,
@@ -57,14 +59,15 @@ impl LimitState {
     ) -> (Arc<Self>, Tier) {
         let name = Arc::<str>::from(name);
         let labels = labels.and("limit", name.clone());
-        // The metrics of a limit's table would be overwritten by those of its bans.
-        let named = (quota.algorithm != Algorithm::Ban).then_some((&name, &labels));
+        let is_own = ![Quota::BAN, Quota::HOLDS].contains(&quota);
+        let named = is_own.then_some((&name, &labels));
         let (table, base) = LimitTable::new(named, max_keys, quota, &clock);
         let state = Self {
             waits: metrics::WAIT.with(&labels),
             name,
             labels,
-            kind: quota.algorithm.state_kind(),
+            kind: quota.state_kind(),
+            is_own,
             table,
             digester: Digester::new(),
             clock,

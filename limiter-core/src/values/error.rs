@@ -27,7 +27,7 @@ impl ConfigError {
         word: &str,
         known: impl IntoIterator<Item = &'a str>,
     ) -> Self {
-        const MAX_LISTED: usize = 16;
+        const MAX_LISTED: usize = 32;
         let known: Vec<_> = known.into_iter().collect();
         let short = word.chars().take(64).collect::<String>().to_lowercase();
         let distance = |name: &str| strsim::damerau_levenshtein(&short, &name.to_lowercase());

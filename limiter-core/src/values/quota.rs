@@ -60,23 +60,12 @@ pub(crate) enum Algorithm {
     Ban,
 }
 
-impl Algorithm {
-    /// The kind of state that it keeps, as the keys in Redis name it. What was spent carries over between
-    /// two algorithms only if this is the same.
-    pub(crate) fn state_kind(self) -> &'static str {
-        match self {
-            Self::TokenBucket | Self::LeakyBucket => "bucket",
-            Self::SlidingWindow => "window",
-            Self::Calendar => "calendar",
-            Self::Concurrency => "places",
-            Self::Ban => "ban",
-        }
-    }
-}
-
 impl Quota {
     /// The quota of every limit's bans.
     pub(crate) const BAN: Self = Self::tally(Algorithm::Ban, 1_023, 0);
+
+    /// The quota under which a limit with bans counts the holds of the whole fleet, as places that never run out.
+    pub(crate) const HOLDS: Self = Self::tally(Algorithm::Concurrency, MAX_TOKENS, 0);
 
     /// `count` requests every `period`, of which all `count` may come at once.
     ///
@@ -259,6 +248,19 @@ impl Quota {
     #[inline]
     pub const fn burst(&self) -> u64 {
         self.burst
+    }
+
+    /// The kind of state that it keeps, as the keys in Redis name it. What was spent carries over between
+    /// two quotas only if this is the same.
+    pub(crate) fn state_kind(&self) -> &'static str {
+        match self.algorithm {
+            Algorithm::TokenBucket | Algorithm::LeakyBucket => "bucket",
+            Algorithm::SlidingWindow => "window",
+            Algorithm::Calendar => "calendar",
+            Algorithm::Concurrency if *self == Self::HOLDS => "holds",
+            Algorithm::Concurrency => "places",
+            Algorithm::Ban => "ban",
+        }
     }
 
     pub(crate) fn rate(&self) -> Rate {

@@ -38,7 +38,11 @@ pub(super) fn key_sources(
             }
             KeyPart::Json(path) => {
                 let fix = "write one like json:email or json:user.email";
-                let is_path = path.split('.').all(|name| !name.is_empty());
+                // JSONPath and JSON Pointer would name a field that no body has, and so count by address.
+                let is_path = !path.starts_with('/')
+                    && path
+                        .split('.')
+                        .all(|name| !["", "$"].contains(&name) && !name.contains('['));
                 require(
                     is_path,
                     field,

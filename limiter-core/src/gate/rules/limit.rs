@@ -16,7 +16,7 @@ use crate::algorithms::ban::BanRule;
 use crate::config::{Limit, Route};
 use crate::gate::identity::{Clients, Conditions, KeySource, LimitHints, Networks};
 use crate::gate::routes::RouteId;
-use crate::limit::{LimitStore, Turns, require_max_keys};
+use crate::limit::{Bans, LimitStore, Turns, require_max_keys};
 use crate::values::error::{ConfigError, require};
 use crate::values::key::Key;
 use crate::values::key_part::KeyPart;
@@ -72,8 +72,9 @@ impl LimitRule {
         let key = key_sources("key", &limit.key, routes, lists_it, context)?;
         let except = Networks::parse("except", &limit.except)?;
         let ban = limit.ban.map(ban_rule).transpose()?;
-        let LimitEntry { keys, bans, hints, turns } = registry.limit(name, limit, quota);
-        let store = LimitStore { keys, bans: bans.zip(ban), on_outage: limit.on_outage };
+        let LimitEntry { keys, bans, holds, hints, turns } = registry.limit(name, limit, quota);
+        let bans = bans.zip(ban).map(|(keys, rule)| Bans { keys, rule, holds });
+        let store = LimitStore { keys, bans, on_outage: limit.on_outage };
         let state = &store.keys.state;
         let status = limit.status.unwrap_or(429);
         require((400..600).contains(&status), "status", "must be from 400 to 599, such as 503")?;
@@ -113,7 +114,7 @@ impl LimitRule {
     /// Applies the limit's quotas to its keys. It is called once all rules are known to be valid.
     pub(super) fn activate(&self) {
         self.store.keys.state.configure(self.plans.tiers(), self.max_keys);
-        self.store.bans.iter().for_each(|(bans, _)| bans.state.set_max_keys(self.max_keys));
+        self.store.bans.iter().for_each(|bans| bans.keys.state.set_max_keys(self.max_keys));
     }
 
     #[inline]
@@ -215,7 +216,7 @@ impl fmt::Display for LimitRule {
             key.join(" + ")
         )?;
         write!(f, "{}", self.plans)?;
-        if let Some((_, BanRule { first, max })) = self.store.bans {
+        if let Some(Bans { rule: BanRule { first, max }, .. }) = self.store.bans {
             write!(f, "; bans for {} up to {}", Span(first), Span(max))?;
         }
         if let Some(statuses) = &self.charge_on {

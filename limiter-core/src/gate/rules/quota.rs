@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::algorithms::ban::BanRule;
 use crate::config::{BanConfig, Limit, Size};
 use crate::values::error::{ConfigError, require, require_span};
+use crate::values::key_part::KeyPart;
 use crate::values::quota::{Algorithm, Quota};
 use crate::values::rate::WrittenRate;
 
@@ -23,7 +24,12 @@ pub(super) fn quota(size: &Size, limit: &Limit) -> Result<Quota, ConfigError> {
     let rate = || {
         let only = r#"only counts requests in flight; remove it, or set algorithm = "concurrency""#;
         require(size.in_flight.is_none(), "in_flight", only)?;
-        size.rate.as_deref().unwrap_or_default().parse::<WrittenRate>()
+        let text = size.rate.as_deref().unwrap_or_default();
+        let in_words = "names more than a rate; in the file, `algorithm`, `burst` and the like are keys of their own";
+        let written = text.parse::<WrittenRate>();
+        require(written.is_ok() || text.parse::<Quota>().is_err(), "rate", in_words)?;
+        let none = r#"the count must be at least 1; a plan or an override that passes nothing is "blocked""#;
+        written.and_then(|own| require(own.rate.count > 0, "rate", none).map(|()| own))
     };
     let quota = match algorithm {
         Algorithm::Concurrency => {
@@ -52,7 +58,11 @@ pub(super) fn check_pairings(limit: &Limit) -> Result<(), ConfigError> {
     let counts_rate = limit.algorithm != Algorithm::Concurrency;
     let freed = "a place in flight is always freed when its request ends; remove it";
     require(counts_rate || !limit.metered, "metered", freed)?;
-    require(counts_rate || limit.charge_on.is_none(), "charge_on", freed)
+    require(counts_rate || limit.charge_on.is_none(), "charge_on", freed)?;
+    let only_held = "places in flight are only held, which is no reason for a ban; put it on a limit with a rate";
+    require(counts_rate || limit.ban.is_none(), "ban", only_held)?;
+    let everyone = r#"would ban everyone at once, as the key is "global"; use a key such as "ip""#;
+    require(limit.ban.is_none() || limit.key != [KeyPart::Global], "ban", everyone)
 }
 
 pub(super) fn ban_rule(BanConfig { duration, max }: BanConfig) -> Result<BanRule, ConfigError> {

@@ -31,6 +31,8 @@ pub(super) struct LimitEntry {
     pub(super) keys: Keys,
     /// Set while the limit has `ban`.
     pub(super) bans: Option<Keys>,
+    /// Set while it has that, is in Redis, and has provisional costs.
+    pub(super) holds: Option<Keys>,
     pub(super) hints: Arc<LimitHints>,
     pub(super) turns: Arc<Turns>,
 }
@@ -80,8 +82,7 @@ impl Draft<'_> {
         let (known, redis) =
             (self.current.limits.get(&key), self.next.redis.as_ref().filter(|_| !limit.in_memory));
         let keys = |known: Option<&Keys>, quota: Quota| {
-            let known =
-                known.filter(|keys| keys.state.kind == quota.algorithm.state_kind()).cloned();
+            let known = known.filter(|keys| keys.state.kind == quota.state_kind()).cloned();
             let Keys { state, shared } = known.unwrap_or_else(|| {
                 let (state, _) =
                     LimitState::new(name, labels, quota, limit.max_keys, clock.clone());
@@ -91,7 +92,11 @@ impl Draft<'_> {
                 redis.map(|redis| shared.unwrap_or_else(|| SharedLimit::new(redis, &state)));
             Keys { state, shared }
         };
+        let has_holds =
+            limit.ban.is_some() && redis.is_some() && (limit.metered || limit.charge_on.is_some());
         let entry = LimitEntry {
+            holds: has_holds
+                .then(|| keys(known.and_then(|entry| entry.holds.as_ref()), Quota::HOLDS)),
             keys: keys(known.map(|entry| &entry.keys), quota),
             bans: limit.ban.map(|_| keys(known.and_then(|entry| entry.bans.as_ref()), Quota::BAN)),
             hints: known.map(|entry| entry.hints.clone()).unwrap_or_default(),
@@ -122,8 +127,11 @@ impl Draft<'_> {
         if let Some(redis) =
             self.next.redis.as_ref().filter(|_| config(self.current) != config(&self.next))
         {
-            let keys =
-                self.next.limits.values().flat_map(|entry| entry.bans.iter().chain([&entry.keys]));
+            let keys = self
+                .next
+                .limits
+                .values()
+                .flat_map(|entry| entry.bans.iter().chain(&entry.holds).chain([&entry.keys]));
             keys.flat_map(|keys| &keys.shared).for_each(|shared| shared.move_to(redis));
         }
         self.next

@@ -331,6 +331,10 @@ impl RemoteCharge {
                 self.mirror(|own| if is_catching_up { own } else { 0 });
                 return ban::restated(&found).into_iter().for_each(|ban| self.share.ban(ban));
             }
+            // The request's own tokens come back last, also where older ones have made room for them.
+            Algorithm::SlidingWindow if taken && !is_catching_up => {
+                self.mirror(|own| own.min(found.backlog))
+            }
             _ => {}
         }
         self.mirror(|own| if is_catching_up { backlog.max(own) } else { backlog });

@@ -124,14 +124,17 @@ impl Outbox {
         }
     }
 
-    /// Queues `action` on the key, which lacks its stem, without the ledger.
+    /// Queues `action` on the key, which lacks its stem, without the ledger. The result is whether
+    /// Redis has confirmed it.
     pub(super) fn send_once(
         &self,
         redis: &Redis,
         key: StoredKey,
         action: Action,
-    ) -> impl Future + use<> {
-        redis.send(Steps::from([Step { key: key.under(&self.destination.load().keys), action }]))
+    ) -> impl Future<Output = bool> + use<> {
+        redis
+            .send(Steps::from([Step { key: key.under(&self.destination.load().keys), action }]))
+            .map(|reply| reply.is_ok())
     }
 
     pub(super) fn redis(&self) -> Option<Redis> {

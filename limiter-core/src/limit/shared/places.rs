@@ -18,7 +18,7 @@ use crate::store::redis::{
 use crate::values::quota::{Quota, Ticks};
 use crate::values::time::Moment;
 
-/// A place is renewed in every round from this age on, so it outlives several renewals that fail.
+/// A renewal that fails is repeated in every round, so a place outlives several.
 const RENEW_AFTER: Duration = Duration::from_secs(2);
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
@@ -35,7 +35,7 @@ struct Held {
 #[derive(Debug)]
 struct HeldPlace {
     place: Place,
-    /// When Redis was first told of it; `None` for a place that only a share knows of.
+    /// When Redis last confirmed it, or was first told of it; `None` for a place that only a share knows of.
     told: Option<Moment>,
 }
 
@@ -88,13 +88,19 @@ impl Places {
     async fn renew_until_empty(self: Arc<Self>, outbox: Arc<Outbox>) {
         loop {
             tokio::time::sleep(CHECK_EVERY).await;
-            let Some(due) = self.take_due(outbox.clock.now()) else { return };
+            let now = outbox.clock.now();
+            let Some(due) = self.take_due(now) else { return };
             let Some(redis) = outbox.redis().map(|redis| redis.detached()) else { continue };
             let renew = async |place: Place| {
                 let action = place.action(Correction::Debit { amount: place.amount });
-                _ = outbox.send_once(&redis, StoredKey::new("", &place.key), action).await;
+                let is_confirmed =
+                    outbox.send_once(&redis, StoredKey::new("", &place.key), action).await;
+                let confirm = |own: &mut HeldPlace| {
+                    own.told = Some(now).filter(|_| is_confirmed).or(own.told)
+                };
+                let is_held = self.0.lock().places.get_mut(&place.id).map(confirm).is_some();
                 // The renewal may have overtaken the call that freed the place.
-                if !self.0.lock().places.contains_key(&place.id) {
+                if !is_held {
                     place.free(&outbox, None);
                 }
             };

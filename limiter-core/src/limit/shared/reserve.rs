@@ -10,7 +10,7 @@ use crate::algorithms::counting;
 use crate::algorithms::demand::{Correction, Demand, Reading};
 use crate::limit::local;
 use crate::store::redis::{Failure, OnOutage, Op, Redis, Step, Steps};
-use crate::values::quota::Algorithm;
+
 use crate::values::store_error::{StoreError, StoreErrorKind};
 use crate::values::time::Moment;
 
@@ -30,7 +30,9 @@ struct Attempt<'a> {
 pub(in crate::limit) fn screen(charges: &mut [&mut RemoteCharge]) -> Option<Moment> {
     let now = charges.first()?.now();
     let mut refuse = |has_bans| {
-        let own = charges.iter_mut().filter(|charge| charge.has_bans == has_bans);
+        let own = charges
+            .iter_mut()
+            .filter(|charge| (charge.has_bans && charge.demand.is_some()) == has_bans);
         own.fold(false, |any, charge| any | charge.refuse_locally(now))
     };
     if !refuse(false) {
@@ -144,7 +146,7 @@ fn apply_on_outage(attempts: &mut [Attempt<'_>]) -> Result<(), StoreError> {
     let (mut shares, mut result) = (Vec::new(), Ok(()));
     for Attempt { charge, error, .. } in attempts {
         let Some(error) = error else { continue };
-        if charge.quota().algorithm != Algorithm::Ban {
+        if charge.share.state.is_own {
             charge.limit.outage_decisions.increment(1);
         }
         match charge.on_outage {

@@ -193,6 +193,10 @@ impl BucketRef<'_> {
         _ = self.save(shard, stored, backlog > 0);
     }
 
+    pub(super) fn reset(self, shard: &mut Shard<StoredBucket>) {
+        self.set_backlog(shard, |_| 0);
+    }
+
     /// Calls `change` with the bucket and the shard's time.
     #[inline(always)]
     fn update<R>(

@@ -140,6 +140,11 @@ impl<'a> KeyRef<'a> {
         with_key!(self, &mut self.lock(now), |own, shard| own.set_backlog(shard, change));
     }
 
+    /// Forgives all that the key has spent.
+    pub(crate) fn reset(self, now: Moment) {
+        with_key!(self, &mut self.lock(now), |own, shard| own.reset(shard));
+    }
+
     /// Reads the key, whose shard is `locked`, and charges `demand` if it fits and `takes`.
     #[inline(always)]
     pub(super) fn attempt(

@@ -100,6 +100,13 @@ impl TallyRef<'_> {
         });
     }
 
+    pub(super) fn reset(self, shard: &mut Shard<StoredTally>) {
+        match shard.find(self.digest) {
+            Some(stored) => stored.tally = Tally::default(),
+            None => self.set_backlog(shard, |_| 0),
+        }
+    }
+
     /// Calls `change` with the tally as of the shard's time. If the key has none of its own and cannot
     /// get one, the change is kept only if it `may_overflow`.
     #[inline(always)]
@@ -115,13 +122,11 @@ impl TallyRef<'_> {
         table.sweep(shard);
         if let Some(stored) = shard.find(self.digest) {
             stored.allowance = allowance;
-            stored.tally.advance(&schedule);
-            return change(&mut stored.tally, &schedule);
+            return stored.tally.under(&schedule, |tally| change(tally, &schedule));
         }
         let mut tally = shard.overflow(self.digest).unwrap_or_default().tally;
-        tally.advance(&schedule);
-        let before = tally.used();
-        let result = change(&mut tally, &schedule);
+        let before = tally.used_at(schedule.now);
+        let result = tally.under(&schedule, |tally| change(tally, &schedule));
         if tally.used() != before {
             self.save_new(shard, StoredTally { tally, allowance }, before > 0, may_overflow);
         }

@@ -8,43 +8,54 @@
 -- Lua hashes every string that it makes, which for a long window costs more than all else. So a charge
 -- unpacks only the entries at the two ends, and overwrites only the end of the value.
 local TRAILER, TRAILER_SIZE = '<ddd', 24
-local WINDOW_ENTRIES, MAX_ENTRIES, MAX_USED, BAN_WEIGHT = 128, 256, 2 ^ 52, 1024
+local WINDOW_ENTRIES, MAX_ENTRIES, MAX_USED, BAN_WEIGHT = 128, 256, 2 ^ 50, 1024
 local NEVER = 2 ^ 53 - 1
 local sub = string.sub
 
 -- By key, its entries are the bytes `firsts` to `lasts` of `lists`, and then those of `tails`. `expiries`
 -- has that of the last entry. `lives` is the trailer's time, for as long as `lists` is the stored value.
 local lists, firsts, lasts, tails, expiries, lives = {}, {}, {}, {}, {}, {}
+-- By key: its entries beyond the horizon of the action that last opened it, and their tokens.
+local later, later_used = {}, {}
+-- By key: the positions in `lists` of the places that have been freed.
+local freed = {}
+
+-- `a` to `d` are the starts of four periods in a row, of which the sender takes the second to be now.
+local function period_end(time, period, a, b, c, d)
+  -- A sender whose clock is over a period off learns of that from the reply.
+  if time < a or time >= d then return b + (floor((time - b) / period) + 1) * period end
+  return time < b and b or time < c and c or d
+end
 
 local function tally_action(op, kind, amount, bound, period, a, b, c, d)
-  local expiry, slack = now + period, 0
+  local expiry, horizon, eighth = period > 0 and now + period or NEVER, NEVER, floor(period / 8)
   if kind == CALENDAR then
-    slack = 2 * period
-    if now < a or now >= d then
-      -- The sender's clock is over a period off, which it learns from the reply.
-      expiry = b + (floor((now - b) / period) + 1) * period
-    else
-      expiry = now < b and b or now < c and c or d
-    end
-  elseif period == 0 then
-    expiry = NEVER
+    expiry, horizon = period_end(now, period, a, b, c, d), period_end(now + eighth, period, a, b, c, d)
+  elseif kind == WINDOW then
+    horizon = expiry + eighth
   end
   return {
-    op = op, whole = amount, bound = bound, expiry = expiry, horizon = expiry + slack,
+    op = op, whole = amount, bound = bound, expiry = expiry, horizon = horizon,
     size = kind == PLACES and 24 or 16, entry_size = kind == WINDOW and a or 0,
     -- A window's key lives this much longer than it must, so that most writes leave its expiry as it is.
-    grace = kind == WINDOW and floor(period / 8) or 0,
+    grace = kind == WINDOW and eighth or 0,
     ban = op == BAN and { length = a, ends = b, memory = c },
   }
 end
 
 -- The entries of key `k`, packed.
 local function entries(k)
-  return sub(lists[k], firsts[k], lasts[k]) .. tails[k]
+  if not freed[k] then return sub(lists[k], firsts[k], lasts[k]) .. tails[k] end
+  local positions, kept, first = {}, {}, firsts[k]
+  for at in pairs(freed[k]) do positions[#positions + 1] = at end
+  table.sort(positions)
+  for index, at in ipairs(positions) do kept[index], first = sub(lists[k], first, at - 1), at + 24 end
+  return table.concat(kept) .. sub(lists[k], first, lasts[k]) .. tails[k]
 end
 
 local function set_entries(k, list, used)
   lists[k], firsts[k], lasts[k], tails[k], lives[k], wholes[k], dirty[k] = list, 1, #list, '', false, used, true
+  freed[k] = nil
   expiries[k] = list == '' and 0 or unpack_struct('<d', list, #list - owners[k].size + 1)
 end
 
@@ -61,6 +72,25 @@ local function load_entries(k, list, first, last, used, size)
   lists[k], firsts[k], lasts[k], tails[k], expiries[k], wholes[k] = list, first, last, '', expiry, used
 end
 
+-- Neither this nor `restore_later` is a reason to write the key.
+local function set_later_aside(k, horizon, size)
+  local list, used, was_dirty = entries(k), 0, dirty[k]
+  local last = #list
+  while last > 0 do
+    local expiry, tokens = unpack_struct('<dd', list, last - size + 1)
+    if expiry <= horizon then break end
+    used, last = used + tokens, last - size
+  end
+  set_entries(k, sub(list, 1, last), last > 0 and wholes[k] - used or 0)
+  later[k], later_used[k], dirty[k] = sub(list, last + 1), used, was_dirty
+end
+
+local function restore_later(k)
+  local was_dirty = dirty[k]
+  set_entries(k, entries(k) .. later[k], wholes[k] + later_used[k])
+  later[k], dirty[k] = nil, was_dirty
+end
+
 -- Returns the tokens that key `k` has spent now.
 local function open_tally(k, action)
   local size, value = action.size, stored[k]
@@ -68,7 +98,7 @@ local function open_tally(k, action)
   if not lists[k] then
     local last, used, first, live = value and #value - TRAILER_SIZE
     if last and last > 0 and last % size == 0 then used, first, live = unpack_struct(TRAILER, value, last + 1) end
-    if used and used <= MAX_USED and first % size == 1 and first > 0 then
+    if used and used < NEVER and first % size == 1 and first > 0 then
       load_entries(k, value, first, last, used, size)
       lives[k] = live
     else
@@ -76,14 +106,8 @@ local function open_tally(k, action)
       lists[k], firsts[k], lasts[k], tails[k], expiries[k], wholes[k] = '', 1, 0, '', 0, 0
     end
   end
-  if expiries[k] > action.horizon then
-    local list, shortened = entries(k), {}
-    for at = 1, #list, size do
-      local expiry = math.min(action.expiry, (unpack_struct('<d', list, at)))
-      shortened[#shortened + 1] = pack('<d', expiry) .. sub(list, at + 8, at + size - 1)
-    end
-    set_entries(k, table.concat(shortened), wholes[k])
-  end
+  if later[k] then restore_later(k) end
+  if expiries[k] > action.horizon then set_later_aside(k, action.horizon, size) end
   return wholes[k]
 end
 
@@ -134,13 +158,25 @@ local function give_back(k, list, at, tokens)
   return tokens
 end
 
-local function free_place(k, id)
-  if tails[k] == '' and firsts[k] + 23 == lasts[k] and unpack_struct('<d', lists[k], lasts[k] - 7) == id then
-    return set_entries(k, '', 0)
-  end
-  local list, mark, at = entries(k), pack('<d', id), 0
+-- Where the place `id` starts in `list`, from `first` to `last`.
+local function find_place(list, first, last, id)
+  if first < last and unpack_struct('<d', list, first + 16) == id then return first end
+  local mark, at = pack('<d', id), first
   repeat at = string.find(list, mark, at + 1, true) until not at or at % 24 == 17
-  if at then give_back(k, list, at - 16, MAX_USED) end
+  return at and at < last and at - 16
+end
+
+-- The list is copied only when it is saved, however many places a call frees.
+local function free_place(k, id)
+  local list, tail, own = lists[k], tails[k], freed[k]
+  local at = find_place(list, firsts[k], lasts[k], id)
+  if at and not (own and own[at]) then
+    wholes[k], dirty[k] = wholes[k] - unpack_struct('<d', list, at + 8), true
+    if own then own[at] = true else freed[k] = { [at] = true } end
+  elseif tail ~= '' then
+    at = find_place(tail, 1, #tail, id)
+    if at then wholes[k], tails[k] = wholes[k] - unpack_struct('<d', tail, at + 8), sub(tail, 1, at - 1) .. sub(tail, at + 24) end
+  end
 end
 
 local function correct_tally(k, action, id)
@@ -150,6 +186,7 @@ local function correct_tally(k, action, id)
     if op == DEBIT then take_tokens(k, action, amount, id) end
   elseif op == RESET then
     set_entries(k, '', 0)
+    later[k] = nil
   elseif op == DEBIT or op == RAISE then
     take_tokens(k, action, op == RAISE and amount - wholes[k] or amount)
   elseif op == REFUND then
@@ -171,7 +208,7 @@ end
 local function timing(k, action)
   local left, lifetime = wholes[k], action.expiry < NEVER and action.expiry - now or 0
   if left == 0 then return 0, 0, lifetime end
-  local tolerance, expiry, tokens = action.op <= TAKE and action.bound or MAX_USED
+  local tolerance, expiry, tokens = action.op <= TAKE and action.bound or NEVER
   local list, at, last = lists[k], firsts[k], lasts[k]
   for _ = 1, (last - at + 1 + #tails[k]) / 16 do
     if at > last then list, at, last = tails[k], 1, NEVER end
@@ -183,8 +220,9 @@ local function timing(k, action)
 end
 
 local function save_tally(k)
+  if later[k] then restore_later(k) elseif freed[k] and wholes[k] > 0 then set_entries(k, entries(k), wholes[k]) end
   local used, expiry, first, last, live = wholes[k], expiries[k], firsts[k], lasts[k], lives[k]
-  if used == 0 then return delete(k) end
+  if used <= 0 then return delete(k) end
   -- The entries that have expired may take up to about a fifth of the value.
   local kept = live and live >= expiry and first < 64 + last / 5
     and type(try('SETRANGE', KEYS[k], digits(last), tails[k] .. pack(TRAILER, used, first, live))) == 'number'

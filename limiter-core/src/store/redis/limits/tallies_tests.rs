@@ -80,26 +80,31 @@ fn run_in_rust(
     micros: u64,
 ) -> (Vec<Reading>, bool) {
     let schedule = |key: usize| Schedule::at(&quotas[key], micros * 1_000);
-    job.iter().for_each(|(key, _)| tallies[*key].advance(&schedule(*key)));
-    let fits = job
-        .iter()
-        .all(|(key, op)| !matches!(op, Op::Take(own) if !own.fits(tallies[*key].used().into())));
+    let fits = job.iter().all(|(key, op)| {
+        let used = tallies[*key].under(&schedule(*key), |tally| tally.used());
+        !matches!(op, Op::Take(own) if !own.fits(used.into()))
+    });
     let step = |&(key, op): &(usize, Op)| {
-        let (tally, schedule) = (&mut tallies[key], &schedule(key));
-        let used = tally.used();
-        match op {
-            Op::Take(demand) if fits => tally.take(demand.amount, schedule),
-            Op::Correct(correction) => tally.correct(correction, schedule),
-            Op::Reset => tally.set_used(0, schedule),
-            Op::Raise(to) => tally.set_used(to.max(used.into()), schedule),
-            _ => {}
+        let schedule = &schedule(key);
+        let found = tallies[key].under(schedule, |tally| {
+            let (used, mut tolerance) = (tally.used(), u128::MAX);
+            match op {
+                Op::Take(demand) => {
+                    tolerance = demand.tolerance;
+                    tally.take(if fits { demand.amount } else { 0 }, schedule);
+                }
+                Op::Peek(_) => tolerance = quotas[key].room,
+                Op::Correct(correction) => tally.correct(correction, schedule),
+                Op::Reset => tally.set_used(0, schedule),
+                Op::Raise(to) => tally.set_used(to.max(used.into()), schedule),
+                Op::Receipt(_) => unreachable!("it is no step on a tally"),
+            }
+            tally.reading(used, tolerance, schedule)
+        });
+        if op == Op::Reset {
+            tallies[key] = Tally::default();
         }
-        let tolerance = match op {
-            Op::Take(demand) => demand.tolerance,
-            Op::Peek(_) => quotas[key].room,
-            _ => u128::MAX,
-        };
-        tally.reading(used, tolerance, schedule)
+        found
     };
     (job.iter().map(step).collect(), fits)
 }
