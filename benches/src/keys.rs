@@ -30,6 +30,14 @@ pub(crate) fn texts(count: u32, bytes: usize) -> Keys<String> {
     scattered(count).map(|bits| format!("{bits:k>bytes$x}")).collect()
 }
 
+/// A shuffled sequence that has the nth of `keys` about 1/n as often as the first, and the last once.
+pub(crate) fn zipf<K: Clone>(keys: &[K]) -> Keys<K> {
+    let repeated = |(key, rank): (&K, usize)| vec![key.clone(); (keys.len() + rank / 2) / rank];
+    let mut all: Vec<_> = keys.iter().zip(1..).flat_map(repeated).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut all);
+    all.into()
+}
+
 /// Goes round a set of keys for ever.
 pub(crate) struct Cursor<K> {
     keys: Keys<K>,

@@ -43,6 +43,7 @@ pub(crate) enum Unit {
     Nanoseconds,
     Bytes,
     Allocations,
+    Requests,
 }
 
 #[derive(Clone, Copy)]

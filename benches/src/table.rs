@@ -133,6 +133,7 @@ fn amount(value: f64, unit: Unit) -> String {
         Unit::Nanoseconds => format!("{value:.1} ns"),
         Unit::Bytes => format!("{value:.1} B"),
         Unit::Allocations => format!("{value:.2}"),
+        Unit::Requests => format!("{value:.0}"),
     }
 }
 

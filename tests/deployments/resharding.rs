@@ -11,8 +11,8 @@ use crate::support::*;
 /// `/` has the first `limits` of two limits on one key; `/first` and `/second` have one each.
 fn rules(limits: usize, burst: usize) -> String {
     format!(
-        "limits.first = {{ rate = '1/h', burst = {burst} }}
-         limits.second = {{ rate = '1/h', burst = {burst} }}
+        "limits.first = {{ rate = '1/h', burst = {burst}, lease = false }}
+         limits.second = {{ rate = '1/h', burst = {burst}, lease = false }}
          routes.'/'.limits = {:?}
          routes.'/first'.limits = ['first']
          routes.'/second'.limits = ['second']",

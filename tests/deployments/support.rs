@@ -44,7 +44,7 @@ pub(crate) fn impatient_store(config: StoreConfig) -> Redis {
 
 pub(crate) fn limiter(redis: &Redis, burst: u64) -> RedisLimiter {
     let quota = Quota::token_bucket(1, Duration::from_secs(3_600)).unwrap();
-    RedisLimiter::new(redis, "api", quota.with_burst(burst).unwrap()).unwrap()
+    RedisLimiter::new(redis, "api", quota.with_burst(burst).unwrap()).unwrap().lease(false)
 }
 
 pub(crate) fn with_login(url: &str, user: &str, password: &str) -> String {

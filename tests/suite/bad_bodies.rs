@@ -17,8 +17,8 @@ cases!(memory:
 );
 
 const GOOD: &str = r#"{"user":{"email":"ann"}}"#;
-const RULES: &str = "limits.only = { rate = '1000/day', key = 'user' }
-                     limits.account = { rate = '1000/day', key = 'json:user.email' }
+const RULES: &str = "limits.only = { rate = '1000/day', key = 'user', lease = false }
+                     limits.account = { rate = '1000/day', key = 'json:user.email', lease = false }
                      routes.'*'.limits = ['only', 'account']";
 
 /// Each request, its body, and the status and the reason of its refusal.

@@ -26,7 +26,7 @@ cases!(redis:
 );
 
 const METERED: &str =
-    "limits.only = { rate = '10/day', burst = 100000, key = 'user', metered = true }
+    "limits.only = { rate = '10/day', burst = 100000, key = 'user', metered = true, lease = false }
                        routes.'*'.limits = [{ name = 'only', cost = 2000 }]";
 const LOGIN: &str = "rate = '8/day', key = 'user', charge_on = [401]";
 

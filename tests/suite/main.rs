@@ -22,6 +22,7 @@ mod holds;
 mod hooks;
 mod keys;
 mod leaky;
+mod leases;
 mod limits;
 mod metered;
 mod named;

@@ -10,6 +10,8 @@ pub(crate) mod fair;
 #[cfg(all(feature = "filters", feature = "redis"))]
 pub(crate) mod filter;
 pub(crate) mod lag;
+#[cfg(feature = "redis")]
+pub(crate) mod lease;
 pub(crate) mod slots;
 pub(crate) mod tally;
 pub(crate) mod turns;

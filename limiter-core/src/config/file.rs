@@ -117,6 +117,7 @@ fn limit(item: &Item<'_>) -> Result<Limit> {
     table
         .set("overrides", &mut limit.overrides, |item| item.named(|item| plan(item, algorithm)))?;
     table.set("shadow", &mut limit.shadow, Item::flag)?;
+    table.set("lease", &mut limit.lease, Item::flag)?;
     table.set("metered", &mut limit.metered, Item::flag)?;
     table.set("charge_on", &mut limit.charge_on, |item| item.list(statuses))?;
     table.set("time_zone", &mut limit.time_zone, Item::text)?;

@@ -22,6 +22,7 @@ pub struct Limit {
     pub(crate) plans: Vec<(String, Plan)>,
     pub(crate) shadow: bool,
     pub(crate) metered: bool,
+    pub(crate) lease: bool,
     pub(crate) charge_on: Option<Vec<Statuses>>,
     pub(crate) on_outage: Option<OnOutage>,
     pub(crate) time_zone: Option<String>,
@@ -132,6 +133,7 @@ impl Limit {
             plans: Vec::new(),
             shadow: false,
             metered: false,
+            lease: true,
             charge_on: None,
             on_outage: None,
             time_zone: None,
@@ -240,6 +242,12 @@ impl Limit {
     /// The status of its refusals, from 400 to 599. Default 429.
     pub fn status(self, status: u16) -> Self {
         Self { status: Some(status.into()), ..self }
+    }
+
+    /// Whether a busy key of a large token bucket in Redis is served from tokens that the replica has taken
+    /// ahead of time. Default true.
+    pub fn lease(self, lease: bool) -> Self {
+        Self { lease, ..self }
     }
 
     /// Counts and reports, but affects no response.

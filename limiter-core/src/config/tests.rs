@@ -34,7 +34,7 @@ fn samples() -> Vec<Value> {
         "algorithm": "calendar", "time_zone": "Europe/Berlin", "key": ["user", "header:a"],
         "max_keys": 6, "store": "memory", "on_outage": "allow", "except": ["::2"],
         "when": [condition], "unless": [{ "user": false }, { "plan": true }], "status": 503,
-        "ban": { "for": "1min", "max": "1day" }, "shadow": true, "metered": true,
+        "ban": { "for": "1min", "max": "1day" }, "shadow": true, "metered": true, "lease": false,
         "charge_on": [401, "5xx"], "rate": "7/month", "plans": { "a": size, "b": "unlimited" },
         "overrides": { "c": "blocked" },
     });

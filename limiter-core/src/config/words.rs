@@ -44,6 +44,7 @@ pub(super) const LIMIT: Keys = &[
     "plans",
     "shadow",
     "metered",
+    "lease",
     "charge_on",
     "in_flight",
     "time_zone",

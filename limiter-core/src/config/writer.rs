@@ -62,6 +62,7 @@ impl Write for Limit {
             plans,
             shadow,
             metered,
+            lease,
             charge_on,
             on_outage,
             time_zone,
@@ -84,6 +85,7 @@ impl Write for Limit {
             .set("status", status)
             .set("ban", ban)
             .changed("shadow", shadow, &usual.shadow)
+            .changed("lease", lease, &usual.lease)
             .changed("metered", metered, &usual.metered)
             .set("charge_on", charge_on)
             .named("plans", plans)

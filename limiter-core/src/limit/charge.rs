@@ -43,6 +43,8 @@ pub(crate) struct LimitStore {
     pub(crate) bans: Option<Bans>,
     /// `None` to follow the store's setting.
     pub(crate) on_outage: Option<OnOutage>,
+    /// Whether busy keys in Redis may be leased.
+    pub(crate) may_lease: bool,
 }
 
 /// What a request pays a limit.
@@ -99,6 +101,7 @@ impl LimitStore {
             let options = RemoteOptions {
                 on_outage: self.on_outage,
                 quota_varies: terms.quota_varies,
+                may_lease: self.may_lease,
                 has_bans,
             };
             #[allow(

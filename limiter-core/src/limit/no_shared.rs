@@ -22,6 +22,7 @@ pub(crate) enum SharedLimit {}
 impl SharedLimit {
     pub(crate) fn new(redis: &Redis, _: &Arc<LimitState>) -> Arc<Self> { match *redis {} }
     pub(crate) fn move_to(&self, _: &Redis) { match *self {} }
+    pub(crate) fn leases(&self) -> usize { match *self {} }
     pub(crate) fn replicas(&self) -> u64 { match *self {} }
     pub(super) fn charge(&self, _: LocalCharge, _: impl Key, _: RemoteOptions) -> RemoteCharge { match *self {} }
 }
@@ -30,6 +31,7 @@ pub(crate) struct RemoteOptions {
     pub(super) on_outage: Option<OnOutage>,
     pub(super) quota_varies: bool,
     pub(super) has_bans: bool,
+    pub(super) may_lease: bool,
 }
 
 #[derive(Debug)]

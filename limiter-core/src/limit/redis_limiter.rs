@@ -8,6 +8,8 @@ use super::limiter::retry_until;
 use super::shared::SharedLimit;
 use super::state::LimitState;
 
+use crate::algorithms::bucket;
+use crate::algorithms::demand::Demand;
 use crate::metrics::Labels;
 use crate::store::memory::{DEFAULT_MAX_KEYS, Tier};
 use crate::store::redis::{OnOutage, Redis};
@@ -56,7 +58,7 @@ impl RedisLimiter {
     /// The limiter for a cache's load budget, which stays in force while Redis is unreachable. Its name
     /// is one that no limit can have.
     pub(crate) fn for_cache(redis: &Redis, name: &str, quota: Quota) -> Self {
-        Self::named(redis, &format!("cache:{name}"), quota, 1, Some(OnOutage::Local))
+        Self::named(redis, &format!("cache:{name}"), quota, 1, Some(OnOutage::Local)).lease(false)
     }
 
     fn named(
@@ -68,7 +70,24 @@ impl RedisLimiter {
     ) -> Self {
         let (state, tier) = LimitState::new(name, Labels::NONE, quota, max_keys, Clock::system());
         let shared = Some(SharedLimit::new(redis, &state));
-        Self { store: LimitStore { keys: Keys { state, shared }, bans: None, on_outage }, tier }
+        Self {
+            store: LimitStore {
+                keys: Keys { state, shared },
+                bans: None,
+                on_outage,
+                may_lease: true,
+            },
+            tier,
+        }
+    }
+
+    /// Whether a busy key of a large token bucket is served from tokens that this replica has taken ahead
+    /// of time. Default true. The fleet keeps to its quota either way, but with leases what a decision says
+    /// is left is an estimate.
+    #[must_use]
+    pub fn lease(mut self, lease: bool) -> Self {
+        self.store.may_lease = lease;
+        self
     }
 
     /// Charges one request, if it can go now.
@@ -76,7 +95,11 @@ impl RedisLimiter {
     /// # Errors
     ///
     /// If Redis is unreachable and the store has [`OnOutage::Refuse`](crate::OnOutage::Refuse).
+    #[inline]
     pub async fn check(&self, key: impl Key) -> Result<Decision, StoreError> {
+        if let Some(decision) = self.take_leased(&key, 1) {
+            return Ok(decision);
+        }
         self.take_turn(&mut self.charges(key, 1, Duration::ZERO)).await
     }
 
@@ -86,6 +109,9 @@ impl RedisLimiter {
     ///
     /// If Redis is unreachable and the store has [`OnOutage::Refuse`](crate::OnOutage::Refuse).
     pub async fn check_cost(&self, key: impl Key, cost: u64) -> Result<Decision, StoreError> {
+        if let Some(decision) = self.take_leased(&key, cost) {
+            return Ok(decision);
+        }
         self.take_turn(&mut self.charges(key, cost, Duration::ZERO)).await
     }
 
@@ -144,6 +170,15 @@ impl RedisLimiter {
             async move { self.take_turn(&mut charges).await }
         };
         Box::pin(retry_until(clock, clock.now() + deadline, attempt)).await
+    }
+
+    /// A final charge that a lease covers needs nothing that could change it later.
+    #[inline(always)]
+    fn take_leased(&self, key: impl Key, cost: u64) -> Option<Decision> {
+        let (shared, quota) =
+            (self.store.keys.shared.as_ref().filter(|_| self.store.may_lease)?, &self.tier.quota);
+        let found = shared.take_leased(self.store.digest(key), quota, cost)?;
+        Some(bucket::decide(quota, Demand::new(quota, cost).as_ref(), found.backlog, true))
     }
 
     /// Makes the charge, and waits out its delay.

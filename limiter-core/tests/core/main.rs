@@ -24,6 +24,8 @@ mod redis_faults;
 #[cfg(feature = "redis")]
 mod redis_fleet;
 #[cfg(feature = "redis")]
+mod redis_leases;
+#[cfg(feature = "redis")]
 mod redis_limiter;
 #[cfg(feature = "redis")]
 mod redis_outage;

@@ -47,7 +47,7 @@ async fn waiting_requests_share_calls_of_bounded_size_and_get_exact_verdicts() {
 #[tokio::test]
 async fn requests_for_a_hot_key_are_merged_and_each_gets_its_own_count() {
     let (_server, proxy) = behind_proxy(Fault::None);
-    let limiter = replica(strict(proxy.url()), token(1, HOUR, 3_000));
+    let limiter = replica(strict(proxy.url()), token(1, HOUR, 3_000)).lease(false);
     until_reachable(&limiter).await;
     let (before, start) = (proxy.request_bytes(), Instant::now());
     for (n, decision) in (1..).zip(join_all((0..5_000).map(|_| limiter.check("hot"))).await) {

@@ -104,7 +104,7 @@ async fn switching_quotas_back_and_forth_keeps_what_was_spent() {
 #[tokio::test]
 async fn a_flushed_script_is_sent_again_and_charges_once() {
     let server = RedisServer::start();
-    let limiter = replica(strict(server.url()), token(1, HOUR, 1_000));
+    let limiter = replica(strict(server.url()), token(1, HOUR, 1_000)).lease(false);
     for round in 1..=3 {
         redis::cmd("SCRIPT").arg("FLUSH").exec(&mut server.connection()).unwrap();
         assert_eq!(passes(&limiter, "ann", 200).await, 200);

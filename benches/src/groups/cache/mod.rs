@@ -43,7 +43,8 @@ pub(super) fn rows() -> Vec<Row> {
     ];
     for (name, contenders) in on_redis {
         for in_flight in [1, 256] {
-            let work = Work { in_flight, keys: KEYS, load: Load::ADMIT, threads: 1 };
+            let work =
+                Work { in_flight, keys: KEYS, is_zipf: false, load: Load::ADMIT, threads: 1 };
             rows.push(row(
                 &format!("Redis {name}, {in_flight} in flight"),
                 Target::None,

@@ -31,7 +31,7 @@ pub(crate) fn store(server: &RedisServer) -> Redis {
 }
 
 pub(super) async fn limiter(server: &RedisServer, load: Load) -> RedisLimiter {
-    RedisLimiter::new(&store(server), "api", load.quota()).expect("a valid name")
+    RedisLimiter::new(&store(server), "api", load.quota()).expect("a valid name").lease(false)
 }
 
 impl Client for RedisLimiter {
@@ -44,7 +44,7 @@ impl Client for RedisLimiter {
 pub(super) struct Permits(pub(super) RedisLimiter);
 
 pub(super) async fn permits(server: &RedisServer, quota: Quota) -> Permits {
-    Permits(RedisLimiter::new(&store(server), "permits", quota).expect("a valid name"))
+    Permits(RedisLimiter::new(&store(server), "permits", quota).expect("a valid name").lease(false))
 }
 
 impl Client for Permits {
@@ -76,7 +76,7 @@ pub(crate) async fn multiplexed(server: &RedisServer) -> MultiplexedConnection {
     client(server).get_multiplexed_async_connection().await.expect("Redis answers")
 }
 
-fn client(server: &RedisServer) -> redis::Client {
+pub(super) fn client(server: &RedisServer) -> redis::Client {
     redis::Client::open(server.url()).expect("a valid URL")
 }
 
@@ -112,7 +112,8 @@ impl Client for FixedWindow {
 struct Layered<S>(S);
 
 pub(super) async fn gate_layer(server: &RedisServer, load: Load) -> impl Client + use<> {
-    let quota = format!("rate = '1/{}s', burst = {}", load.refill.as_secs(), load.burst);
+    let quota =
+        format!("rate = '1/{}s', burst = {}, lease = false", load.refill.as_secs(), load.burst);
     let file = format!(
         r#"
         store = {{ url = "{url}", prefix = "bench", on_outage = "refuse" }}

@@ -20,19 +20,24 @@ use crate::timing;
 const TURN: Duration = Duration::from_millis(40);
 /// Checks between two looks at the clock.
 const STRIDE: usize = 64;
+/// Checks that never wait must still let the other tasks and a peer's upkeep run.
+const YIELD_EVERY: usize = 1_024;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Work {
     /// Tasks, each of which awaits one check after another.
     pub(crate) in_flight: usize,
     pub(crate) keys: u32,
+    /// Whether the nth key is asked for 1/n as often as the first, and not all equally often.
+    pub(crate) is_zipf: bool,
     pub(in crate::groups) load: Load,
     pub(crate) threads: usize,
 }
 
 impl Work {
     pub(crate) fn keys(self) -> Keys<String> {
-        keys::texts(self.keys, 16)
+        let keys = keys::texts(self.keys, 16);
+        if self.is_zipf { keys::zipf(&keys) } else { keys }
     }
 }
 
@@ -69,7 +74,7 @@ impl Contender {
     }
 }
 
-fn runtime(threads: usize) -> Runtime {
+pub(super) fn runtime(threads: usize) -> Runtime {
     match threads {
         1 => Builder::new_current_thread().enable_all().build(),
         _ => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
@@ -122,6 +127,9 @@ impl<C: Client> Driver<C> {
                 self.name
             );
             waited += usize::from(polls > 1);
+            if polls == 1 && number.is_multiple_of(YIELD_EVERY) {
+                tokio::task::yield_now().await;
+            }
             if number.is_multiple_of(STRIDE) && Instant::now() >= end {
                 self.stop.store(true, Relaxed);
             }

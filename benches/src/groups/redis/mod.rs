@@ -2,6 +2,7 @@
 
 pub(super) mod clients;
 pub(super) mod drive;
+mod leases;
 
 use limiter_testkit::RedisServer;
 
@@ -19,11 +20,11 @@ pub(super) fn rows() -> Vec<Row> {
             drive::measure(&server, contenders(&server, work))
         })
     };
-    let many = Work { in_flight: 256, keys: 10_000, load: Load::ADMIT, threads: 1 };
+    let many = Work { in_flight: 256, keys: 10_000, is_zipf: false, load: Load::ADMIT, threads: 1 };
     let hot = Work { keys: 1, load: Load::ADMIT_ONE_KEY, ..many };
     let half = Target::Ratio(0.5);
     let flood = Work { keys: 1, load: Load::REFUSE, ..many };
-    vec![
+    [
         row("256 in flight", Target::Ratio(3.0), many, buckets),
         row("256 in flight, against a fixed window", Target::Ratio(2.0), many, fixed_window),
         row("32 in flight", Target::Ratio(2.5), Work { in_flight: 32, ..many }, buckets),
@@ -59,6 +60,9 @@ pub(super) fn rows() -> Vec<Row> {
             full_windows,
         ),
     ]
+    .into_iter()
+    .chain(leases::rows())
+    .collect()
 }
 
 fn beside_bucket(server: &RedisServer, work: Work, quota: &str) -> Vec<Contender> {

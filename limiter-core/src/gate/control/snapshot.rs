@@ -47,6 +47,8 @@ pub struct LimitSnapshot {
     pub overflowed: u64,
     /// The number of replicas that share the limit; `None` unless it is in Redis.
     pub replicas: Option<u64>,
+    /// The busy keys that this replica has leases for.
+    pub leases: usize,
 }
 
 /// One backend in a [`Snapshot`].
@@ -102,6 +104,7 @@ impl Gate {
             waiting: limit.turns.waiting(),
             keys: limit.store.keys.state.keys(),
             overflowed: limit.store.keys.state.overflowed(),
+            leases: limit.store.keys.shared.as_ref().map_or(0, |shared| shared.leases()),
             replicas: limit.store.keys.shared.as_ref().map(|shared| shared.replicas()),
         });
         let backends =

@@ -74,7 +74,9 @@ impl LimitRule {
         let ban = limit.ban.map(ban_rule).transpose()?;
         let LimitEntry { keys, bans, holds, hints, turns } = registry.limit(name, limit, quota);
         let bans = bans.zip(ban).map(|(keys, rule)| Bans { keys, rule, holds });
-        let store = LimitStore { keys, bans, on_outage: limit.on_outage };
+        // Every request for a limit with bans must ask Redis anyway.
+        let may_lease = limit.lease && ban.is_none();
+        let store = LimitStore { keys, bans, on_outage: limit.on_outage, may_lease };
         let state = &store.keys.state;
         let status = limit.status.unwrap_or(429);
         require((400..600).contains(&status), "status", "must be from 400 to 599, such as 503")?;

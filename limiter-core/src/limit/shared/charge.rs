@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 
+use super::leases::LeaseCharge;
 use super::ledger_key::LedgerKey;
 use super::limit::{Binding, SharedLimit};
 use super::places::Place;
@@ -15,7 +16,7 @@ use crate::algorithms::{ban, counting};
 use crate::limit::holds::Hold;
 use crate::limit::local::LocalCharge;
 use crate::store::redis::{
-    Action, Detail, EncodedKey, OnOutage, Op, PlaceId, Step, Steps, StoredKey,
+    Action, Detail, EncodedKey, HolderId, OnOutage, Op, Step, Steps, StoredKey,
 };
 use crate::values::decision::Decision;
 use crate::values::key::Key;
@@ -29,6 +30,7 @@ pub(crate) struct RemoteOptions {
     pub(in crate::limit) on_outage: Option<OnOutage>,
     pub(in crate::limit) quota_varies: bool,
     pub(in crate::limit) has_bans: bool,
+    pub(in crate::limit) may_lease: bool,
 }
 
 impl SharedLimit {
@@ -49,7 +51,8 @@ impl SharedLimit {
             key: EncodedKey::of(key),
             backdate: !options.quota_varies,
             has_bans: options.has_bans,
-            place: PlaceId::new(0),
+            may_lease: options.may_lease,
+            place: HolderId::NONE,
             may_hold_place: false,
             source: Source::None,
         }
@@ -69,8 +72,9 @@ pub(crate) struct RemoteCharge {
     backdate: bool,
     /// Whether a refusal by this charge starts a ban.
     pub(super) has_bans: bool,
+    may_lease: bool,
     /// For a place in flight: that of the latest attempt.
-    place: PlaceId,
+    place: HolderId,
     /// Whether Redis has given that place, or may yet. A request that is dropped while it waits for
     /// Redis must free it too.
     pub(super) may_hold_place: bool,
@@ -86,6 +90,10 @@ enum Source {
         found: Reading,
         taken: bool,
         asked: Option<Moment>,
+    },
+    Lease {
+        charge: LeaseCharge,
+        taken: bool,
     },
     /// A share of a quota is the whole quota, spent `weight` times as fast.
     Share {
@@ -106,6 +114,12 @@ impl RemoteCharge {
             Source::Redis { found, taken, .. } => {
                 Some(counting::decide(self.quota(), self.demand.as_ref(), &found, taken))
             }
+            Source::Lease { charge, taken } => Some(counting::decide(
+                self.quota(),
+                self.demand.as_ref(),
+                &charge.leased.found,
+                taken,
+            )),
             Source::Share { .. } => self.share.decision(),
         }
     }
@@ -115,6 +129,7 @@ impl RemoteCharge {
         match self.source {
             Source::None => None,
             Source::Redis { found, .. } => Some(found),
+            Source::Lease { charge, .. } => Some(charge.leased.found),
             Source::Share { .. } => self.share.found,
         }
     }
@@ -122,7 +137,7 @@ impl RemoteCharge {
     /// The tokens that the key lacked for this charge; zero unless it was refused.
     pub(in crate::limit) fn shortfall(&self) -> u64 {
         match (self.source, self.demand) {
-            (Source::None, _) => 0,
+            (Source::None | Source::Lease { .. }, _) => 0,
             (_, None) => u64::MAX,
             (Source::Redis { found, .. }, Some(demand)) => {
                 demand.shortfall(self.quota(), found.backlog)
@@ -185,6 +200,14 @@ impl RemoteCharge {
     }
 
     pub(in crate::limit) async fn reset(&self) -> Result<(), StoreError> {
+        self.limit.leases.forget(self.share.digest);
+        if self.quota().is_bucket() {
+            // Other replicas' leases run out by themselves, and can give nothing back once they are unlisted.
+            // This is a call of its own, as one with two keys fails while their slot is moving.
+            let lists = self.binding.redis.stem("leases", &self.share.state.name);
+            let list = Step { key: StoredKey::new(&lists, &self.key), ..self.step(Op::Reset) };
+            self.binding.redis.send(Steps::from([list])).await?;
+        }
         self.ask(Op::Reset).await?;
         self.limit.outbox.forget(self.share.digest);
         Ok(())
@@ -215,6 +238,11 @@ impl RemoteCharge {
                 });
                 (correction, found.backlog + demand.amount, asked)
             }
+            Source::Lease { charge, taken: true } => {
+                self.source = Source::Lease { charge, taken: false };
+                let Some(correction) = self.settle_lease(&charge, &demand, cost) else { return };
+                (correction, 0, self.now())
+            }
             Source::Share { weight, at } if self.share.taken => {
                 self.share.settle(cost.saturating_mul(weight));
                 let correction = match amount.abs_diff(demand.amount) {
@@ -230,6 +258,38 @@ impl RemoteCharge {
             if amount > demand.amount { self.ledger_key() } else { self.ledger_key_at(charged) };
         // Others may have emptied the bucket since it was read.
         key.add(Op::Correct(correction), backlog.max(quota.room), hold);
+    }
+
+    /// Changes a charge to a lease to one of `cost`, and returns what the lease could not take or give back.
+    fn settle_lease(&self, charge: &LeaseCharge, demand: &Demand, cost: u64) -> Option<Correction> {
+        let (quota, leases, digest) = (self.quota(), &self.limit.leases, self.share.digest);
+        let taken = quota.tokens_in(demand.amount);
+        let uncovered = match cost.checked_sub(taken) {
+            Some(more) => taken + leases.take_more(digest, quota, more),
+            None if leases.give_back(digest, charge, taken - cost) => return None,
+            None => cost,
+        };
+        counting::settle(quota, demand, &charge.leased.found_at_least(), quota.ticks_of(uncovered))
+    }
+
+    /// Takes the charge from its key's lease, if that has enough. Returns whether it did.
+    #[inline]
+    pub(super) fn take_leased(&mut self) -> bool {
+        let cost = self.demand.filter(|_| self.may_lease && self.limit.leases.count() > 0);
+        let take = |demand: Demand| {
+            self.limit.leases.take(
+                self.share.digest,
+                self.quota(),
+                self.quota().tokens_in(demand.amount),
+            )
+        };
+        let Some(charge) = cost.and_then(take) else { return false };
+        self.source = Source::Lease { charge, taken: true };
+        true
+    }
+
+    pub(super) fn is_leased(&self) -> bool {
+        matches!(self.source, Source::Lease { .. })
     }
 
     /// Starts `ban`, which follows from what this charge has [found](Self::found).
@@ -274,8 +334,7 @@ impl RemoteCharge {
         self.send_corrections(now);
         if self.quota().is_concurrency() {
             // The call that frees an earlier attempt's place may be repeated.
-            (self.place, self.may_hold_place) =
-                (PlaceId::new(self.limit.outbox.id ^ fastrand::u64(..)), true);
+            (self.place, self.may_hold_place) = (HolderId::new(self.limit.outbox.id), true);
         }
         self.step(Op::Take(demand))
     }
@@ -326,6 +385,11 @@ impl RemoteCharge {
         let is_catching_up = self.limit.outbox.is_catching_up(asked);
         match self.quota().algorithm {
             Algorithm::Concurrency => return self.record_place(taken, asked),
+            Algorithm::TokenBucket if taken && self.may_lease => {
+                let (LocalCharge { digest, tier, .. }, cost) =
+                    (&self.share, self.quota().tokens_in(backlog - found.backlog));
+                self.limit.leases.miss(*digest, &self.key, tier, cost, &self.binding.redis, asked);
+            }
             Algorithm::Calendar => self.limit.set_redis_time(asked, found.now as u64),
             Algorithm::Ban => {
                 self.mirror(|own| if is_catching_up { own } else { 0 });

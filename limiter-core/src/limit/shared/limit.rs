@@ -7,8 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use arc_swap::ArcSwap;
 
 use super::expiring::ExpiringMap;
+use super::leases::Leases;
 use super::outbox::Outbox;
 use super::places::Places;
+use crate::algorithms::demand::Reading;
 use crate::limit::state::LimitState;
 use crate::metrics::{self, Counter};
 use crate::store::memory::Digest;
@@ -22,6 +24,7 @@ pub(crate) struct SharedLimit {
     pub(super) binding: ArcSwap<Binding>,
     pub(super) outbox: Arc<Outbox>,
     pub(super) places: Arc<Places>,
+    pub(super) leases: Arc<Leases>,
     pub(super) outage_decisions: Counter,
     /// Nanoseconds by which Redis's clock was last seen ahead of this machine's, with wrapping.
     clock_offset: AtomicU64,
@@ -52,6 +55,7 @@ impl SharedLimit {
         Arc::new(Self {
             binding: ArcSwap::new(Binding::new(redis, &outbox)),
             places: Arc::default(),
+            leases: Leases::new(state, &outbox),
             clock_offset: 0.into(),
             outage_decisions: metrics::OUTAGE_DECISIONS.with(&state.labels),
             moved: (state.keys() > 0).then(|| (paid(), ExpiringMap::new())),
@@ -68,6 +72,22 @@ impl SharedLimit {
     /// The size of the fleet that an outage divides the quota by.
     pub(crate) fn replicas(&self) -> u64 {
         self.binding.load().fleet.size()
+    }
+
+    /// The keys that have a lease on this replica.
+    pub(crate) fn leases(&self) -> usize {
+        self.leases.count()
+    }
+
+    /// Makes a final charge to the key's lease, if it has one with `cost` left, and returns what it found.
+    #[inline(always)]
+    pub(in crate::limit) fn take_leased(
+        &self,
+        key: Digest,
+        quota: &Quota,
+        cost: u64,
+    ) -> Option<Reading> {
+        Some(self.leases.take(key, quota, cost)?.leased.found)
     }
 
     /// What Redis's clock is thought to show at `now`, in nanoseconds since 1970.
@@ -106,6 +126,7 @@ impl SharedLimit {
 
 impl Drop for SharedLimit {
     fn drop(&mut self) {
+        self.leases.close_at_exit(&self.binding.load().redis);
         self.outbox.flush_at_exit(&self.binding.load().redis);
     }
 }

@@ -3,9 +3,13 @@
 //! While Redis is unreachable, each replica grants from its *share* of the quota, in memory. What a
 //! share grants, and every change to a charge that was made, is a *correction*: it enters the limit's
 //! ledger and stays there until Redis has confirmed it.
+//!
+//! A key that is busy is served from a *lease*: tokens that this replica has taken ahead of time.
 
+mod busy;
 mod charge;
 mod expiring;
+mod leases;
 mod ledger;
 mod ledger_key;
 mod limit;

@@ -13,7 +13,7 @@ use crate::algorithms::demand::Correction;
 use crate::limit::holds::Hold;
 use crate::store::memory::Digest;
 use crate::store::redis::{
-    Action, Detail, EncodedKey, Op, PLACE_LIFETIME, PlaceId, Redis, StoredKey,
+    Action, Detail, EncodedKey, HolderId, Op, PLACE_LIFETIME, Redis, StoredKey,
 };
 use crate::values::quota::{Quota, Ticks};
 use crate::values::time::Moment;
@@ -28,7 +28,7 @@ pub(super) struct Places(Mutex<Held>);
 
 #[derive(Debug, Default)]
 struct Held {
-    places: AHashMap<PlaceId, HeldPlace>,
+    places: AHashMap<HolderId, HeldPlace>,
     is_renewing: bool,
 }
 
@@ -42,7 +42,7 @@ struct HeldPlace {
 /// One request's place.
 #[derive(Debug, Clone)]
 pub(super) struct Place {
-    pub(super) id: PlaceId,
+    pub(super) id: HolderId,
     pub(super) key: EncodedKey,
     pub(super) digest: Digest,
     pub(super) quota: Quota,
@@ -81,7 +81,7 @@ impl Places {
     }
 
     /// Stops renewing a place, and returns whether Redis has been told of it.
-    pub(super) fn remove(&self, id: PlaceId) -> bool {
+    pub(super) fn remove(&self, id: HolderId) -> bool {
         self.0.lock().places.remove(&id).is_some_and(|held| held.told.is_some())
     }
 

@@ -24,14 +24,18 @@ struct Attempt<'a> {
     failed_call: Option<(Failure<Steps>, usize)>,
 }
 
-/// Refuses those of `charges` that are known not to fit, without asking Redis. If Redis must
-/// still be asked, it returns the time to give to [`reserve`].
+/// Makes those of `charges` that a lease covers, and refuses those that are known not to fit, without asking
+/// Redis. If Redis must still be asked, it returns the time to give to [`reserve`].
 #[inline]
 pub(in crate::limit) fn screen(charges: &mut [&mut RemoteCharge]) -> Option<Moment> {
+    if charges.iter_mut().fold(true, |all, charge| all & charge.take_leased()) {
+        return None;
+    }
     let now = charges.first()?.now();
     let mut refuse = |has_bans| {
         let own = charges
             .iter_mut()
+            .filter(|charge| !charge.is_leased())
             .filter(|charge| (charge.has_bans && charge.demand.is_some()) == has_bans);
         own.fold(false, |any, charge| any | charge.refuse_locally(now))
     };
@@ -56,7 +60,7 @@ pub(in crate::limit) async fn reserve(
     let Some(redis) = &charges.first().map(|own| own.binding.redis.clone()) else { return Ok(()) };
     let mut attempts = SmallVec::<[Attempt<'_>; 1]>::new();
     for charge in charges {
-        if let Some(demand) = charge.demand {
+        if let Some(demand) = charge.demand.filter(|_| !charge.is_leased()) {
             let step = charge.begin_attempt(demand, asked);
             attempts.push(Attempt { charge, demand, step, error: None, failed_call: None });
         }

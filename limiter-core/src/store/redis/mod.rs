@@ -23,5 +23,7 @@ pub(crate) use self::fleet::Fleet;
 pub use self::handle::Redis;
 pub(crate) use self::handle::WeakRedis;
 pub(crate) use self::key::{EncodedKey, StoredKey};
-pub(crate) use self::limits::{Action, Detail, Op, PLACE_LIFETIME, PlaceId, Step, Steps};
+pub(crate) use self::limits::{
+    Action, Detail, HolderId, LeaseCall, Op, PLACE_LIFETIME, Step, Steps,
+};
 pub(crate) use self::random::random;

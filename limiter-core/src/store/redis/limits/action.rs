@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use redis::Value;
+
 use crate::algorithms::demand::{Ban, Correction, Demand, Reading, Timing};
 use crate::algorithms::tally;
 use crate::store::redis::key::StoredKey;
@@ -44,16 +46,19 @@ pub(crate) enum Detail {
     /// For a calendar: the start of the period that Redis's clock is thought to be in. Lua knows no time
     /// zones, so it is told of this period and its neighbours.
     Period(u64),
-    Place(PlaceId),
+    Place(HolderId),
 }
 
-/// Tells a place in flight from the others of its key. It has 52 bits, which Lua holds exactly.
+/// Tells a place in flight, or a lease, from the others of its key. It has 52 bits, which Lua holds exactly.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct PlaceId(pub(super) u64);
+pub(crate) struct HolderId(pub(super) u64);
 
-impl PlaceId {
-    pub(crate) fn new(random: u64) -> Self {
-        Self(random >> 12)
+impl HolderId {
+    pub(crate) const NONE: Self = Self(0);
+
+    /// A random id. `replica` is a random number that no other process has.
+    pub(crate) fn new(replica: u64) -> Self {
+        Self((replica ^ fastrand::u64(..)) >> 12)
     }
 }
 
@@ -67,6 +72,32 @@ pub(crate) struct Step {
 /// The ticks in a microsecond, which is the script's unit.
 fn per_micro(quota: &Quota) -> Ticks {
     Ticks::from(quota.per_nano) * 1_000
+}
+
+/// A bucket's quota as the scripts take it: ticks in a microsecond, and microseconds per token and per
+/// whole bucket.
+pub(super) fn bucket_numbers(quota: &Quota) -> [f64; 3] {
+    let ticks = per_micro(quota) as f64;
+    [ticks, quota.ticks_of(1) as f64 / ticks, quota.room as f64 / ticks]
+}
+
+/// A bucket whose backlog is `whole` microseconds and `part` ticks, at the microsecond `now`.
+pub(super) fn bucket_reading(quota: &Quota, now: u64, [whole, part]: [u64; 2]) -> Reading {
+    let ticks = per_micro(quota);
+    Reading::of_bucket(Ticks::from(whole) * ticks + Ticks::from(part), Ticks::from(now) * ticks)
+}
+
+/// The numbers of a script's reply. Each is `None` unless it is one that Lua holds exactly.
+pub(super) fn numbers(reply: &Value) -> Option<impl Iterator<Item = Option<u64>>> {
+    const EXACT: std::ops::Range<f64> = 0.0..(1_u64 << 53) as f64;
+    let Value::BulkString(bytes) = reply else { return None };
+    let (doubles, []) = bytes.as_chunks() else { return None };
+    Some(
+        doubles
+            .iter()
+            .map(|double| f64::from_le_bytes(*double))
+            .map(|n| EXACT.contains(&n).then_some(n as u64)),
+    )
 }
 
 impl Action {
@@ -98,11 +129,10 @@ impl Action {
 
     fn for_bucket(&self, amount: Ticks, bound: Ticks) -> [f64; 7] {
         let ticks = per_micro(&self.quota);
-        let micros = |span: Ticks| span as f64 / ticks as f64;
-        let (interval, room) = (micros(self.quota.ticks_of(1)), micros(self.quota.room));
+        let [per_micro, interval, room] = bucket_numbers(&self.quota);
         let [whole, part, bound, bound_part] =
             [amount / ticks, amount % ticks, bound / ticks, bound % ticks].map(|n| n as f64);
-        [ticks as f64, interval, room, whole, part, bound, bound_part]
+        [per_micro, interval, room, whole, part, bound, bound_part]
     }
 
     fn for_tally(&self, amount: Ticks, bound: Ticks) -> (u8, [f64; 7]) {
@@ -138,10 +168,9 @@ impl Action {
             let timing = Timing { next: nanos()?, reset: nanos()?, lifetime: nanos()? };
             return Some(Reading { backlog, now: Ticks::from(now) * 1_000, timing });
         }
-        let (ticks, whole) = (per_micro(&self.quota), next()?);
-        let backlog = Ticks::from(whole) * ticks + Ticks::from(next()?);
+        let [whole, part] = [next()?, next()?];
         // The reply to another call must never confirm a correction.
         let is_foreign = matches!(self.op, Op::Receipt(serial) if serial != whole);
-        (!is_foreign).then(|| Reading::of_bucket(backlog, Ticks::from(now) * ticks))
+        (!is_foreign).then(|| bucket_reading(&self.quota, now, [whole, part]))
     }
 }

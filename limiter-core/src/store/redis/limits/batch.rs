@@ -4,7 +4,7 @@ use hashbrown::HashTable;
 use redis::{Cmd, Value};
 use smallvec::SmallVec;
 
-use super::action::{Action, Detail, Op, PlaceId, Step};
+use super::action::{Action, Detail, HolderId, Op, Step, numbers};
 use crate::algorithms::demand::{Demand, Reading};
 use crate::store::redis::client::{Batchable, Script};
 use crate::store::redis::key::StoredKey;
@@ -81,7 +81,7 @@ pub(crate) struct Batch {
     actions: Vec<Action>,
     steps: Vec<StepRef>,
     /// For each step on places in flight. They are apart from the actions, which are then few.
-    places: Vec<PlaceId>,
+    places: Vec<HolderId>,
     runs: Vec<Run>,
     /// By request: its run.
     requests: Vec<usize>,
@@ -195,11 +195,8 @@ impl Batch {
     }
 
     fn decode(&self, reply: &Value) -> Option<Vec<Reading>> {
-        const EXACT: std::ops::Range<f64> = 0.0..(1_u64 << 53) as f64;
-        let Value::BulkString(bytes) = reply else { return None };
-        let (doubles, []) = bytes.as_chunks() else { return None };
-        let mut numbers = doubles.iter().map(|double| f64::from_le_bytes(*double));
-        let mut next = || numbers.next().filter(|n| EXACT.contains(n)).map(|n| n as u64);
+        let mut numbers = numbers(reply)?;
+        let mut next = || numbers.next()?;
         let now = next()?;
         self.steps
             .iter()

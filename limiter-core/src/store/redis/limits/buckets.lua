@@ -6,14 +6,25 @@
 --
 -- A value: when it was written, the backlog then (microseconds and a fraction of one), and its
 -- quota (microseconds per token and per whole bucket). A faster pace for the excess may follow.
+--
+-- Tokens that are leased count in the backlog, and it does not drain below them until the leases end. The
+-- first release knows nothing of that, and drains whatever it reads. So the stored backlog has a deposit
+-- on top, which it would take that long to drain. In place of a pace there is then a MARK: the tokens held,
+-- the milliseconds until the leases end, and the deposit. The first release reads it as a pace too slow
+-- to matter, and drops it when it writes, so that the deposit counts as spent.
 local VALUE, VALUE_SIZE = '<I7I7ddd', 38
 -- A receipt holds the serial number of the last request that ran with it, for this many seconds.
 local RECEIPT_LIFETIME = '3600'
+local MARK, MARK_END, MARK_FROM = '<I7B', 0x7e, 2 ^ 993
+-- A mark has 25 bits for tokens, 9 for milliseconds, and 19 for the deposit in microseconds.
+local MAX_HELD, MAX_LEASE_TIME = 2 ^ 25 - 1, 500000
 local MAX_BACKLOG = 4611686018427387
 
 -- By key: the part of its backlog that is under a microsecond, its pace, and when it was to be full if
 -- its expiry may be kept.
 local parts, paces, was_full = {}, {}, {}
+-- By key with leases: their tokens, and when the last one ends.
+local held, held_until = {}, {}
 
 local function bucket_action(op, kind, ticks, interval, room, whole, part, bound, bound_part)
   return {
@@ -40,7 +51,7 @@ end
 local function open(k, action)
   if action.op == RECEIPT then return action.whole, 0 end
   local owner, value = owners[k], stored[k]
-  local elapsed, whole, fraction, interval, room, pace = 0
+  local elapsed, whole, fraction, interval, room, pace, is_long = 0
   if owner then
     whole, fraction = wholes[k], parts[k] / owner.ticks
     interval, room, pace = owner.interval, owner.room, paces[k]
@@ -51,6 +62,12 @@ local function open(k, action)
     elapsed = now - written
     -- The clock stepped back. Restamping lets the bucket refill from now on.
     if elapsed < 0 then elapsed, dirty[k] = 0, true end
+    if pace and pace >= MARK_FROM then
+      local mark = unpack_struct(MARK, value, VALUE_SIZE + 1)
+      local ends = (floor((now - elapsed) / 1000) + floor(mark / 2 ^ 19) % 512) * 1000
+      if now < ends then whole, held[k], held_until[k] = whole - mark % 2 ^ 19, floor(mark / 2 ^ 28), ends end
+      pace, is_long = nil, true
+    end
   end
   owners[k] = action
   -- Absent, full again, or not a value of ours.
@@ -61,7 +78,7 @@ local function open(k, action)
   local part
   if interval == action.interval and room == action.room then
     whole, part = whole - elapsed, fraction > 0 and floor(fraction * action.ticks + 0.5) or 0
-    if not (owner or pace or dirty[k]) then was_full[k] = now + whole end
+    if not (owner or pace or is_long or dirty[k]) then was_full[k] = now + whole end
   else
     -- Nobody knows when the quota changed. Backdating takes it to be just after the last write.
     local before = action.backdate and 0 or elapsed
@@ -73,6 +90,13 @@ local function open(k, action)
     local exceeds = whole + part / action.ticks > action.room
     paces[k] = pace and pace < action.interval and exceeds and pace or nil
   end
+  return whole, part
+end
+
+-- The backlog `whole` and `part` of key `k`, or its leased tokens if those are more.
+local function above_held(k, action, whole, part)
+  local least = math.ceil(math.min(held[k] * action.interval, action.room))
+  if whole < least then return least, 0 end
   return whole, part
 end
 
@@ -105,7 +129,7 @@ local function correct(k, action)
   elseif op == REFUND then
     add(k, -whole, -part, action.ticks)
   elseif op == RESET then
-    wholes[k], parts[k], dirty[k] = 0, 0, true
+    wholes[k], parts[k], dirty[k], held[k] = 0, 0, true, nil
   elseif op == RAISE then
     if whole > wholes[k] then wholes[k], parts[k], dirty[k] = whole, part, true end
   elseif op == RECEIPT then
@@ -117,6 +141,15 @@ end
 
 local function save_bucket(k)
   local whole, part, action = wholes[k], parts[k], owners[k]
+  local extra = paces[k] and pack('<d', paces[k])
+  if held[k] then
+    whole, part = above_held(k, action, whole, part)
+    local lasts = math.ceil(held_until[k] / 1000) - floor(now / 1000)
+    local deposit = math.max(above_held(k, action, 0, 0) + held_until[k] - now - whole, 0)
+    whole = whole + deposit
+    -- The first release would use the mark as the pace of a backlog beyond the bucket's room.
+    if whole < action.room then extra = pack(MARK, (held[k] * 512 + lasts) * 2 ^ 19 + deposit, MARK_END) end
+  end
   if whole + part == 0 then return delete(k) end
   local value = pack(VALUE, now, whole, part / action.ticks, action.interval, action.room)
   local full, grain, before = now + whole, action.grain, was_full[k]
@@ -124,6 +157,6 @@ local function save_bucket(k)
   -- If this fails, so will SETEX, unless it is only the ACL that lacks SETRANGE.
   local kept = before and before < expiry and before >= expiry - grain
     and type(try('SETRANGE', KEYS[k], '0', value)) == 'number'
-  if not kept then write(k, paces[k] and value .. pack('<d', paces[k]) or value, expiry) end
+  if not kept then write(k, extra and value .. extra or value, expiry) end
 end
 

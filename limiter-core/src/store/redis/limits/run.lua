@@ -34,6 +34,7 @@ while requests[at] do
       end
     else
       local whole, part = open(k, action)
+      if held[k] then whole, part = above_held(k, action, whole, part) end
       wholes[k], parts[k] = whole, part
       found[count + 1], found[count + 2], count = whole, part, count + 2
       if whole >= action.bound then fits = fits and tolerates(k, action) end

@@ -1,7 +1,7 @@
 //! The script on a real server whose time the tests set.
 
 use limiter_testkit::RedisServer;
-use redis::{Commands, Connection};
+use redis::{Cmd, Commands, Connection, Value};
 
 use super::action::{Action, Step};
 use super::batch::{Batch, Readings, SOURCE};
@@ -50,9 +50,17 @@ impl Store {
     }
 
     pub(super) fn run(&mut self, batch: &Batch) -> Vec<Readings> {
+        batch.readings(&self.eval(SOURCE, |eval| batch.command(eval))).unwrap().collect()
+    }
+
+    /// Runs the script `source`. `command` completes the call from its first two words.
+    pub(super) fn eval(
+        &mut self,
+        source: &str,
+        command: impl FnOnce((&str, &str)) -> Cmd,
+    ) -> Value {
         let () = self.connection.set("now", self.now).unwrap();
-        let command = batch.command(("EVAL", &format!("{PRELUDE}{SOURCE}")));
-        batch.readings(&command.query(&mut self.connection).unwrap()).unwrap().collect()
+        command(("EVAL", &format!("{PRELUDE}{source}"))).query(&mut self.connection).unwrap()
     }
 
     /// The backlog that `action` finds in the first key.

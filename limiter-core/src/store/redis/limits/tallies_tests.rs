@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select, subsequence};
 use redis::Commands;
 
-use super::action::{Action, Detail, Op, PLACE_LIFETIME, PlaceId, Step};
+use super::action::{Action, Detail, HolderId, Op, PLACE_LIFETIME, Step};
 use super::batch::Batch;
 use super::support_tests::{MICROS, START, Store, key};
 use crate::algorithms::ban::{self, BanRule};
@@ -256,7 +256,7 @@ fn places_agree_with_a_list_of_their_holders() {
                     _ => (Op::Correct(Correction::Undo { amount: cost.into(), end: 0 }), false),
                 };
                 places.extend(holds.then_some((id, cost, store.now + PLACE_LIFETIME.as_micros() as u64)));
-                batch.push(&[Step { key: key(0), action: Action { quota, op, detail: Detail::Place(PlaceId(id)) } }]);
+                batch.push(&[Step { key: key(0), action: Action { quota, op, detail: Detail::Place(HolderId(id)) } }]);
                 expected.push(u128::from(used));
             }
             prop_assert_eq!(Vec::from_iter(store.run(&batch).iter().map(|own| own[0].backlog)), expected);

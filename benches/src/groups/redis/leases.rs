@@ -1,0 +1,119 @@
+//! Busy keys, which we decide from leases and trypema from a count that it syncs with Redis.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use limiter_core::RedisLimiter;
+use limiter_testkit::RedisServer;
+use redis::aio::ConnectionManager;
+use trypema::hybrid::HybridRateLimiterProvider;
+use trypema::redis::{RedisKey, RedisKeyRef};
+use trypema::{RateLimit, RateLimitDecision, RateLimiterBuilder, WindowSize};
+
+use super::clients;
+use super::drive::{self, Client, Contender, Work};
+use crate::groups::{Load, policy};
+use crate::row::{OURS, Row, Score, Target, Unit};
+
+const TRYPEMA: &str = "trypema, hybrid";
+/// No timed check comes near this many an hour.
+const AMPLE: u64 = 1_000_000_000_000;
+const TIGHT: u64 = 20_000;
+const GREED: Duration = Duration::from_secs(2);
+
+pub(super) fn rows() -> Vec<Row> {
+    let timed = |name, target, work: Work| {
+        Row::new(format!("leases: {name}"), Unit::Nanoseconds, target, move || {
+            let server = RedisServer::start();
+            let ours = Contender::new(OURS, work, ours(&server, AMPLE));
+            let peer = runs_trypema(&server)
+                .then(|| Contender::new(TRYPEMA, work, trypema(&server, AMPLE)));
+            drive::measure(&server, [ours].into_iter().chain(peer).collect())
+        })
+    };
+    let busy = Work { in_flight: 64, keys: 1, is_zipf: false, load: Load::ADMIT, threads: 1 };
+    let zipf = Work { keys: 3_000, is_zipf: true, ..busy };
+    let greed = "leases: passed by four greedy replicas, of 20,000 an hour";
+    vec![
+        timed("one busy key, 64 tasks", Target::Ratio(2.0), busy),
+        timed("3,000 keys, Zipf", Target::Ratio(2.0), zipf),
+        timed("one busy key, 2 threads", Target::None, Work { threads: 2, ..busy }),
+        timed("200 keys, evenly", Target::None, Work { keys: 200, ..busy }),
+        Row::new(greed, Unit::Requests, Target::AtMost(TIGHT as f64 + 12.0), || {
+            let server = RedisServer::start();
+            let ours = Score::new(OURS, passed(async || ours(&server, TIGHT).await));
+            let peer = runs_trypema(&server)
+                .then(|| Score::new(TRYPEMA, passed(async || trypema(&server, TIGHT).await)));
+            [ours].into_iter().chain(peer).collect()
+        }),
+    ]
+}
+
+/// What four replicas pass together when each asks for one key without a pause.
+fn passed<C: Client>(connect: impl AsyncFn() -> C) -> f64 {
+    drive::runtime(2).block_on(async {
+        let replicas = join_all([(); 4].map(|()| connect())).await;
+        let end = Instant::now() + GREED;
+        let greed = |client: C| async move {
+            let mut passed = 0.0;
+            while Instant::now() < end {
+                passed += f64::from(client.admits("ann").await);
+                tokio::task::yield_now().await;
+            }
+            passed
+        };
+        join_all(replicas.into_iter().map(greed)).await.into_iter().sum()
+    })
+}
+
+async fn ours(server: &RedisServer, per_hour: u64) -> RedisLimiter {
+    // Redis counts at most a million tokens a second, so a large count is mostly burst.
+    let quota = policy::quota(&format!("{}/h", per_hour.min(3_600_000_000))).with_burst(per_hour);
+    RedisLimiter::new(&clients::store(server), "api", quota.expect("a valid burst"))
+        .expect("a valid name")
+}
+
+/// trypema uses commands that came with Redis 7.2.
+fn runs_trypema(server: &RedisServer) -> bool {
+    let info: redis::InfoDict = server.query("INFO server");
+    let version: String = info.get("redis_version").expect("a version");
+    let runs = version.split('.').map_while(|part| part.parse::<u32>().ok()).ge([7, 2]);
+    if !runs {
+        eprintln!(
+            "trypema is left out: it needs Redis 7.2. Set LIMITER_TEST_SERVER to a newer server."
+        );
+    }
+    runs
+}
+
+struct Hybrid {
+    provider: Arc<HybridRateLimiterProvider>,
+    rate: RateLimit,
+}
+
+async fn trypema(server: &RedisServer, per_hour: u64) -> Hybrid {
+    let connection = ConnectionManager::new(clients::client(server)).await.expect("Redis answers");
+    let provider = HybridRateLimiterProvider::builder(connection)
+        .window_size(WindowSize::hours_or_panic(1))
+        .build();
+    Hybrid {
+        provider: provider.expect("valid settings"),
+        rate: RateLimit::per_hour(per_hour as f64).expect("a valid rate"),
+    }
+}
+
+impl Client for Hybrid {
+    async fn admits(&self, key: &str) -> bool {
+        let limiter = self.provider.absolute();
+        let local = limiter.try_inc(RedisKeyRef::try_from(key).expect("a valid key"), 1);
+        let decision = match local.expect("a valid count") {
+            Some(decision) => decision,
+            None => {
+                let key = RedisKey::try_from(key).expect("a valid key");
+                limiter.inc(&key, &self.rate, 1).await.expect("Redis answers")
+            }
+        };
+        matches!(decision, RateLimitDecision::Allowed)
+    }
+}
