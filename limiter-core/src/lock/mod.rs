@@ -1,21 +1,21 @@
 //! A lock with a lease, on Redis.
 
+mod call;
+
 use std::fmt;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use futures_util::future::select;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::store::redis::{EncodedKey, Redis, Script, StoredKey, random};
+use self::call::{Counter, LockCall};
+use crate::store::redis::{EncodedKey, Redis, StoredKey, random};
 use crate::values::error::{ConfigError, require, require_name};
 use crate::values::key::Key;
 use crate::values::store_error::StoreError;
-use crate::values::time::millis;
-
-static ACQUIRE: Script = Script::new(include_str!("acquire.lua"));
-static RENEW: Script = Script::new(include_str!("renew.lua"));
 
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -98,21 +98,21 @@ impl Lock {
         key: StoredKey,
         deadline: Duration,
     ) -> Result<Option<LockGuard>, StoreError> {
-        let counter = [key.as_bytes(), b":fence"].concat();
         let token = Token { redis: self.redis.clone(), key, value: format!("{:032x}", random()) };
         // From here on, dropping this future releases what Redis may have granted.
         let mut acquisition = Acquisition { token, may_hold: false };
         let (began, mut pause) = (Instant::now(), backoff());
         loop {
-            let Token { key, value, .. } = &acquisition.token;
-            let call = ACQUIRE.call(&[key.as_bytes(), &counter]).arg(value);
-            let call = call.arg(millis(self.lease)).arg(millis(self.fence_lifetime));
+            let key = [acquisition.token.key.as_bytes(), b":fence"].concat();
+            let call = acquisition
+                .token
+                .call(self.lease, Some(Counter { key, lifetime: self.fence_lifetime }));
             let (asked, might_hold) =
                 (Instant::now(), std::mem::replace(&mut acquisition.may_hold, true));
-            let failure = match self.redis.call(call).await {
-                Ok(Some(fence)) => return Ok(Some(self.guard(acquisition, fence, asked))),
+            let failure = match self.redis.send(call).await {
+                Ok(Some(fence)) => return Ok(Some(self.guard(acquisition, fence.get(), asked))),
                 Ok(None) => None,
-                Err(error) => Some(error),
+                Err(failure) => Some(failure.error),
             };
             acquisition.may_hold =
                 failure.as_ref().is_some_and(|error| might_hold || error.may_have_run());
@@ -157,7 +157,11 @@ struct Token {
 impl Token {
     /// Renews the lease, or with zero releases it, and says whether this token held the lock.
     fn set_lease(&self, lease: Duration) -> impl Future<Output = Result<bool, StoreError>> + use<> {
-        self.redis.call(RENEW.call(&[self.key.as_bytes()]).arg(&self.value).arg(millis(lease)))
+        self.redis.send(self.call(lease, None)).map(|reply| Ok(reply?.is_some()))
+    }
+
+    fn call(&self, lease: Duration, counter: Option<Counter>) -> LockCall {
+        LockCall { key: self.key.clone(), token: self.value.clone(), lease, counter }
     }
 }
 

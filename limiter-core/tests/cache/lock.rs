@@ -45,12 +45,13 @@ fn start_recording(server: &RedisServer) {
 }
 
 /// The scripts that have run on locks, the latest first.
-fn recorded(server: &RedisServer) -> Vec<Vec<String>> {
+fn recorded(server: &RedisServer) -> Vec<Vec<Vec<u8>>> {
     let entries: Vec<Vec<redis::Value>> = server.query("SLOWLOG GET 128");
     let words =
-        |entry: &Vec<redis::Value>| redis::from_redis_value_ref::<Vec<String>>(&entry[3]).ok();
-    let on_lock = |words: &Vec<String>| {
-        words[0].starts_with("EVAL") && words.concat().contains(":lock:jobs:")
+        |entry: &Vec<redis::Value>| redis::from_redis_value_ref::<Vec<Vec<u8>>>(&entry[3]).ok();
+    let on_lock = |words: &Vec<Vec<u8>>| {
+        words[0].starts_with(b"EVAL")
+            && String::from_utf8_lossy(&words.concat()).contains(":lock:jobs:")
     };
     entries.iter().filter_map(words).filter(on_lock).collect()
 }
@@ -165,8 +166,25 @@ async fn an_acquire_delivered_twice_is_undone_by_one_release() {
     start_recording(server);
     let guard = hold(&lock).await;
     let acquire = recorded(server).remove(0);
-    let again = redis::cmd(&acquire[0]).arg(&acquire[1..]).query(&mut server.connection());
-    assert_eq!(again, Ok(guard.fence()));
+    let again = redis::Cmd::new().arg(&acquire).query(&mut server.connection());
+    assert_eq!(again, Ok((guard.fence(),)));
     assert!(guard.release().await.unwrap());
     assert!(!is_taken(&lock).await);
+}
+
+#[tokio::test]
+async fn of_many_tries_in_one_call_one_for_each_key_wins() {
+    let redis = Deployment::server();
+    let lock = lock(&redis.connect().await, HOUR);
+    let mut fences = [0; 3];
+    for _ in 0..3 {
+        let tries = join_all((0..300).map(|n| lock.try_acquire(n / 2 % 3))).await;
+        let guards = Vec::from_iter(tries.into_iter().filter_map(Result::unwrap));
+        assert_eq!(guards.len(), 3);
+        for (guard, fence) in guards.iter().zip(&mut fences) {
+            assert!(std::mem::replace(fence, guard.fence()) < guard.fence());
+        }
+        let released = join_all(guards.into_iter().map(LockGuard::release)).await;
+        assert!(released.into_iter().all(Result::unwrap));
+    }
 }

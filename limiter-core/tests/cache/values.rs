@@ -59,3 +59,21 @@ async fn a_cache_on_redis_takes_only_a_shared_filter() {
     let filter = Filter::shared_bloom(&redis, "ids", 1_000, 0.01).unwrap();
     shared(&redis, HOUR).filter(filter).build().unwrap();
 }
+
+#[tokio::test]
+async fn large_and_small_values_that_are_read_together_all_arrive() {
+    let redis = Deployment::server();
+    let replica = async || {
+        let cache = Cache::builder("pages", HOUR).redis(&redis.connect().await);
+        cache.deadline(PATIENCE).build().unwrap()
+    };
+    let page = |id: u64| id.to_string().repeat(if id.is_multiple_of(3) { 100_000 } else { 1 });
+    let (writer, reader) = (replica().await, replica().await);
+    for id in 0..60 {
+        writer.set(id, page(id)).await.unwrap();
+    }
+    let reads = (0..70).map(|id| reader.get_or_load(id, async |_| io::Result::Ok(None)));
+    for (id, found) in (0..).zip(futures_util::future::join_all(reads).await) {
+        assert!(found.unwrap() == (id < 60).then(|| page(id)), "page {id}");
+    }
+}

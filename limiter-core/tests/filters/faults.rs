@@ -176,3 +176,21 @@ async fn the_documented_acl_is_enough() {
         filter.remove(1_001).await.unwrap();
     }
 }
+
+#[tokio::test]
+async fn filters_that_share_a_call_each_keep_their_own_state() {
+    let server = RedisServer::start();
+    let redis = connect(server.url());
+    let [bloom, cuckoo] = shared(&redis, 2_000);
+    let unbuilt = Filter::shared_bloom(&redis, "unbuilt", 2_000, 0.01).unwrap();
+    bloom.rebuild(0..100).await.unwrap();
+    cuckoo.rebuild(100..200).await.unwrap();
+    let ask = |id| {
+        futures_util::future::join_all(
+            [&bloom, &unbuilt, &cuckoo].map(|filter| filter.might_contain(id)),
+        )
+    };
+    for (id, answers) in (0..).zip(futures_util::future::join_all((0..200).map(ask)).await) {
+        assert_eq!(answers, [id < 100, true, id >= 100], "id {id}");
+    }
+}

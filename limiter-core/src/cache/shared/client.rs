@@ -8,20 +8,19 @@ use serde::de::DeserializeOwned;
 use tokio::task::AbortHandle;
 
 use super::log::ChangeLog;
+use super::read::{Found, read};
 use super::writer::{FOUND, KeyNames, NOT_FOUND, Record, Writer};
 use crate::cache::entry::{Lifetimes, Version};
 use crate::cache::error::CacheError;
 use crate::limit::redis_limiter::RedisLimiter;
 use crate::lock::{Lock, LockGuard};
-use crate::store::redis::{EncodedKey, Redis, Script, StoredKey};
+use crate::store::redis::{EncodedKey, Redis, StoredKey};
 use crate::values::decision::Decision;
 use crate::values::error::ConfigError;
 use crate::values::key::Key;
 use crate::values::on_cancel::OnCancel;
 use crate::values::quota::Quota;
 use crate::values::store_error::StoreError;
-
-static READ: Script = Script::new(include_str!("read.lua"));
 
 /// Captures the bounds on `K` and `V` that only a cache on Redis needs.
 pub(super) struct Codec<K, V> {
@@ -138,17 +137,12 @@ impl<K, V> SharedCache<K, V> {
     }
 
     pub(super) async fn read(&self, names: &KeyNames) -> Result<Stored<V>, StoreError> {
-        let keys = [&names.entry, &names.changed, &names.slot_changed];
-        let call = READ.call(&keys.map(StoredKey::as_bytes));
-        let reply: Option<(u8, u64, u64, Vec<u8>)> = self.redis.call(call).await?;
-        let Some((kind, fresh, kept, bytes)) = reply else { return Ok(Stored::Missing) };
-        let kept = Duration::from_millis(kept);
-        let life = Lifetimes { fresh: Duration::from_millis(fresh).min(kept), kept };
-        Ok(match kind {
-            FOUND => (self.codec.decode)(&bytes)
+        Ok(match read(&self.redis, names).await? {
+            Found::Entry { kind: FOUND, life, value } => (self.codec.decode)(&value)
                 .map_or(Stored::Changed, |value| Stored::Value(Some(value), life)),
-            NOT_FOUND => Stored::Value(None, life),
-            _ => Stored::Changed,
+            Found::Entry { kind: NOT_FOUND, life, .. } => Stored::Value(None, life),
+            Found::Entry { .. } | Found::Marked => Stored::Changed,
+            Found::Missing => Stored::Missing,
         })
     }
 

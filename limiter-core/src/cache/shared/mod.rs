@@ -4,6 +4,7 @@ mod builder;
 mod client;
 mod fleet;
 mod log;
+mod read;
 mod writer;
 
 pub(super) use self::client::{SharedCache, SharedSettings};

@@ -1,14 +1,26 @@
--- Reads the entry KEYS[1]: a kind, the millisecond until which it is fresh, then the value.
--- Reply: the kind, the milliseconds that it stays fresh and stays at all, and the value. An entry
--- that is gone reads as invalidated while KEYS[2] or KEYS[3] marks a recent change, and otherwise
--- as nil.
-local INVALIDATED = 3
-local entry = redis.pcall('GET', KEYS[1])
-if type(entry) ~= 'string' or #entry < 8 then
-  local is_marked = redis.call('PTTL', KEYS[2]) ~= -2 or redis.call('PTTL', KEYS[3]) ~= -2
-  return is_marked and { INVALIDATED, 0, 0, '' }
+-- Reads entries, for many requests as store/redis/client/shared_script.rs describes.
+--
+-- KEYS   the entry, its marker of a recent change, and the marker of its whole slot
+-- Reply  two doubles, which are the time and how long the entry stays, in milliseconds; then the entry.
+--        That is a kind, the millisecond until which it is fresh, and the value. Or one of these:
+local MISSING, MARKED, TOO_MUCH = 0, 1, 2
+-- A call reads no further entry past this many bytes, so that large values cannot make it stall the server.
+local MAX_BYTES = 262144
+local call, try, pack, KEYS, requests = redis.call, redis.pcall, struct.pack, KEYS, ARGV[1]
+
+local time = call('TIME')
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+
+local reply, k, bytes = {}, -2, 0
+for index = 1, #requests do
+  k = k + string.byte(requests, index)
+  local entry = bytes < MAX_BYTES and try('GET', KEYS[k])
+  if type(entry) == 'string' and #entry >= 8 then
+    reply[index], bytes = pack('<dd', now, call('PTTL', KEYS[k])) .. entry, bytes + #entry
+  elseif bytes >= MAX_BYTES then
+    reply[index] = TOO_MUCH
+  else
+    reply[index] = (call('PTTL', KEYS[k + 1]) ~= -2 or call('PTTL', KEYS[k + 2]) ~= -2) and MARKED or MISSING
+  end
 end
-local kind, fresh_until = struct.unpack('<BI7', entry)
-local time = redis.call('TIME')
-local fresh = math.max(fresh_until - time[1] * 1000 - math.floor(time[2] / 1000), 0)
-return { kind, fresh, math.max(redis.call('PTTL', KEYS[1]), 0), string.sub(entry, 9) }
+return reply

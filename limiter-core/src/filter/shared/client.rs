@@ -49,7 +49,7 @@ impl SharedFilter {
         if self.lost.is_pending() {
             return Lookup::unsure(FilterState::Unreachable);
         }
-        match self.script.call::<u8, _>("check", (id_of(key).as_bytes(), verify)).await {
+        match self.script.check(id_of(key), verify).await {
             Ok(found @ (0 | 1)) => Lookup::ready(found == 1),
             Ok(2) => Lookup::unsure(FilterState::Rebuilding),
             Ok(_) => Lookup::unsure(FilterState::Unbuilt),

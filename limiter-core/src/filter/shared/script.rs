@@ -1,18 +1,22 @@
-//! Calls of `filter.lua`.
+//! Calls of `filter.lua` and `check.lua`.
 
-use redis::{FromRedisValue, ToRedisArgs};
+use std::sync::Arc;
 
-use crate::store::redis::{EncodedKey, Redis, Script, StoredKey};
+use redis::{FromRedisValue, ToRedisArgs, Value, from_redis_value};
+
+use crate::algorithms::filter::Id;
+use crate::store::redis::{EncodedKey, Redis, Script, SharesScript, StoredKey};
 use crate::values::store_error::StoreError;
 
-static SCRIPT: Script = Script::new(include_str!("filter.lua"));
+static SCRIPT: Script = Script::new(concat!(include_str!("table.lua"), include_str!("filter.lua")));
+static CHECK: Script = Script::new(concat!(include_str!("table.lua"), include_str!("check.lua")));
 
 /// The script, bound to one filter's keys.
 #[derive(Clone)]
 pub(super) struct FilterScript {
     pub(super) redis: Redis,
     /// The keys are in the order of the script's `KEYS`.
-    keys: [Vec<u8>; 4],
+    keys: Arc<[Vec<u8>; 4]>,
 }
 
 impl FilterScript {
@@ -21,7 +25,7 @@ impl FilterScript {
         let base = StoredKey::new(&redis.stem("filter", name), &tag);
         let parts = [":state", ":table", ":next", ":journal"];
         let keys = parts.map(|part| [base.as_bytes(), part.as_bytes()].concat());
-        Self { redis: redis.clone(), keys }
+        Self { redis: redis.clone(), keys: Arc::new(keys) }
     }
 
     /// Queues the call at once, unless the server is down. That includes a full one: it would refuse
@@ -33,8 +37,41 @@ impl FilterScript {
     ) -> impl Future<Output = Result<T, StoreError>> + use<T, A> {
         let sent = match self.redis.check(&self.keys[0]) {
             Some(Err(outage)) => Err(outage),
-            _ => Ok(self.redis.call(SCRIPT.call(&self.keys).arg(operation).arg(args))),
+            _ => Ok(self.redis.call(SCRIPT.call(&*self.keys).arg(operation).arg(args))),
         };
         async { sent?.await }
+    }
+
+    /// Returns the script's code for what it knows of `id`.
+    pub(super) async fn check(&self, id: Id, verify: bool) -> Result<u8, StoreError> {
+        self.redis.check(&self.keys[0]).transpose()?;
+        Ok(self.redis.send(Check { keys: self.keys.clone(), id, verify }).await?)
+    }
+}
+
+struct Check {
+    keys: Arc<[Vec<u8>; 4]>,
+    id: Id,
+    verify: bool,
+}
+
+impl SharesScript for Check {
+    type Reply = u8;
+
+    fn script() -> &'static Script {
+        &CHECK
+    }
+
+    fn own_keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.keys[..2].iter().map(Vec::as_slice)
+    }
+
+    fn write_args(&self, out: &mut Vec<u8>) {
+        out.extend(self.id.as_bytes());
+        out.push(self.verify.into());
+    }
+
+    fn reply(item: Value) -> Option<u8> {
+        from_redis_value(item).ok()
     }
 }

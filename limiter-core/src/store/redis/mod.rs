@@ -15,7 +15,7 @@ mod settings;
 mod store;
 mod upkeep;
 
-pub(crate) use self::client::{Failure, Script, Slot};
+pub(crate) use self::client::{Failure, Script, SharesScript, Slot};
 pub(crate) use self::config::{Location, Secret};
 pub use self::config::{OnOutage, StoreConfig, TlsConfig};
 pub(crate) use self::exit::ExitTasks;

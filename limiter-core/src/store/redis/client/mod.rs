@@ -14,6 +14,7 @@ mod job;
 mod node;
 mod pipeline;
 mod script;
+mod shared_script;
 mod slot;
 mod stopwatch;
 #[cfg_attr(not(feature = "redis-tls"), path = "no_tls.rs")]
@@ -26,6 +27,7 @@ pub(super) use self::connection::{Endpoint, patience};
 pub(crate) use self::dispatch::Failure;
 pub(super) use self::node::Node;
 pub(crate) use self::script::{Script, ScriptCall};
+pub(crate) use self::shared_script::SharesScript;
 pub(crate) use self::slot::Slot;
 pub(super) use self::tls::Tls;
 pub(super) use self::topology::{Deployment, SlotRange, Topology};

@@ -1,0 +1,53 @@
+//! Requests to `lock.lua`.
+
+use std::iter::once;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use redis::{Value, from_redis_value};
+
+use crate::store::redis::{Script, SharesScript, StoredKey};
+use crate::values::time::millis;
+
+static SCRIPT: Script = Script::new(include_str!("lock.lua"));
+
+/// Takes a lock, or without `counter` sets the lease of one that `token` holds.
+pub(super) struct LockCall {
+    pub(super) key: StoredKey,
+    /// 32 bytes.
+    pub(super) token: String,
+    /// At most a day, as is the counter's lifetime.
+    pub(super) lease: Duration,
+    pub(super) counter: Option<Counter>,
+}
+
+/// A key's fencing counter.
+pub(super) struct Counter {
+    pub(super) key: Vec<u8>,
+    pub(super) lifetime: Duration,
+}
+
+impl SharesScript for LockCall {
+    /// `None` unless the token holds the lock. For an acquisition it is the fencing number.
+    type Reply = Option<NonZeroU64>;
+
+    fn script() -> &'static Script {
+        &SCRIPT
+    }
+
+    fn own_keys(&self) -> impl Iterator<Item = &[u8]> {
+        once(self.key.as_bytes()).chain(self.counter.as_ref().map(|counter| &*counter.key))
+    }
+
+    fn write_args(&self, out: &mut Vec<u8>) {
+        let lifetime = self.counter.as_ref().map_or(Duration::ZERO, |counter| counter.lifetime);
+        out.extend(self.token.as_bytes());
+        out.extend(
+            [self.lease, lifetime].into_iter().flat_map(|span| (millis(span) as u32).to_le_bytes()),
+        );
+    }
+
+    fn reply(item: Value) -> Option<Self::Reply> {
+        from_redis_value(item).ok().map(NonZeroU64::new)
+    }
+}
