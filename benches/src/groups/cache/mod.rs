@@ -35,24 +35,20 @@ pub(super) fn rows() -> Vec<Row> {
         row("memory Bloom filter", Target::None, filters::bloom),
         row("memory cuckoo filter", Target::None, filters::cuckoo),
     ];
-    let on_redis: [(_, Contenders); 4] = [
-        ("hit", shared::hits),
-        ("Bloom filter", filters::shared_bloom),
-        ("cuckoo filter", filters::shared_cuckoo),
-        ("lock and release", shared::locks),
+    let on_redis: [(_, Contenders, _); 4] = [
+        ("hit", shared::hits, 1.5),
+        ("Bloom filter", filters::shared_bloom, 1.0),
+        ("cuckoo filter", filters::shared_cuckoo, 1.0),
+        ("lock and release", shared::locks, 1.0),
     ];
-    for (name, contenders) in on_redis {
-        for in_flight in [1, 256] {
+    for (name, contenders, ratio) in on_redis {
+        for (in_flight, target) in [(1, Target::None), (256, Target::Ratio(ratio))] {
             let work =
                 Work { in_flight, keys: KEYS, is_zipf: false, load: Load::ADMIT, threads: 1 };
-            rows.push(row(
-                &format!("Redis {name}, {in_flight} in flight"),
-                Target::None,
-                move || {
-                    let server = RedisServer::start();
-                    drive::measure(&server, contenders(&server, work))
-                },
-            ));
+            rows.push(row(&format!("Redis {name}, {in_flight} in flight"), target, move || {
+                let server = RedisServer::start();
+                drive::measure(&server, contenders(&server, work))
+            }));
         }
     }
     rows

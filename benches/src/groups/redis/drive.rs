@@ -51,7 +51,8 @@ pub(crate) trait Client: Send + Sync + 'static {
 /// One crate in one set-up, on a runtime of its own.
 pub(crate) struct Contender {
     name: &'static str,
-    turn: Box<dyn FnMut() -> Tally>,
+    turn: Box<dyn FnMut(Duration) -> Tally>,
+    turn_length: Duration,
 }
 
 impl Contender {
@@ -70,7 +71,15 @@ impl Contender {
         });
         let (next, stop) = Default::default();
         let driver = Arc::new(Driver { name, work, client, keys, next, stop });
-        Self { name, turn: Box::new(move || runtime.block_on(driver.turn())) }
+        Self {
+            name,
+            turn: Box::new(move |length| runtime.block_on(driver.turn(length))),
+            turn_length: TURN,
+        }
+    }
+
+    pub(super) fn with_turns_of(self, turn_length: Duration) -> Self {
+        Self { turn_length, ..self }
     }
 }
 
@@ -100,11 +109,11 @@ struct Driver<C> {
 }
 
 impl<C: Client> Driver<C> {
-    async fn turn(self: &Arc<Self>) -> Tally {
+    async fn turn(self: &Arc<Self>, length: Duration) -> Tally {
         self.stop.store(false, Relaxed);
         let (first, start) = (self.next.load(Relaxed), Instant::now());
         let tasks: JoinSet<_> =
-            (0..self.work.in_flight).map(|_| self.clone().keep_checking(start + TURN)).collect();
+            (0..self.work.in_flight).map(|_| self.clone().keep_checking(start + length)).collect();
         let waited = tasks.join_all().await.into_iter().sum();
         Tally { time: start.elapsed(), checks: self.next.load(Relaxed) - first, waited }
     }
@@ -147,7 +156,10 @@ struct Turn {
 pub(crate) fn measure(server: &RedisServer, mut contenders: Vec<Contender>) -> Vec<Score> {
     let turns = timing::alternate(&mut contenders, |contender| {
         let before = server.cpu_time();
-        Turn { tally: (contender.turn)(), redis_cpu: server.cpu_time() - before }
+        Turn {
+            tally: (contender.turn)(contender.turn_length),
+            redis_cpu: server.cpu_time() - before,
+        }
     });
     contenders.iter().zip(turns).map(|(contender, turns)| score(contender.name, &turns)).collect()
 }

@@ -20,6 +20,8 @@ const TRYPEMA: &str = "trypema, hybrid";
 /// No timed check comes near this many an hour.
 const AMPLE: u64 = 1_000_000_000_000;
 const TIGHT: u64 = 20_000;
+/// Leases lapse while the other contender has its turn, so each turn includes taking them again.
+const TURN: Duration = Duration::from_secs(1);
 const GREED: Duration = Duration::from_secs(2);
 
 pub(super) fn rows() -> Vec<Row> {
@@ -29,7 +31,10 @@ pub(super) fn rows() -> Vec<Row> {
             let ours = Contender::new(OURS, work, ours(&server, AMPLE));
             let peer = runs_trypema(&server)
                 .then(|| Contender::new(TRYPEMA, work, trypema(&server, AMPLE)));
-            drive::measure(&server, [ours].into_iter().chain(peer).collect())
+            drive::measure(
+                &server,
+                [ours].into_iter().chain(peer).map(|own| own.with_turns_of(TURN)).collect(),
+            )
         })
     };
     let busy = Work { in_flight: 64, keys: 1, is_zipf: false, load: Load::ADMIT, threads: 1 };

@@ -11,7 +11,7 @@ use crate::values::time::Moment;
 pub(super) const BUSY_REQUESTS: u32 = 8;
 /// The bits of a time in nanoseconds that do not count, which makes spans of 134 ms.
 const SPAN: u32 = 27;
-const SLOTS: usize = 4_096;
+const SLOTS: usize = 16_384;
 
 /// Each slot counts the requests in a row of the last key that hashed to it. Keys that share a slot can
 /// only delay each other's detection, and one that has a lease no longer comes here.
