@@ -546,6 +546,36 @@ fn two_frameworks_on_one_redis_pass_exactly_the_burst_of_2000_concurrent_request
 }
 
 #[test]
+fn leases_keep_to_the_burst_when_one_of_two_replicas_is_killed() {
+    const BURST: usize = 3_000;
+    let redis = RedisServer::start();
+    let config = file(&format!(
+        "store = {{ url = '{}', prefix = 'test', timeout = '30s' }}
+         limits.fleet = {{ rate = '1/day', burst = {BURST} }}
+         routes.'/'.limits = ['fleet']",
+        redis.url()
+    ));
+    let [doomed, survivor] =
+        FRAMEWORKS.map(|framework| Playground::start(framework, Some(&config)));
+    let passes = |replica: &Playground| {
+        let sent = [(); 16].map(|()| replica.connect().send("GET /", &[]));
+        sent.into_iter().map(Connection::response).filter(|own| own.status == 200).count()
+    };
+    let (mut passed, mut was_leased) = (0, false);
+    while passed < BURST / 2 {
+        passed += passes(&doomed) + passes(&survivor);
+        was_leased |= !redis.query::<Vec<String>>("KEYS *:leases:*").is_empty();
+    }
+    drop(doomed);
+    while let more @ 1.. = passes(&survivor) {
+        passed += more;
+        assert!(passed <= BURST, "{passed}");
+    }
+    // The killed replica's lease counts as spent, as does any that a stall has made run out.
+    assert!(was_leased && passed > BURST * 6 / 10, "{passed}");
+}
+
+#[test]
 fn a_live_replica_keeps_its_places_and_a_killed_ones_are_free_within_ten_seconds() {
     let redis = RedisServer::start();
     let config = file(&format!(

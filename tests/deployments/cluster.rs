@@ -2,6 +2,7 @@
 
 use std::ptr;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use limiter_testkit::{Cluster, RedisServer, eventually_async};
 use limiter_tower::{RedisLimiter, StoreConfig, StoreErrorKind};
@@ -32,6 +33,20 @@ async fn client_on(node: &RedisServer, limiter: &RedisLimiter) -> String {
         }
     }
     panic!("no client's bucket is on {}", node.addr());
+}
+
+#[tokio::test]
+async fn keys_are_leased_on_every_master() {
+    let cluster = Cluster::start();
+    let limiter = limiter(&store(config(&cluster)), 500_000).lease(true);
+    for node in cluster.masters() {
+        let client = client_on(node, &limiter).await;
+        let is_leased = async || {
+            assert_eq!(passes(&limiter, &client, 20).await, 20);
+            limiter.check(&client).now_or_never().is_some_and(|own| own.unwrap().is_allowed())
+        };
+        eventually_async("a check does not wait", PATIENCE, is_leased).await;
+    }
 }
 
 #[tokio::test]

@@ -42,6 +42,7 @@ pub(crate) fn impatient_store(config: StoreConfig) -> Redis {
     Redis::new(strict(config).timeout(BRIEF)).unwrap()
 }
 
+/// It takes no leases, so that every count can be read exactly.
 pub(crate) fn limiter(redis: &Redis, burst: u64) -> RedisLimiter {
     let quota = Quota::token_bucket(1, Duration::from_secs(3_600)).unwrap();
     RedisLimiter::new(redis, "api", quota.with_burst(burst).unwrap()).unwrap().lease(false)
