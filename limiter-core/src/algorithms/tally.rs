@@ -27,30 +27,31 @@ const MAX_USED: u64 = 1 << 50;
 
 /// When the tokens that are spent now come back.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Schedule {
+pub(crate) struct Schedule<'a> {
     pub(crate) now: u64,
     pub(crate) expiry: u64,
-    /// Tokens that expire after this were spent under a longer period. They do not count now, and are kept
-    /// for when the key returns to that one.
-    horizon: u64,
+    quota: &'a Quota,
     /// An entry takes further charges until it has this many tokens.
     entry_size: u64,
 }
 
-impl Schedule {
+impl<'a> Schedule<'a> {
     /// `now` is wall time for a calendar, and otherwise on any clock.
     #[inline]
-    pub(crate) fn at(quota: &Quota, now: u64) -> Self {
-        let expiry_at = |time: u64| match quota.algorithm {
-            Algorithm::SlidingWindow => time.saturating_add(quota.period),
-            Algorithm::Calendar => quota.period_at(time).end,
+    pub(crate) fn at(quota: &'a Quota, now: u64) -> Self {
+        let expiry = match quota.algorithm {
+            Algorithm::SlidingWindow => now.saturating_add(quota.period),
+            Algorithm::Calendar => quota.period_at(now).end,
             _ => u64::MAX,
         };
-        // A clock that is set back by up to an eighth of the period hides nothing.
-        let (expiry, later) = (expiry_at(now), now.saturating_add(quota.period / 8));
-        let is_same_period = quota.algorithm == Algorithm::Calendar && later < expiry;
-        let horizon = if is_same_period { expiry } else { expiry_at(later) };
-        Self { now, expiry, horizon, entry_size: entry_size(quota) }
+        Self { now, expiry, quota, entry_size: entry_size(quota) }
+    }
+
+    /// Tokens that expire after this were spent under a longer period. They do not count now, and are kept
+    /// for when the key returns to that one. A clock that is set back by up to an eighth of the period hides
+    /// nothing.
+    fn horizon(&self) -> u64 {
+        Self::at(self.quota, self.now.saturating_add(self.quota.period / 8)).expiry
     }
 }
 
@@ -101,17 +102,28 @@ impl Tally {
     #[inline(always)]
     pub(crate) fn under<R>(
         &mut self,
-        schedule: &Schedule,
+        schedule: &Schedule<'_>,
         change: impl FnOnce(&mut Self) -> R,
     ) -> R {
         self.drop_expired(schedule.now);
-        let later =
-            (self.last_expiry() > schedule.horizon).then(|| self.split_off(schedule.horizon));
-        let result = change(self);
-        if let Some(later) = later {
-            self.used += later.used;
-            self.entries.extend(later.entries);
+        if self.last_expiry() <= schedule.expiry {
+            change(self)
+        } else {
+            self.up_to_horizon(schedule, change)
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn up_to_horizon<R>(
+        &mut self,
+        schedule: &Schedule<'_>,
+        change: impl FnOnce(&mut Self) -> R,
+    ) -> R {
+        let later = self.split_off(schedule.horizon());
+        let result = change(self);
+        self.used += later.used;
+        self.entries.extend(later.entries);
         result
     }
 
@@ -122,7 +134,6 @@ impl Tally {
         }
     }
 
-    #[cold]
     fn split_off(&mut self, horizon: u64) -> Self {
         let used = self.used_at(horizon);
         let first = self.entries.partition_point(|entry| entry.expiry <= horizon);
@@ -132,7 +143,7 @@ impl Tally {
 
     /// Spends `tokens`, whether they fit or not.
     #[inline]
-    pub(crate) fn take(&mut self, tokens: Ticks, schedule: &Schedule) {
+    pub(crate) fn take(&mut self, tokens: Ticks, schedule: &Schedule<'_>) {
         let tokens = tokens.min(MAX_USED.saturating_sub(self.used).into()) as u64;
         self.used += tokens;
         match self.entries.last_mut() {
@@ -177,14 +188,14 @@ impl Tally {
     }
 
     /// Makes the tokens spent `used`.
-    pub(crate) fn set_used(&mut self, used: Ticks, schedule: &Schedule) {
+    pub(crate) fn set_used(&mut self, used: Ticks, schedule: &Schedule<'_>) {
         match used.checked_sub(self.used.into()) {
             Some(more) => self.take(more, schedule),
             None => self.remove_oldest(self.used - used as u64),
         }
     }
 
-    pub(crate) fn correct(&mut self, correction: Correction, schedule: &Schedule) {
+    pub(crate) fn correct(&mut self, correction: Correction, schedule: &Schedule<'_>) {
         let tokens = |amount: Ticks| amount.min(MAX_USED.into()) as u64;
         match correction {
             Correction::Debit { amount } => self.take(amount, schedule),
@@ -217,7 +228,7 @@ impl Tally {
     /// What a request that found `used` tokens, and tolerates `tolerance`, learns once its attempt is
     /// over.
     #[inline]
-    pub(crate) fn reading(&self, used: u64, tolerance: Ticks, schedule: &Schedule) -> Reading {
+    pub(crate) fn reading(&self, used: u64, tolerance: Ticks, schedule: &Schedule<'_>) -> Reading {
         let (now, mut left) = (schedule.now, self.used);
         let enough = self.entries.iter().find(|entry| {
             left -= entry.tokens;

@@ -114,7 +114,7 @@ impl TallyRef<'_> {
         self,
         shard: &mut Shard<StoredTally>,
         may_overflow: bool,
-        change: impl FnOnce(&mut Tally, &Schedule) -> R,
+        change: impl FnOnce(&mut Tally, &Schedule<'_>) -> R,
     ) -> R {
         let Tallies { table, time } = self.tallies;
         let schedule = Schedule::at(self.quota, time.at(shard.now));
