@@ -26,6 +26,7 @@ pages! {
     degrading "../../docs/degrading.md"
     overload "../../docs/overload.md"
     redis "../../docs/redis.md"
+    hosted "../../docs/hosted.md"
     filters "../../docs/filters.md"
     migrating "../../docs/migrating.md"
 }

@@ -78,5 +78,5 @@ pub use values::time::{Clock, ManualClock};
 pub use {
     limit::redis_limiter::RedisLimiter,
     lock::{Lock, LockGuard},
-    store::redis::{OnOutage, Redis, StoreConfig, TlsConfig},
+    store::redis::{Credentials, OnOutage, Redis, StoreConfig, TlsConfig},
 };

@@ -40,10 +40,12 @@ pub use limiter_core::{
 };
 #[cfg(feature = "cache")]
 pub use limiter_core::{Cache, CacheBuilder, CacheError, WarmUp};
+#[cfg(feature = "redis")]
+pub use limiter_core::{
+    Credentials, Lock, LockGuard, OnOutage, Redis, RedisLimiter, StoreConfig, TlsConfig,
+};
 #[cfg(feature = "filters")]
 pub use limiter_core::{Filter, FilterError, FilterState};
-#[cfg(feature = "redis")]
-pub use limiter_core::{Lock, LockGuard, OnOutage, Redis, RedisLimiter, StoreConfig, TlsConfig};
 
 pub use self::body::GateBody;
 pub use self::extract::{ClientAddress, Decisions, Rejection, Usage};

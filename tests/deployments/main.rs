@@ -3,8 +3,10 @@
 mod access;
 mod cluster;
 mod environment;
+mod hosted;
 mod mismatch;
 mod resharding;
+mod rotation;
 mod sentinel;
 mod support;
 mod tls;

@@ -3,24 +3,12 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use limiter_testkit::{Cluster, Logs, Nutcracker, RedisServer};
-use limiter_tower::{StoreConfig, StoreError, StoreErrorKind};
+use limiter_testkit::{Cluster, Nutcracker, RedisServer};
+use limiter_tower::{StoreConfig, StoreErrorKind};
 use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::support::*;
-
-/// The error of `ready`, which must name `cause`, as the log must.
-async fn refusal(config: StoreConfig, cause: &str) -> StoreError {
-    let logs = Logs::all_threads();
-    let redis = store(config);
-    let _limiter = limiter(&redis, 5);
-    let error = redis.ready().await.unwrap_err();
-    let message = error.to_string();
-    assert!(message.to_lowercase().contains(cause), "{message}");
-    until_logged(&logs, &[&message]).await;
-    error
-}
 
 #[tokio::test]
 async fn nutcracker_is_refused_as_a_proxy() {
@@ -69,7 +57,7 @@ async fn a_url_of_a_cluster_node_is_refused_whichever_slots_it_has() {
 
 #[tokio::test]
 async fn a_url_of_a_sentinel_is_refused() {
-    let sentinel = RedisServer::start_with(&["--sentinel"]);
+    let sentinel = RedisServer::sentinel(None);
     refusal(StoreConfig::url(sentinel.url(), PREFIX), "unknown command").await;
 }
 

@@ -1,7 +1,9 @@
 //! A master that sentinels watch and replace.
 
+use std::time::Duration;
+
 use limiter_testkit::{FaultProxy, RedisServer, Sentinel, eventually_async, redis};
-use limiter_tower::{StoreConfig, StoreErrorKind};
+use limiter_tower::{Lock, LockGuard, StoreConfig, StoreErrorKind};
 
 use crate::support::*;
 
@@ -110,4 +112,71 @@ async fn an_idle_store_calls_each_server_less_than_once_a_second() {
     let calls = || vec![proxy.request_bytes() / bytes, calls_to(sentinel.master())];
     assert_quiet_when_idle(StoreConfig::sentinel(Sentinel::NAME, [proxy.url()], PREFIX), calls)
         .await;
+}
+
+#[tokio::test]
+async fn the_sentinels_may_have_a_password_of_their_own() {
+    let (sentinel, file) = (Sentinel::start(), tempfile::NamedTempFile::new().unwrap());
+    sentinel.master().set_user("app", "opensesame", ACL);
+    std::fs::write(&file, "opensesame").unwrap();
+    sentinel.sentinels().iter().for_each(|own| own.run("ACL SETUSER default >watchword"));
+    let config = |password| {
+        let urls = sentinel.urls().into_iter().map(|url| with_login(&url, "", password));
+        StoreConfig::sentinel(Sentinel::NAME, urls, PREFIX)
+            .username("app")
+            .password_file(file.path())
+    };
+    assert_shares(config("watchword")).await;
+    let error = store(config("misspelt")).ready().await.unwrap_err();
+    assert_eq!(error.kind(), StoreErrorKind::Authentication, "{error}");
+    assert_hides(&error, "misspelt");
+}
+
+/// Takes the lock `job`, loses the master, and returns the guard and the lock once the replica serves.
+async fn fail_over_under_lock(sentinel: &Sentinel, lease: Duration) -> (LockGuard, Lock) {
+    let redis = store(config(sentinel));
+    let lock = Lock::new(&redis, "jobs").unwrap().lease(lease).unwrap();
+    let guard = lock.try_acquire("job").await.unwrap().unwrap();
+    if sentinel.replica().query::<String>("INFO replication").contains("link_status:up") {
+        sentinel.replica().catch_up_with(sentinel.master());
+    }
+    sentinel.master().kill();
+    eventually_async("the failover ends", PATIENCE, async || sentinel.has_failed_over()).await;
+    eventually_async("Redis is in use", PATIENCE, async || redis.ready().await.is_ok()).await;
+    (guard, lock)
+}
+
+#[tokio::test]
+async fn a_held_lock_outlasts_a_failover_that_is_shorter_than_its_lease() {
+    let sentinel = Sentinel::start();
+    let (guard, lock) = fail_over_under_lock(&sentinel, 3 * PATIENCE).await;
+    assert!(!guard.is_lost() && lock.try_acquire("job").await.unwrap().is_none());
+    let fence = guard.fence();
+    assert!(guard.release().await.unwrap());
+    assert!(lock.try_acquire("job").await.unwrap().unwrap().fence() > fence);
+}
+
+#[tokio::test]
+async fn a_holder_hears_of_a_failover_that_is_longer_than_its_lease() {
+    let sentinel = Sentinel::start();
+    let (guard, lock) = fail_over_under_lock(&sentinel, Duration::from_secs(1)).await;
+    let next = lock.acquire("job", PATIENCE).await.unwrap().unwrap();
+    assert!(guard.is_lost() && next.fence() > guard.fence());
+}
+
+#[tokio::test]
+async fn a_lock_that_a_failover_loses_is_followed_by_a_higher_fence() {
+    let sentinel = Sentinel::start();
+    // The replica cannot come back, so it misses the lock and its counter.
+    sentinel.replica().run("CONFIG SET masterauth wrong");
+    sentinel.master().run("CLIENT KILL TYPE replica");
+    let is_cut_off = async || {
+        sentinel.replica().query::<String>("INFO replication").contains("link_status:down")
+    };
+    eventually_async("the replica is cut off", PATIENCE, is_cut_off).await;
+    let (guard, lock) = fail_over_under_lock(&sentinel, 3 * PATIENCE).await;
+    let next = lock.try_acquire("job").await.unwrap().unwrap();
+    assert!(next.fence() > guard.fence());
+    assert!(!guard.release().await.unwrap());
+    assert!(next.release().await.unwrap());
 }

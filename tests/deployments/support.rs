@@ -9,7 +9,9 @@ use axum::body::Body;
 use axum::http::{Request, Response};
 use futures_util::future::join_all;
 use limiter_testkit::{Logs, RedisServer, eventually_async};
-use limiter_tower::{Gate, GateLayer, OnOutage, Quota, Redis, RedisLimiter, StoreConfig};
+use limiter_tower::{
+    Cache, Gate, GateLayer, OnOutage, Quota, Redis, RedisLimiter, StoreConfig, StoreError,
+};
 use tokio::time::sleep;
 use tower::{Layer, ServiceExt, service_fn};
 
@@ -69,6 +71,15 @@ pub(crate) async fn assert_shares(config: StoreConfig) {
     assert_eq!(passes(&other, "ann", 4).await, 2);
 }
 
+pub(crate) fn cache(redis: &Redis) -> Cache<u32, u32> {
+    Cache::builder("rows", Duration::from_secs(3_600)).redis(redis).build().unwrap()
+}
+
+/// What `cache` has for `key` without loading it.
+pub(crate) async fn cached(cache: &Cache<u32, u32>, key: u32) -> Option<u32> {
+    cache.get_or_load(key, async |_| std::io::Result::Ok(None)).await.unwrap()
+}
+
 /// Waits until Redis answers for `key`, without charging it or calling `ready`.
 pub(crate) async fn until_answered(limiter: &RedisLimiter, key: &str) {
     eventually_async("Redis answers", PATIENCE, async || limiter.peek(key).await.is_ok()).await;
@@ -115,6 +126,18 @@ pub(crate) async fn until_logged(logs: &Logs, parts: &[&str]) {
     let is_it = |line: &str| parts.iter().all(|part| line.contains(part));
     let what = format!("the log has {parts:?}");
     eventually_async(&what, PATIENCE, async || logs.text().lines().any(is_it)).await;
+}
+
+/// The error of `ready`, which must name `cause`, as the log must.
+pub(crate) async fn refusal(config: StoreConfig, cause: &str) -> StoreError {
+    let logs = Logs::all_threads();
+    let redis = store(config);
+    let _limiter = limiter(&redis, 5);
+    let error = redis.ready().await.unwrap_err();
+    let message = error.to_string();
+    assert!(message.to_lowercase().contains(cause), "{message}");
+    until_logged(&logs, &[&message]).await;
+    error
 }
 
 #[track_caller]

@@ -7,6 +7,7 @@ use super::reader::{Item, Result};
 use super::tree::Value;
 use super::words::{self, Choices};
 use crate::store::redis::{Location, OnOutage, Secret, StoreConfig, TlsConfig};
+use crate::values::error::require;
 
 pub(super) const OUTAGE_POLICIES: Choices<OnOutage> =
     &[("local", OnOutage::Local), ("allow", OnOutage::Allow), ("refuse", OnOutage::Refuse)];
@@ -26,6 +27,9 @@ pub(super) fn store(item: &Item<'_>) -> Result<StoreConfig> {
     let mut store = StoreConfig::at(location, table.require("prefix", Item::text)?);
     table.set("username", &mut store.username, Item::text)?;
     table.set("password_env", &mut store.password_env, secret)?;
+    table.set("password_file", &mut store.password_file, |item| {
+        item.text().map(|path| Secret(path.into()))
+    })?;
     table.set("tls", &mut store.tls, tls)?;
     table.set("replicas", &mut store.replicas, Item::count)?;
     table.set("timeout", &mut store.timeout, Item::duration)?;
@@ -50,6 +54,7 @@ fn tls(item: &Item<'_>) -> Result<TlsConfig> {
         ca_file: path("ca_file")?,
         cert_file: path("cert_file")?,
         key_file: path("key_file")?,
+        server_name: table.get("server_name", Item::text)?,
     })
 }
 
@@ -59,8 +64,23 @@ pub(super) fn on_outage(item: &Item<'_>) -> Result<OnOutage> {
 
 impl Write for StoreConfig {
     fn write(&self) -> Result<Value> {
-        let Self { location, prefix, replicas, timeout, on_outage, username, password_env, tls } =
-            self;
+        let Self {
+            location,
+            prefix,
+            replicas,
+            timeout,
+            on_outage,
+            username,
+            password_env,
+            password_file,
+            credentials,
+            tls,
+        } = self;
+        require(
+            credentials.is_none(),
+            "credentials",
+            "a file cannot hold a hook; set this store in code",
+        )?;
         let usual = Self::url("", "");
         let table = match location {
             Location::Url(url) => Fields::new().set("url", url),
@@ -75,6 +95,7 @@ impl Write for StoreConfig {
             .set("prefix", prefix)
             .set("username", username)
             .set("password_env", password_env)
+            .set("password_file", password_file)
             .set("tls", tls)
             .changed("replicas", replicas, &usual.replicas)
             .changed("timeout", timeout, &usual.timeout)
@@ -85,9 +106,13 @@ impl Write for StoreConfig {
 
 impl Write for TlsConfig {
     fn write(&self) -> Result<Value> {
-        let Self { ca_file, cert_file, key_file } = self;
+        let Self { ca_file, cert_file, key_file, server_name } = self;
         let table = Fields::new().set("ca_file", ca_file);
-        table.set("cert_file", cert_file).set("key_file", key_file).finish()
+        table
+            .set("cert_file", cert_file)
+            .set("key_file", key_file)
+            .set("server_name", server_name)
+            .finish()
     }
 }
 
@@ -97,7 +122,7 @@ impl Write for PathBuf {
     }
 }
 
-impl Write for Secret {
+impl<T: Write> Write for Secret<T> {
     fn write(&self) -> Result<Value> {
         self.0.write()
     }

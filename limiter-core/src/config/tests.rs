@@ -53,7 +53,8 @@ fn samples() -> Vec<Value> {
     });
     let store = json!({
         "url": "redis://:hunter2@a", "prefix": "a", "username": "b", "password_env": "C",
-        "tls": { "ca_file": "d", "cert_file": "e", "key_file": "f" }, "replicas": 2,
+        "tls": { "ca_file": "d", "cert_file": "e", "key_file": "f", "server_name": "g" },
+        "password_file": "h", "replicas": 2,
         "timeout": "3s", "on_outage": "refuse",
     });
     let client = json!({

@@ -19,13 +19,14 @@ pub(super) const STORE: Keys = &[
     "prefix",
     "username",
     "password_env",
+    "password_file",
     "tls",
     "replicas",
     "timeout",
     "on_outage",
 ];
 pub(super) const SENTINEL: Keys = &["master", "nodes"];
-pub(super) const TLS: Keys = &["ca_file", "cert_file", "key_file"];
+pub(super) const TLS: Keys = &["ca_file", "cert_file", "key_file", "server_name"];
 pub(super) const CLIENT: Keys =
     &["trusted_proxies", "header", "ipv6_prefix", "credential_headers", "deny", "except"];
 pub(super) const RESPONSES: Keys = &["headers", "stale_max_bytes"];

@@ -26,7 +26,8 @@ pub enum StoreErrorKind {
     Busy,
     /// The server is a cluster but was not configured as one, or a slot is moving.
     Redirected,
-    /// The server is a proxy that cannot run several keys' charges atomically.
+    /// The server would lose count: it is a proxy that shards by key, or its scripts are not atomic or have no
+    /// clock.
     Unsupported,
     /// Any other error, or a reply of the wrong shape.
     Protocol,
@@ -78,9 +79,7 @@ impl StoreError {
             StoreErrorKind::Redirected => {
                 "Redis is a cluster and sent the call elsewhere; `cluster` must list its nodes"
             }
-            StoreErrorKind::Unsupported => {
-                "the server seems to be a proxy such as twemproxy, which would put buckets on the wrong shards; connect to Redis itself"
-            }
+            StoreErrorKind::Unsupported => "the server is unfit for shared state",
             StoreErrorKind::Protocol => "Redis gave an unexpected reply",
         };
         Self { kind, message: format!("{summary}: {detail}").into(), sent: false }

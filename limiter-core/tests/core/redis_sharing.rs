@@ -10,13 +10,15 @@ use crate::support::{HOUR, SECOND, token};
 
 #[tokio::test]
 async fn equal_settings_share_connections_and_log_an_outage_once() {
-    let ((_server, proxy), logs) = (behind_proxy(Fault::None), Logs::all_threads());
+    let ((server, proxy), logs) = (behind_proxy(Fault::None), Logs::all_threads());
     let limiters = [(); 3].map(|()| replica(strict(proxy.url()), token(1, HOUR, 5)));
     for limiter in &limiters {
         until_reachable(limiter).await;
         eventually_async("each is a replica", PATIENCE, async || limiter.replicas() == 3).await;
     }
-    assert_eq!(proxy.connections(), 2, "one for requests and one for upkeep");
+    // The server's trial takes two more for a moment.
+    let open = || server.query::<String>("CLIENT LIST").matches("cmd=eval").count();
+    eventually_async("one is for requests and one for upkeep", PATIENCE, async || open() == 2).await;
 
     // An earlier test may have had the same port.
     let lines = |what: &str| {

@@ -3,7 +3,7 @@
 use futures_util::{FutureExt, stream};
 use limiter_core::{Filter, FilterError, Redis, StoreConfig};
 use limiter_testkit::{
-    Cluster, Fault, FaultProxy, RedisServer, Sentinel, eventually, eventually_async,
+    Cluster, Fault, FaultProxy, RedisServer, Sentinel, StandIn, eventually, eventually_async,
 };
 
 use crate::support::{PATIENCE, UNKNOWN, absent, add_all, connect, rules_out_strangers, shared};
@@ -106,14 +106,27 @@ async fn a_full_server_still_hears_of_the_add_that_it_refused() {
 
 #[tokio::test]
 async fn a_restart_from_an_old_snapshot_is_noticed() {
+    restart_from_a_snapshot(|_| None).await;
+}
+
+#[tokio::test]
+async fn filters_work_and_notice_a_restart_where_scripts_get_no_info() {
+    restart_from_a_snapshot(|server| Some(StandIn::forbidding_in_scripts("INFO", server))).await;
+}
+
+async fn restart_from_a_snapshot(stand_in: fn(&RedisServer) -> Option<StandIn>) {
     let directory = tempfile::tempdir().unwrap();
     let server = RedisServer::start_with(&["--dir", directory.path().to_str().unwrap()]);
-    let [before, _] = shared(&connect(server.url()), 2_000);
+    // A stand-in does not notice the restart until it is used, so each side has its own.
+    let stand_ins = [(); 2].map(|()| stand_in(&server));
+    let [first, second] = stand_ins.each_ref().map(|own| own.as_ref().map_or(server.url(), StandIn::url));
+    let [before, _] = shared(&connect(first), 2_000);
     before.rebuild(0..500).await.unwrap();
+    assert!(rules_out_strangers(&before).await);
     server.run("SAVE");
     add_all(&before, 500..1_000).await;
     server.restart();
-    let redis = connect(server.url());
+    let redis = connect(second);
     until_ready(&redis).await;
     assert_eq!(server.query::<Vec<String>>("KEYS *:table").len(), 1);
     assert_unsure_until_rebuilt(&shared(&redis, 2_000)[0]).await;

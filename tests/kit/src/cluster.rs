@@ -1,12 +1,13 @@
 //! A Redis Cluster, and slots on their way between its nodes.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 use std::ptr;
 
 use redis::Value;
 
-use crate::RedisServer;
 use crate::wait::{PATIENCE, eventually};
+use crate::{Certificates, RedisServer};
 
 const SLOTS: usize = 16_384;
 const MASTERS: usize = 3;
@@ -23,13 +24,33 @@ pub struct Cluster {
 impl Cluster {
     /// Starts the masters and waits until they serve. They take a minute to call a node failed.
     pub fn start() -> Self {
-        Self::form(MASTERS, "60000")
+        Self::form(MASTERS, "60000", |_, args| RedisServer::start_with(args))
+    }
+
+    /// Like [`start`](Self::start), with nodes that speak TLS and are announced by address.
+    pub fn with_tls(certificates: &Certificates) -> Self {
+        Self::form(MASTERS, "60000", |_, args| {
+            RedisServer::start_on(Ipv4Addr::LOCALHOST, Some(certificates), args)
+        })
+    }
+
+    /// Like [`start`](Self::start), with each node on a loopback address of its own.
+    pub fn on_separate_hosts() -> Self {
+        Self::form(MASTERS, "60000", |index, args| {
+            let ip = Ipv4Addr::new(127, 0, 0, 1 + index as u8);
+            let announced = ip.to_string();
+            RedisServer::start_on(
+                ip,
+                None,
+                &[args, &["--cluster-announce-ip", &announced]].concat(),
+            )
+        })
     }
 
     /// Like [`start`](Self::start), with a replica for each master, which takes over a few seconds
     /// after that is killed or frozen.
     pub fn with_replicas() -> Self {
-        let cluster = Self::form(2 * MASTERS, "2000");
+        let cluster = Self::form(2 * MASTERS, "2000", |_, args| RedisServer::start_with(args));
         let pairs = || cluster.masters().iter().zip(&cluster.nodes[MASTERS..]);
         pairs().for_each(|(master, replica)| {
             replica.run(&format!("CLUSTER REPLICATE {}", id(master)));
@@ -39,15 +60,18 @@ impl Cluster {
         cluster
     }
 
-    fn form(size: usize, node_timeout_ms: &str) -> Self {
+    fn form(
+        size: usize,
+        node_timeout_ms: &str,
+        start: impl Fn(usize, &[&str]) -> RedisServer,
+    ) -> Self {
         let args = [
             ["--cluster-enabled", "yes"],
             ["--cluster-node-timeout", node_timeout_ms],
             ["--cluster-require-full-coverage", "no"],
             ["--repl-diskless-sync-delay", "0"],
         ];
-        let nodes: Vec<_> =
-            (0..size).map(|_| RedisServer::start_with(args.as_flattened())).collect();
+        let nodes: Vec<_> = (0..size).map(|index| start(index, args.as_flattened())).collect();
         for (index, node) in nodes.iter().enumerate() {
             node.run(&format!("CLUSTER SET-CONFIG-EPOCH {}", index + 1));
             if index < MASTERS {
@@ -56,7 +80,7 @@ impl Cluster {
                 node.run(&format!("CLUSTER ADDSLOTS {}", slots.join(" ")));
             }
             // Every pair meets, which is quicker than gossip.
-            for other in nodes[..index].iter().map(RedisServer::addr) {
+            for other in nodes[..index].iter().map(RedisServer::peer_addr) {
                 node.run(&format!("CLUSTER MEET {} {}", other.ip(), other.port()));
             }
         }

@@ -26,6 +26,7 @@ mod proxy;
 mod resp;
 mod sentinel;
 mod server;
+mod stand_in;
 mod tls;
 mod wait;
 
@@ -40,7 +41,8 @@ pub use proxy::{Fault, FaultProxy};
 pub use redis;
 pub use sentinel::Sentinel;
 pub use server::RedisServer;
-pub use tls::{Certificates, TlsServer};
+pub use stand_in::{Command, StandIn};
+pub use tls::Certificates;
 pub use wait::{eventually, eventually_async};
 
 /// Settings under which a property test tries the same `cases` inputs on every run and writes no

@@ -29,6 +29,12 @@ impl Port {
         (0..ATTEMPTS).find_map(try_one).expect("no free loopback port")
     }
 
+    /// The same port number on another loopback address.
+    pub(crate) fn on(self, ip: Ipv4Addr) -> Self {
+        assert!(ip.is_loopback(), "{ip} is not a loopback address");
+        Self { addr: (ip, self.addr.port()).into(), ..self }
+    }
+
     pub(crate) fn addr(&self) -> SocketAddr {
         self.addr
     }

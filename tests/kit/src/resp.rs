@@ -1,4 +1,27 @@
-//! Just enough of Redis's protocol to tell where one command ends.
+//! Just enough of Redis's protocol to tell where one command ends, and to write a reply.
+
+use redis::Value;
+
+pub(crate) fn encode(reply: &Value) -> Vec<u8> {
+    let line = |text: String| format!("{text}\r\n").into_bytes();
+    match reply {
+        Value::Nil => line("$-1".into()),
+        Value::Okay => line("+OK".into()),
+        Value::SimpleString(text) => line(format!("+{text}")),
+        Value::Int(number) => line(format!(":{number}")),
+        Value::ServerError(error) => {
+            line(format!("-{} {}", error.code(), error.details().unwrap_or_default()))
+        }
+        Value::BulkString(bytes) => {
+            [&line(format!("${}", bytes.len()))[..], bytes, b"\r\n"].concat()
+        }
+        Value::Array(items) => line(format!("*{}", items.len()))
+            .into_iter()
+            .chain(items.iter().flat_map(encode))
+            .collect(),
+        other => panic!("{other:?} is not in version 2 of the protocol"),
+    }
+}
 
 /// Removes the complete commands from the front of `received` and returns how many there were.
 /// Bytes that are not a command count as one.

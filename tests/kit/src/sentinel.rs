@@ -1,9 +1,10 @@
 //! A master and its replica, watched by sentinels.
 
 use std::collections::HashMap;
+use std::net::Ipv4Addr;
 
-use crate::RedisServer;
 use crate::wait::{PATIENCE, eventually};
+use crate::{Certificates, RedisServer};
 
 const SENTINELS: usize = 3;
 const QUORUM: usize = 2;
@@ -23,13 +24,22 @@ impl Sentinel {
 
     /// Starts them all and waits until a failover is possible.
     pub fn start() -> Self {
-        let [master, replica] =
-            [(); 2].map(|()| RedisServer::start_with(&["--repl-diskless-sync-delay", "0"]));
-        let (name, ip, port) = (Self::NAME, master.addr().ip(), master.addr().port());
+        Self::form(None)
+    }
+
+    /// Like [`start`](Self::start), with servers that speak TLS and are announced by address.
+    pub fn with_tls(certificates: &Certificates) -> Self {
+        Self::form(Some(certificates))
+    }
+
+    fn form(tls: Option<&Certificates>) -> Self {
+        let start = |args: &[&str]| RedisServer::start_on(Ipv4Addr::LOCALHOST, tls, args);
+        let [master, replica] = [(); 2].map(|()| start(&["--repl-diskless-sync-delay", "0"]));
+        let (name, ip, port) = (Self::NAME, master.addr().ip(), master.peer_addr().port());
         replica.run(&format!("REPLICAOF {ip} {port}"));
         // First, because a sentinel looks for new replicas only every ten seconds.
         replica.catch_up_with(&master);
-        let sentinels = [(); SENTINELS].map(|()| RedisServer::start_with(&["--sentinel"]));
+        let sentinels = [(); SENTINELS].map(|()| RedisServer::sentinel(tls));
         for sentinel in &sentinels {
             sentinel.run(&format!("SENTINEL MONITOR {name} {ip} {port} {QUORUM}"));
             sentinel.run(&format!("SENTINEL SET {name} down-after-milliseconds 2000"));
@@ -76,7 +86,7 @@ impl Sentinel {
     /// Whether every sentinel names the replica as the master.
     pub fn has_failed_over(&self) -> bool {
         let command = format!("SENTINEL GET-MASTER-ADDR-BY-NAME {}", Self::NAME);
-        let port = self.replica.addr().port();
+        let port = self.replica.peer_addr().port();
         self.sentinels.iter().all(|sentinel| sentinel.query::<(String, u16)>(&command).1 == port)
     }
 }

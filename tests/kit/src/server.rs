@@ -2,7 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use redis::{FromRedisValue, InfoDict};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
+use crate::Certificates;
 use crate::port::{ATTEMPTS, Port};
 use crate::process::{CONFIG_FILE, PortInUse, Process};
 use crate::wait::{PATIENCE, eventually};
@@ -26,6 +27,7 @@ const READY_LINES: [&str; 2] = ["Ready to accept connections", "Sentinel ID is"]
 pub struct RedisServer {
     process: Mutex<Option<Process>>,
     port: Port,
+    tls_port: Option<Port>,
     args: Vec<String>,
 }
 
@@ -37,11 +39,29 @@ impl RedisServer {
 
     /// Starts a server with more command-line arguments, such as `["--maxmemory", "1mb"]`.
     pub fn start_with(args: &[&str]) -> Self {
-        let args: Vec<_> = args.iter().map(|&arg| arg.to_owned()).collect();
+        Self::start_on(Ipv4Addr::LOCALHOST, None, args)
+    }
+
+    /// Starts a server with a TLS port beside its plain one. It asks for no client certificate.
+    pub fn with_tls(certificates: &Certificates) -> Self {
+        Self::start_on(Ipv4Addr::LOCALHOST, Some(certificates), &[])
+    }
+
+    /// Starts a sentinel that watches nothing yet.
+    pub fn sentinel(tls: Option<&Certificates>) -> Self {
+        Self::start_on(Ipv4Addr::LOCALHOST, tls, &["--sentinel"])
+    }
+
+    pub(crate) fn start_on(ip: Ipv4Addr, tls: Option<&Certificates>, args: &[&str]) -> Self {
         for _ in 0..ATTEMPTS {
-            let port = Port::claim();
+            let (port, tls_port) = (Port::claim().on(ip), tls.map(|_| Port::claim().on(ip)));
+            let mut args = Vec::from_iter(args.iter().map(|&arg| arg.to_owned()));
+            if let Some((certificates, port)) = tls.zip(tls_port.as_ref()) {
+                args.extend(["--tls-port".into(), port.addr().port().to_string()]);
+                args.extend(certificates.server_args());
+            }
             if let Ok(process) = launch(port.addr(), &args) {
-                return Self { process: Mutex::new(Some(process)), port, args };
+                return Self { process: Mutex::new(Some(process)), port, tls_port, args };
             }
         }
         panic!("the server found {ATTEMPTS} ports in use");
@@ -55,6 +75,19 @@ impl RedisServer {
     /// `redis://127.0.0.1:PORT`, without credentials.
     pub fn url(&self) -> String {
         self.port.redis_url()
+    }
+
+    /// Where its peers reach it, which is its TLS port if it has one.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.tls_port.as_ref().unwrap_or(&self.port).addr()
+    }
+
+    /// `rediss://HOST:PORT`, where `host` stands for 127.0.0.1.
+    pub fn tls_url(&self, host: &str) -> String {
+        format!(
+            "rediss://{host}:{}",
+            self.tls_port.as_ref().expect("a server with TLS").addr().port()
+        )
     }
 
     /// A new blocking connection, not authenticated.

@@ -1,13 +1,10 @@
-//! A server that speaks TLS, with certificates made on the spot.
+//! Certificates made on the spot.
 
 use std::fs;
 use std::path::PathBuf;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tempfile::TempDir;
-
-use crate::RedisServer;
-use crate::port::Port;
 
 /// PEM files of a new authority, and of a server and a client that it has signed.
 #[derive(Debug)]
@@ -52,45 +49,28 @@ impl Certificates {
         self.file("client.key")
     }
 
-    fn file(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+    /// Overwrites each file with that of `other`, as a rotation in place does.
+    pub fn replace_with(&self, other: &Self) {
+        for name in ["ca.crt", "server.crt", "server.key", "client.crt", "client.key"] {
+            fs::copy(other.file(name), self.file(name)).expect("a writable file");
+        }
     }
-}
 
-/// A server with a TLS port beside its plain one.
-#[derive(Debug)]
-pub struct TlsServer {
-    server: RedisServer,
-    port: Port,
-}
-
-impl TlsServer {
-    /// Starts a server that asks for no client certificate.
-    pub fn start(certificates: &Certificates) -> Self {
-        let port = Port::claim();
-        let path = |name| certificates.file(name).display().to_string();
+    /// The arguments of a server that speaks TLS, also to its peers, and asks for no client certificate.
+    pub(crate) fn server_args(&self) -> Vec<String> {
+        let path = |name| self.file(name).display().to_string();
         let args = [
-            ["--tls-port", &port.addr().port().to_string()],
             ["--tls-ca-cert-file", &path("ca.crt")],
             ["--tls-cert-file", &path("server.crt")],
             ["--tls-key-file", &path("server.key")],
             ["--tls-auth-clients", "no"],
+            ["--tls-replication", "yes"],
+            ["--tls-cluster", "yes"],
         ];
-        Self { server: RedisServer::start_with(args.as_flattened()), port }
+        args.as_flattened().iter().map(|&arg| arg.to_owned()).collect()
     }
 
-    /// From now on, a new connection needs a certificate that the authority has signed.
-    pub fn require_client_certificates(&self) {
-        self.server.run("CONFIG SET tls-auth-clients yes");
-    }
-
-    /// `rediss://127.0.0.1:PORT`.
-    pub fn url(&self) -> String {
-        format!("rediss://{}", self.port.addr())
-    }
-
-    /// The same server through its plain port.
-    pub fn server(&self) -> &RedisServer {
-        &self.server
+    fn file(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
     }
 }

@@ -131,7 +131,6 @@ impl<K, V> SharedCache<K, V> {
             stripe: stripe_of(&entry),
             lock: self.lock.stored(&key),
             changed: StoredKey::new(&self.changed_stem, &key),
-            slot_changed: StoredKey::in_slot(&self.changed_stem, self.redis.slot(entry.as_bytes())),
             entry,
         }
     }

@@ -27,7 +27,15 @@ pub(super) enum Found {
 struct Read([StoredKey; 3]);
 
 pub(super) async fn read(redis: &Redis, names: &KeyNames) -> Result<Found, StoreError> {
-    let (keys, began) = ([&names.entry, &names.changed, &names.slot_changed], Instant::now());
+    names.with_slot_marker(redis, |marker| read_with(redis, names, marker)).await
+}
+
+async fn read_with(
+    redis: &Redis,
+    names: &KeyNames,
+    marker: StoredKey,
+) -> Result<Found, StoreError> {
+    let (keys, began) = ([&names.entry, &names.changed, &marker], Instant::now());
     if let Some(found) = redis.send(Read(keys.map(StoredKey::clone))).await? {
         return Ok(found);
     }

@@ -38,9 +38,26 @@ pub(super) struct KeyNames {
     /// Marks a recent change. It outlives the entry, so that a replica can tell an entry that
     /// changed and expired from one that Redis lost.
     pub(super) changed: StoredKey,
-    /// Stands for `changed` of every key in the cluster slot, so that changes cannot grow a full server.
-    pub(super) slot_changed: StoredKey,
     pub(super) stripe: u16,
+}
+
+impl KeyNames {
+    /// Makes `call` with the key that stands for `changed` of every key in the slot, so that changes cannot grow
+    /// a full server. A store's first call may be what shows that its server has slots, and is then repeated.
+    pub(super) async fn with_slot_marker<T, F: Future<Output = Result<T, StoreError>>>(
+        &self,
+        redis: &Redis,
+        call: impl Fn(StoredKey) -> F,
+    ) -> Result<T, StoreError> {
+        let slot = || redis.slot(self.entry.as_bytes());
+        let first = slot();
+        match call(self.changed.sibling_in(first)).await {
+            Err(error) if !error.may_have_run() && slot() != first => {
+                Box::pin(call(self.changed.sibling_in(slot()))).await
+            }
+            reply => reply,
+        }
+    }
 }
 
 /// An entry as Redis stores it.
@@ -95,11 +112,14 @@ impl Writer {
         token: &str,
         Record { kind, bytes, life }: Record,
     ) -> Result<bool, StoreError> {
-        let keys = [&names.entry, &names.lock, &names.changed, &names.slot_changed];
-        let call = WRITE.call(&keys.map(StoredKey::as_bytes));
         let spans = [life.fresh, life.kept, CHANGE_REMEMBERED_FOR];
         let spans = spans.map(|span| millis(span.min(MAX_LIFETIME)));
-        self.redis.call(call.arg(token).arg(kind).arg(&spans[..]).arg(bytes)).await
+        let write = |marker| {
+            let keys = [&names.entry, &names.lock, &names.changed, &marker];
+            let call = WRITE.call(&keys.map(StoredKey::as_bytes));
+            self.redis.call(call.arg(token).arg(kind).arg(&spans[..]).arg(&bytes))
+        };
+        names.with_slot_marker(&self.redis, write).await
     }
 
     /// Stores a load's value and frees its lock. Returns false if the lock was lost or taken away.

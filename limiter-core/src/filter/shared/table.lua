@@ -17,8 +17,12 @@ end
 -- The server's identity, or nil on a replica. It changes with every restart and promotion, which is
 -- when writes can be lost.
 local function server()
-  local info = call('INFO', 'replication')
-  return info:find('role:master', 1, true) and info:match('master_replid:(%x+)')
+  local info = redis.pcall('INFO', 'replication')
+  if type(info) ~= 'string' then info = '' end
+  if info:find('role:slave', 1, true) then return nil end
+  -- Where scripts get no INFO, the place of their interpreter in memory stands in, as each process gets a
+  -- random one.
+  return info:match('master_replid:(%x+)') or tostring(string) .. tostring(struct.pack)
 end
 
 -- Like `call`, but nil if the key holds another type of value.

@@ -1,8 +1,14 @@
 //! Where Redis is, and what to do without it.
 
+use std::error::Error;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
+
+use futures_util::{FutureExt, TryFutureExt};
+
+use super::credentials::{Credentials, Hook};
 
 pub(super) const MAX_REPLICAS: u64 = 100_000;
 
@@ -29,16 +35,20 @@ pub struct StoreConfig {
     pub(crate) on_outage: OnOutage,
     pub(crate) username: Option<String>,
     pub(crate) password_env: Option<Secret>,
+    pub(crate) password_file: Option<Secret<PathBuf>>,
+    pub(crate) credentials: Option<Hook>,
     pub(crate) tls: Option<TlsConfig>,
 }
 
-/// The certificates for `rediss://` URLs, as PEM files. They need the cargo feature `redis-tls`.
+/// The certificates for `rediss://` URLs, as PEM files that are read for each new connection. They
+/// need the cargo feature `redis-tls`.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
 #[must_use]
 pub struct TlsConfig {
     pub(crate) ca_file: Option<PathBuf>,
     pub(crate) cert_file: Option<PathBuf>,
     pub(crate) key_file: Option<PathBuf>,
+    pub(crate) server_name: Option<String>,
 }
 
 impl TlsConfig {
@@ -50,6 +60,12 @@ impl TlsConfig {
     /// Trusts only the authorities in this file.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         Self { ca_file: Some(path.into()), ..self }
+    }
+
+    /// The name that every server's certificate must have. By default that is the server's own host or, for a
+    /// master that a cluster or Sentinel announces, also the host of any URL in the settings.
+    pub fn server_name(self, name: impl Into<String>) -> Self {
+        Self { server_name: Some(name.into()), ..self }
     }
 
     /// The certificate to show a server that asks for one.
@@ -66,11 +82,11 @@ pub(crate) enum Location {
     Sentinel { master: String, nodes: Vec<Secret> },
 }
 
-/// A URL, or a variable's name that may by mistake be the password itself. It is never printed.
+/// A URL, or the name of a variable or a file, which may by mistake be the password itself. It is never printed.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Secret(pub(crate) String);
+pub(crate) struct Secret<T = String>(pub(crate) T);
 
-impl fmt::Debug for Secret {
+impl<T> fmt::Debug for Secret<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("<hidden>")
     }
@@ -119,6 +135,8 @@ impl StoreConfig {
             on_outage: OnOutage::default(),
             username: None,
             password_env: None,
+            password_file: None,
+            credentials: None,
             tls: None,
         }
     }
@@ -131,6 +149,26 @@ impl StoreConfig {
     /// The environment variable that holds the password, in place of any in the URL.
     pub fn password_env(self, name: impl Into<String>) -> Self {
         Self { password_env: Some(Secret(name.into())), ..self }
+    }
+
+    /// The file that holds the password, in place of any in the URL. It is read for each new connection and
+    /// once a second, and open connections log in again when it changes.
+    pub fn password_file(self, path: impl Into<PathBuf>) -> Self {
+        Self { password_file: Some(Secret(path.into())), ..self }
+    }
+
+    /// Gets the password from `hook`, for tokens that expire. It is called at the start, again
+    /// [before the token expires](Credentials::valid_for), and early if Redis rejects that. Open connections
+    /// then log in again. While the hook fails, its last token stays in use, and its error is logged.
+    ///
+    /// The hook runs on the store's own Tokio runtime, which it must not block, and has 30 s to answer.
+    pub fn credentials<F, E>(self, hook: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Credentials, E>> + Send + 'static,
+        E: Into<Box<dyn Error + Send + Sync>> + 'static,
+    {
+        let hook = Hook(Arc::new(move || hook().map_err(Into::into).boxed()));
+        Self { credentials: Some(hook), ..self }
     }
 
     /// The certificates for `rediss://`.

@@ -129,7 +129,7 @@ impl Redis {
 
     /// The start of the keys of one named limit, cache or the like.
     pub(crate) fn stem(&self, kind: &str, name: &str) -> String {
-        self.0.store.stem(kind, name)
+        self.0.store.settings.stem(kind, name)
     }
 
     /// Counts this replica toward the fleet that enforces the limit `name`.

@@ -75,6 +75,13 @@ impl StoredKey {
         Self([stem.as_bytes(), b"{", slot.tag(), b"}"].concat().into())
     }
 
+    /// The key in `slot` that has this one's stem.
+    #[allow(dead_code, reason = "not every cargo feature uses it")]
+    pub(crate) fn sibling_in(&self, slot: Slot) -> Self {
+        let stem = self.0.split(|byte| *byte == b'{').next().unwrap_or_default();
+        Self([stem, b"{", slot.tag(), b"}"].into_iter().flatten().copied().collect())
+    }
+
     /// This key with `stem` put before it.
     pub(crate) fn under(&self, stem: &str) -> Self {
         Self(stem.bytes().chain(self.0.iter().copied()).collect())

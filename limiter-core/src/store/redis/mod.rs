@@ -3,6 +3,7 @@
 
 mod client;
 mod config;
+mod credentials;
 mod exit;
 mod fleet;
 mod handle;
@@ -18,6 +19,7 @@ mod upkeep;
 pub(crate) use self::client::{Failure, Script, SharesScript, Slot};
 pub(crate) use self::config::{Location, Secret};
 pub use self::config::{OnOutage, StoreConfig, TlsConfig};
+pub use self::credentials::Credentials;
 pub(crate) use self::exit::ExitTasks;
 pub(crate) use self::fleet::Fleet;
 pub use self::handle::Redis;

@@ -1,13 +1,16 @@
 //! Checks a [`StoreConfig`], and reads the environment variables and files that it names.
 
 use std::env;
+use std::sync::Arc;
 use std::time::Duration;
 
-use redis::{IntoConnectionInfo, RedisConnectionInfo};
+use redis::{ConnectionAddr, IntoConnectionInfo};
 
-use super::client::{Deployment, Endpoint, Tls};
+use super::client::{
+    Deployment, Endpoint, Login, PasswordSource, Role, Rotation, Tls, read_password,
+};
 use super::config::{Location, MAX_REPLICAS, Secret, StoreConfig};
-use super::limits;
+use super::key::FORMAT;
 use crate::values::error::{ConfigError, require, require_span};
 
 /// Everything that a store depends on. Handles with equal settings share one store.
@@ -16,6 +19,13 @@ pub(super) struct Settings {
     pub(super) deployment: Deployment,
     pub(super) prefix: String,
     pub(super) timeout: Duration,
+}
+
+impl Settings {
+    /// The start of the keys of one named limit, cache or the like.
+    pub(super) fn stem(&self, kind: &str, name: &str) -> String {
+        format!("{}:{FORMAT}:{kind}:{}:", self.prefix, name.to_ascii_lowercase())
+    }
 }
 
 impl StoreConfig {
@@ -34,34 +44,39 @@ impl StoreConfig {
     }
 
     fn deployment(&self) -> Result<Deployment, ConfigError> {
-        let single =
-            |field, url: &str| self.log_in(self.endpoint(field, url)?).map(Deployment::Single);
+        let rotation = self.rotation()?;
+        let log_in = |endpoint| self.log_in(endpoint, &rotation);
+        let single = |field, url: &str| {
+            let server = log_in(self.endpoint(field, url)?)?;
+            Ok(Deployment::Single(Endpoint { role: Role::Standalone, ..server }))
+        };
         match &self.location {
             Location::Url(url) => single("url", &url.0),
             Location::UrlEnv(name) => single("url_env", &variable("url_env", name)?),
             Location::Cluster(urls) => {
-                let seeds =
-                    self.endpoints("cluster", urls)?.into_iter().map(|seed| self.log_in(seed));
+                let seeds = self.endpoints("cluster", urls)?.into_iter().map(log_in);
                 let seeds = seeds.collect::<Result<Vec<_>, _>>()?;
-                require(seeds[0].login.db() == 0, "cluster", "a cluster has only database 0")?;
-                Ok(Deployment::Cluster {
-                    login: Endpoint { in_cluster: true, ..seeds[0].clone() },
-                    seeds,
-                })
+                require(
+                    seeds[0].login.fixed.db() == 0,
+                    "cluster",
+                    "a cluster has only database 0",
+                )?;
+                let login = master_of(&seeds, seeds[0].clone(), Role::ClusterMaster);
+                Ok(Deployment::Cluster { login, seeds })
             }
             Location::Sentinel { master, nodes } => {
                 require(!master.is_empty(), "sentinel.master", "must name the master")?;
                 let nodes = self.endpoints("sentinel.nodes", nodes)?;
-                let login = self.log_in(nodes[0].clone())?;
+                let login = master_of(&nodes, log_in(nodes[0].clone())?, Role::Standalone);
                 // Sentinels often have no password where the master has one, or the same.
-                let other = |node: &Endpoint| match node.login.password() {
-                    Some(_) => Some(RedisConnectionInfo::default()),
-                    None => login.login.password().map(|_| login.login.clone()),
+                let other = |node: &Endpoint| match node.login.has_password() {
+                    true => Some(Login::default()),
+                    false => Some(login.login.clone()).filter(Login::has_password),
                 };
                 let logins = |node: &Endpoint| [Some(node.login.clone()), other(node)];
                 let sentinels = nodes.iter().flat_map(|node| {
-                    let with = |login: RedisConnectionInfo| Endpoint {
-                        login: login.set_db(0),
+                    let with = |login: Login| Endpoint {
+                        login: Login { fixed: login.fixed.set_db(0), ..login },
                         ..node.clone()
                     };
                     logins(node).into_iter().flatten().map(with)
@@ -73,6 +88,28 @@ impl StoreConfig {
                 })
             }
         }
+    }
+
+    /// What keeps the password current, if it can change.
+    fn rotation(&self) -> Result<Option<Arc<Rotation>>, ConfigError> {
+        let source = match (&self.password_env, &self.password_file, &self.credentials) {
+            (_, None, None) => return Ok(None),
+            (None, None, Some(hook)) => PasswordSource::Hook(hook.clone()),
+            (None, Some(Secret(path)), None) => {
+                let unusable = |error| {
+                    ConfigError::new("password_file", format_args!("cannot be used: {error}"))
+                };
+                read_password(path).map_err(unusable)?;
+                PasswordSource::File(path.clone())
+            }
+            (.., hook) => {
+                let field = if hook.is_some() { "credentials" } else { "password_file" };
+                let problem =
+                    "give only one of `password_env`, `password_file` and a credentials hook";
+                return Err(ConfigError::new(field, problem));
+            }
+        };
+        Ok(Some(Rotation::new(source)))
     }
 
     /// The result is never empty.
@@ -97,27 +134,37 @@ impl StoreConfig {
         let tls = secure.then(|| Tls::new(field, &self.tls.clone().unwrap_or_default()));
         Ok(Endpoint {
             address: info.addr().clone(),
-            login: info.redis_settings().clone(),
-            in_cluster: false,
+            login: Login { fixed: info.redis_settings().clone(), rotation: None },
+            role: Role::Seed,
             tls: tls.transpose()?,
-            preload: limits::SOURCE,
         })
     }
 
-    fn log_in(&self, mut endpoint: Endpoint) -> Result<Endpoint, ConfigError> {
+    fn log_in(
+        &self,
+        endpoint: Endpoint,
+        rotation: &Option<Arc<Rotation>>,
+    ) -> Result<Endpoint, ConfigError> {
+        let mut login = Login { rotation: rotation.clone(), ..endpoint.login };
         if let Some(name) = &self.password_env {
-            endpoint.login = endpoint.login.set_password(variable("password_env", name)?);
+            login.fixed = login.fixed.set_password(variable("password_env", name)?);
         }
         if let Some(username) = &self.username {
-            require(
-                endpoint.login.password().is_some(),
-                "username",
-                "needs a password; set `password_env`",
-            )?;
-            endpoint.login = endpoint.login.set_username(username);
+            let problem = "needs a password; set `password_env` or `password_file`";
+            require(login.has_password(), "username", problem)?;
+            login.fixed = login.fixed.set_username(username);
         }
-        Ok(endpoint)
+        Ok(Endpoint { login, ..endpoint })
     }
+}
+
+/// How to reach the masters that `seeds` announce, which is as for `first`.
+fn master_of(seeds: &[Endpoint], first: Endpoint, role: Role) -> Endpoint {
+    let hosts = seeds.iter().filter_map(|seed| match &seed.address {
+        ConnectionAddr::Tcp(host, _) => Some(host.as_str()),
+        _ => None,
+    });
+    Endpoint { role, tls: first.tls.map(|tls| tls.announced_by(hosts)), ..first }
 }
 
 /// A secret kept in a file usually ends in a line break that is no part of it.

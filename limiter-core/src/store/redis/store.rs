@@ -7,11 +7,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::runtime::{self, Handle};
 
-use super::client::{Slot, SlotRange, Topology, patience};
+use super::client::{ClientSettings, Slot, SlotRange, Topology, patience};
 use super::exit::ExitTasks;
 use super::fleet::Census;
-use super::key::{self, EncodedKey, StoredKey};
-use super::limits::{Action, Detail, Op, Step, Steps};
+use super::key::{EncodedKey, StoredKey};
+use super::limits::{self, Action, Detail, Op, Step, Steps};
 use super::settings::Settings;
 use crate::algorithms::demand::Demand;
 use crate::values::error::ConfigError;
@@ -33,17 +33,19 @@ pub(super) struct Store {
 impl Store {
     /// A store that connects to nothing by itself.
     pub(super) fn new(settings: Settings) -> Result<Arc<Self>, ConfigError> {
+        let client = ClientSettings {
+            timeout: settings.timeout,
+            preload: limits::SOURCE,
+            trial_stem: settings.stem("probe", "reach"),
+            probe_wanted: Arc::default(),
+        };
         Ok(Arc::new(Self {
-            topology: Topology::new(settings.deployment.clone(), settings.timeout).into(),
+            topology: Topology::new(settings.deployment.clone(), client).into(),
             census: Census::new(settings.prefix.clone()),
             settings,
             background: background_runtime()?,
             probe_quota: Quota::token_bucket(1_000_000, Duration::from_secs(1))?,
         }))
-    }
-
-    pub(super) fn stem(&self, kind: &str, name: &str) -> String {
-        format!("{}:{}:{kind}:{}:", self.settings.prefix, key::FORMAT, name.to_ascii_lowercase())
     }
 
     /// Finds the masters, probes them all, and counts the replicas.
@@ -59,17 +61,15 @@ impl Store {
         tokio::time::timeout(3 * patience(self.settings.timeout), steps).await.map_err(late)?
     }
 
-    /// A request that writes to a key of `range`. Outside a cluster it also names a key of another slot, so that a
-    /// cluster that was configured as one server fails always, not only for some keys.
+    /// A request that writes to a key of `range`.
     pub(super) fn probe_for(&self, range: &SlotRange) -> Steps {
-        let (stem, quota) = (self.stem("probe", "write"), self.probe_quota);
+        let (stem, quota) = (self.settings.stem("probe", "write"), self.probe_quota);
         let op = Op::Take(Demand::of_amount(&quota, quota.ticks_of(1)));
-        let keys = (0..1_000_000).map(|n| StoredKey::new(&stem, &EncodedKey::of(n)));
-        let keys = keys.filter(|key| range.slots.contains(&Slot::of(key.as_bytes())));
-        let ops = [op, Op::Reset].into_iter().take(if self.topology.is_cluster() { 1 } else { 2 });
-        ops.zip(keys)
-            .map(|(op, key)| Step { key, action: Action { quota, op, detail: Detail::Backdate } })
-            .collect()
+        let mut keys = (0..1_000_000).map(|n| StoredKey::new(&stem, &EncodedKey::of(n)));
+        let key = keys.find(|key| range.slots.contains(&Slot::of(key.as_bytes())));
+        Steps::from_iter(
+            key.map(|key| Step { key, action: Action { quota, op, detail: Detail::Backdate } }),
+        )
     }
 
     /// Tells Redis of the replicas that have departed. `exit` waits until Redis has answered, unless

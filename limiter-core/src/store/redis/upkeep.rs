@@ -1,4 +1,4 @@
-//! What a store does in the background: find its masters, probe them, and count the replicas.
+//! What a store does in the background: find its masters, probe them, count the replicas, and renew the password.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::client::Rotation;
 use super::fleet::HEARTBEAT_INTERVAL;
 use super::store::Store;
 use crate::values::store_error::{StoreError, StoreErrorKind};
@@ -24,8 +25,11 @@ const MIN_PAUSE: Duration = Duration::from_millis(50);
 /// Starts the tasks, which end with the store.
 pub(super) fn start(store: &Arc<Store>) {
     let (runtime, topology, weak) = (&store.background, &store.topology, || Arc::downgrade(store));
-    runtime.spawn(probe_masters(weak(), topology.probe_wanted.clone()));
+    runtime.spawn(probe_masters(weak(), topology.settings.probe_wanted.clone()));
     runtime.spawn(send_heartbeats(weak(), store.census.changed.clone()));
+    if let Some(rotation) = &store.settings.deployment.master().login.rotation {
+        runtime.spawn(Rotation::keep_fresh(Arc::downgrade(rotation)));
+    }
     if topology.may_move() {
         runtime.spawn(find_masters(weak(), topology.outdated.clone()));
     }

@@ -12,7 +12,7 @@ use super::error::{StoreError, StoreErrorKind};
 use super::job::{JobResult, Redirect, Target};
 use super::node::Node;
 use super::slot::Slot;
-use super::topology::Topology;
+use super::topology::{Topology, UNKNOWN_HOST};
 
 /// How long to wait for a slot that is moving.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -50,7 +50,11 @@ impl<R: Batchable> From<Failure<R>> for StoreError {
 impl Topology {
     /// Keys with equal slots can go in one call.
     pub(crate) fn slot(&self, key: &[u8]) -> Slot {
-        if self.is_cluster() { Slot::of(key) } else { Slot::default() }
+        if self.needs_slots() { Slot::of(key) } else { Slot::default() }
+    }
+
+    fn slot_of(&self, request: &impl Batchable) -> Slot {
+        request.keys().next().map(|key| self.slot(key)).unwrap_or_default()
     }
 
     /// Queues `request` at once, on a connection of `runtime`. Dropping the future before it is sent
@@ -61,14 +65,13 @@ impl Topology {
         request: R,
     ) -> impl Future<Output = Result<R::Reply, Failure<R>>> + use<R> {
         self.note_use();
-        let slot = request.keys().next().map(|key| self.slot(key)).unwrap_or_default();
+        let slot = self.slot_of(&request);
         let target = Target { slot, ..Target::default() };
         let first = match self.owner(slot) {
             Some(node) => Ok(node.map(|node| (node.submit(runtime, request, target), node))),
             None => Err(request),
         };
-        // One server never sends a call elsewhere.
-        let retry = self.may_move().then(|| (self.clone(), Instant::now()));
+        let retry = self.may_redirect().then(|| (self.clone(), Instant::now()));
         async move {
             let (request, redirect) = match first {
                 Ok(sent) => {
@@ -84,7 +87,7 @@ impl Topology {
                 Err(request) => (request, None),
             };
             let Some((topology, began)) = retry else { return Err(moving().into()) };
-            Box::pin(topology.by_deadline(began, topology.follow(request, slot, redirect))).await
+            Box::pin(topology.by_deadline(began, topology.follow(request, redirect))).await
         }
     }
 
@@ -94,7 +97,7 @@ impl Topology {
         began: Instant,
         call: impl Future<Output = Result<T, E>>,
     ) -> Result<T, E> {
-        let left = self.timeout.saturating_sub(began.elapsed());
+        let left = self.settings.timeout.saturating_sub(began.elapsed());
         let late =
             |_| StoreError::new(StoreErrorKind::Timeout, "over several calls").after_sending();
         tokio::time::timeout(left, call).await.map_err(late)?
@@ -104,27 +107,38 @@ impl Topology {
     async fn follow<R: Batchable>(
         &self,
         mut request: R,
-        slot: Slot,
         mut redirect: Option<(Redirect, Arc<Node>)>,
     ) -> Result<R::Reply, Failure<R>> {
         self.first_discovery().await;
+        let slot = self.slot_of(&request);
         loop {
-            let mut target = Target { slot, alone: redirect.is_some(), asking: false };
+            let asking = matches!(redirect, Some((Redirect::Ask { .. }, _)));
+            let target = Target { slot, alone: redirect.is_some(), asking };
+            let owner = || self.owner(slot).unwrap_or_else(|| Err(moving()));
             let node = match redirect {
-                Some((Redirect::Moved { host, port }, source)) => {
-                    self.outdated.notify_one();
-                    self.node(&host, port, &source)
-                }
-                Some((Redirect::Ask { host, port }, source)) => {
-                    target.asking = true;
-                    self.node(&host, port, &source)
-                }
-                Some(_) if request.fails_while_moving() => return Err(moving().into()),
-                again => {
-                    if again.is_some() {
-                        tokio::time::sleep(PAUSE).await;
+                None => owner()?,
+                Some((Redirect::Moved { host, port } | Redirect::Ask { host, port }, source)) => {
+                    if !asking {
+                        self.outdated.notify_one();
                     }
-                    self.owner(slot).unwrap_or_else(|| Err(moving()))?
+                    if host == UNKNOWN_HOST {
+                        tokio::time::sleep(PAUSE).await;
+                        self.guess_node(port, &source).map_or_else(owner, Ok)?
+                    } else {
+                        self.node(&host, port, &source)
+                    }
+                }
+                Some((Redirect::CrossSlot, _))
+                    if !request.keys().all(|key| Slot::of(key) == slot) =>
+                {
+                    return Err(cross_slot().into());
+                }
+                Some((Redirect::TryAgain, _)) if request.fails_while_moving() => {
+                    return Err(moving().into());
+                }
+                Some((Redirect::TryAgain | Redirect::CrossSlot, _)) => {
+                    tokio::time::sleep(PAUSE).await;
+                    owner()?
                 }
             };
             match node.submit(&Handle::current(), request, target).await {
@@ -138,4 +152,8 @@ impl Topology {
 
 fn moving() -> StoreError {
     StoreError::new(StoreErrorKind::Redirected, "the keys' slot is moving")
+}
+
+fn cross_slot() -> StoreError {
+    StoreError::new(StoreErrorKind::Redirected, "the keys are in several slots")
 }

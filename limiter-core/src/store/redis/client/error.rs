@@ -4,6 +4,15 @@ use redis::{ErrorKind, RedisError};
 
 pub(super) use crate::values::store_error::{StoreError, StoreErrorKind};
 
+/// Whether a call did not run because its keys are in several slots. Some servers put `ERR` first.
+pub(super) fn is_cross_slot(error: &RedisError) -> bool {
+    [error.code(), error.detail()].into_iter().flatten().any(|text| text.contains("CROSSSLOT"))
+}
+
+pub(super) fn classify(error: RedisError) -> StoreError {
+    StoreError::from_redis(&error)
+}
+
 impl StoreError {
     /// Redis 6.2 wraps a script's errors in a plain `ERR`, so the text is searched, not the code.
     pub(super) fn from_redis(error: &RedisError) -> Self {

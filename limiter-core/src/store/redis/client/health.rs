@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
 use super::batchable::Batchable;
-use super::connection::Endpoint;
+use super::endpoint::Endpoint;
 use super::error::{StoreError, StoreErrorKind};
 use super::up_gauge::UpGauge;
 use crate::metrics::{self, Histogram, Labels};
@@ -35,7 +35,8 @@ pub(crate) struct Health {
     /// Whether [`State::outage`] or [`State::suspicion`] is set, for reading without the lock.
     unhealthy: AtomicBool,
     strikes: AtomicU32,
-    /// Counts outages; a connection from before the last one is not trusted. A full server is not
+    /// Counts outages and other reasons to dial again; a connection from before the last one is not trusted.
+    /// A full server is not
     /// counted, because its connections work and are still in use.
     epoch: AtomicU32,
     state: Mutex<State>,
@@ -151,6 +152,14 @@ impl Health {
 
     pub(super) fn epoch(&self) -> u32 {
         self.epoch.load(Relaxed)
+    }
+
+    /// Takes note that a connection made in `epoch` leads to a replica, or is no longer logged in. The
+    /// others of that time are probably no better, although one that only reads is never told.
+    pub(super) fn distrust(&self, epoch: u32) {
+        if self.epoch.compare_exchange(epoch, epoch.wrapping_add(1), Relaxed, Relaxed).is_ok() {
+            self.wrote(false);
+        }
     }
 
     /// Takes note of a timely reply to a request.

@@ -52,9 +52,17 @@ pub(super) enum JobResult<R: Batchable> {
 
 #[derive(Debug, Clone)]
 pub(super) enum Redirect {
-    Moved { host: String, port: u16 },
-    Ask { host: String, port: u16 },
+    Moved {
+        host: String,
+        port: u16,
+    },
+    Ask {
+        host: String,
+        port: u16,
+    },
     TryAgain,
+    /// The server takes only one slot's keys in a call, which was not known.
+    CrossSlot,
 }
 
 impl Redirect {

@@ -15,6 +15,10 @@ impl Tls {
         Err(ConfigError::new(url_field, problem))
     }
 
+    pub(crate) fn announced_by<'a>(self, _: impl Iterator<Item = &'a str>) -> Self {
+        self
+    }
+
     pub(super) async fn secure(&self, _: &str, _: TcpStream) -> std::io::Result<TcpStream> {
         match *self {}
     }

@@ -10,10 +10,12 @@ use dashmap::DashMap;
 use redis::{Cmd, Value};
 use tokio::runtime::{self, Handle};
 use tokio::sync::mpsc::error::TrySendError;
-use tokio::sync::{Mutex, Notify, mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot};
 
 use super::batchable::Batchable;
-use super::connection::{Connection, Endpoint, patience};
+use super::connection::Connection;
+use super::dialer::{ClientSettings, Dialer, patience};
+use super::endpoint::Endpoint;
 use super::error::{StoreError, StoreErrorKind};
 use super::health::Health;
 use super::job::{Job, JobResult, Target};
@@ -21,6 +23,7 @@ use super::pipeline::{MAX_WAITING, Pipeline, queue_full};
 
 pub(crate) struct Node {
     pub(crate) health: Arc<Health>,
+    pub(super) dialer: Arc<Dialer>,
     timeout: Duration,
     /// One for each runtime and type of request.
     pipelines: DashMap<(runtime::Id, TypeId), Box<dyn Inbox>, ahash::RandomState>,
@@ -54,14 +57,12 @@ pub(crate) struct ControlReply {
 }
 
 impl Node {
-    pub(super) fn new(
-        endpoint: Endpoint,
-        timeout: Duration,
-        probe_wanted: Arc<Notify>,
-    ) -> Arc<Self> {
-        let health = Arc::new(Health::new(endpoint, timeout, probe_wanted));
+    pub(super) fn new(endpoint: Endpoint, settings: &Arc<ClientSettings>) -> Arc<Self> {
+        let timeout = settings.timeout;
+        let health = Arc::new(Health::new(endpoint, timeout, settings.probe_wanted.clone()));
+        let dialer = Arc::new(Dialer::new(health.clone(), settings.clone()));
         let (pipelines, control, probing) = Default::default();
-        Arc::new(Self { health, timeout, pipelines, control, probing })
+        Arc::new(Self { health, dialer, timeout, pipelines, control, probing })
     }
 
     /// Queues `request` on the pipeline of `runtime`: at once, unless the server is suspect.
@@ -104,7 +105,7 @@ impl Node {
             self.pipelines.retain(|_, pipeline| !pipeline.is_closed());
             let start = || {
                 let (pipeline, inbox) = mpsc::channel::<Job<R>>(MAX_WAITING);
-                runtime.spawn(Pipeline::run(self.health.clone(), self.timeout, inbox));
+                runtime.spawn(Pipeline::run(self.dialer.clone(), inbox));
                 Box::new(pipeline) as Box<dyn Inbox>
             };
             self.pipelines.entry(id).or_insert_with(start).downgrade()
@@ -133,9 +134,7 @@ impl Node {
         let open = control.take_if(|control| !control.connection.is_closed());
         let Control { mut connection, connected } = match open {
             Some(control) => control,
-            None => {
-                Control { connection: endpoint.dial(patience).await?, connected: Instant::now() }
-            }
+            None => Control { connection: self.dialer.dial().await?, connected: Instant::now() },
         };
         let sent = Instant::now();
         let reply = tokio::time::timeout(patience, connection.query(command)).await;
@@ -168,7 +167,7 @@ impl Node {
 
     /// Judges the server by `request`. That must write, since replicas and full servers answer anything
     /// less.
-    pub(crate) async fn probe<R: Batchable>(&self, request: &R) -> Result<(), StoreError> {
+    pub(crate) async fn probe<R: Batchable + Sync>(&self, request: &R) -> Result<(), StoreError> {
         let (began, mut batch) = (Instant::now(), R::Batch::default());
         request.join(&mut batch);
         let reply = match self.control(request.command(&batch, false)).await {
@@ -182,9 +181,14 @@ impl Node {
             Some(_) if reply.took > self.timeout => Err(self.too_slow(reply.took)),
             replies => replies.map(drop).ok_or_else(StoreError::misshapen),
         });
+        let key = request.keys().next().unwrap_or_default();
+        let verdict = match verdict {
+            Ok(()) => self.dialer.try_atomicity(key).await,
+            Err(error) => Err(self.dialer.explain(error, key).await),
+        };
         // The node is healthy; the map is what is out of date.
         let moved = |error: &StoreError| {
-            error.kind() == StoreErrorKind::Redirected && self.health.endpoint.in_cluster
+            error.kind() == StoreErrorKind::Redirected && self.health.endpoint.in_cluster()
         };
         let verdict = verdict.or_else(|error| if moved(&error) { Ok(()) } else { Err(error) });
         match &verdict {

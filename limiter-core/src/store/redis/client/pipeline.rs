@@ -16,8 +16,9 @@ use tokio::task::JoinHandle;
 
 use super::batchable::Batchable;
 use super::call::{Call, SentCall, Waiter};
-use super::connection::{Connection, MAX_CALLS, patience};
-use super::error::{StoreError, StoreErrorKind};
+use super::connection::{Connection, MAX_CALLS};
+use super::dialer::Dialer;
+use super::error::{StoreError, StoreErrorKind, is_cross_slot};
 use super::health::Health;
 use super::job::{Job, Redirect};
 use super::stopwatch::Stopwatch;
@@ -57,6 +58,7 @@ enum Link {
 }
 
 pub(super) struct Pipeline<R: Batchable> {
+    dialer: Arc<Dialer>,
     health: Arc<Health>,
     timeout: Duration,
     inbox: mpsc::Receiver<Job<R>>,
@@ -67,8 +69,6 @@ pub(super) struct Pipeline<R: Batchable> {
     link: Link,
     /// The tasks that read connections which were given up, oldest first.
     draining: VecDeque<JoinHandle<()>>,
-    /// Calls are many and small: they are not shared, or a cluster takes one slot per call.
-    small_calls: bool,
     watch: Stopwatch,
     /// How long the latest timely reply took.
     round_trip: Duration,
@@ -76,10 +76,11 @@ pub(super) struct Pipeline<R: Batchable> {
 
 impl<R: Batchable> Pipeline<R> {
     /// Runs until `inbox` is closed and all is answered.
-    pub(super) async fn run(health: Arc<Health>, timeout: Duration, inbox: mpsc::Receiver<Job<R>>) {
+    pub(super) async fn run(dialer: Arc<Dialer>, inbox: mpsc::Receiver<Job<R>>) {
+        let timeout = dialer.settings.timeout;
         let mut pipeline = Self {
-            small_calls: !R::SHARES_CALLS || health.endpoint.in_cluster,
-            health,
+            health: dialer.health.clone(),
+            dialer,
             timeout,
             inbox,
             arrivals: Vec::new(),
@@ -113,6 +114,11 @@ impl<R: Batchable> Pipeline<R> {
             None => {}
         }
         Poll::Pending
+    }
+
+    /// Whether calls are many and small: they are not shared, or the server takes one slot per call.
+    fn has_small_calls(&self) -> bool {
+        !R::SHARES_CALLS || self.dialer.needs_slots()
     }
 
     fn next_deadline(&self) -> Option<Duration> {
@@ -173,7 +179,7 @@ impl<R: Batchable> Pipeline<R> {
             // The requests just answered run first, so that Redis works on their next call while the
             // next reply is handed out. A reply left unread must not be taken for a timeout.
             let in_time = self.next_deadline().is_some_and(|next| self.watch.elapsed < next);
-            if !unusable && in_time && !self.in_flight.is_empty() && !self.small_calls {
+            if !unusable && in_time && !self.in_flight.is_empty() && !self.has_small_calls() {
                 return cx.waker().wake_by_ref();
             }
         }
@@ -193,8 +199,12 @@ impl<R: Batchable> Pipeline<R> {
                 self.queue.extend(call.waiters);
                 return self.queue.make_contiguous().sort_by_key(|waiter| waiter.deadline);
             }
+            Err(error) if is_cross_slot(&error) => {
+                self.dialer.note_cross_slot();
+                return call.redirect(Redirect::CrossSlot);
+            }
             Err(error)
-                if self.health.endpoint.in_cluster
+                if self.health.endpoint.in_cluster()
                     && let Some(to) = Redirect::of(&error) =>
             {
                 return call.redirect(to);
@@ -203,6 +213,12 @@ impl<R: Batchable> Pipeline<R> {
         };
         if R::ERRORS_ARE_OUTAGES || error.is_transient() {
             self.health.failed(&error, sent);
+        } else if let (
+            StoreErrorKind::ReadOnly | StoreErrorKind::Authentication,
+            Link::Open { epoch, .. },
+        ) = (error.kind(), &self.link)
+        {
+            self.health.distrust(*epoch);
         }
         call.fail(&error.after_sending());
     }
@@ -252,14 +268,15 @@ impl<R: Batchable> Pipeline<R> {
 
     fn connect(&mut self, now: Instant, cx: &mut Context<'_>) {
         if matches!(self.link, Link::None) {
-            let (health, patience) = (self.health.clone(), patience(self.timeout));
-            let dial = async move { health.endpoint.dial(patience).await }.boxed();
+            let dialer = self.dialer.clone();
+            let dial = async move { dialer.dial().await }.boxed();
             self.link = Link::Dialing { dial, since: now };
             self.drive(cx);
         }
     }
 
     fn send(&mut self, now: Instant, cx: &mut Context<'_>) {
+        let has_small_calls = self.has_small_calls();
         let Link::Open { connection, .. } = &mut self.link else { return };
         let urgent =
             |oldest: &Waiter<R>| oldest.deadline <= self.watch.elapsed + self.timeout * 19 / 20;
@@ -268,7 +285,7 @@ impl<R: Batchable> Pipeline<R> {
             self.in_flight.front().is_some_and(|own| now - own.sent > 2 * self.round_trip);
         let requests = || self.in_flight.iter().map(|own| own.call.waiters.len()).sum::<usize>();
         let depth = match self.queue.front() {
-            _ if self.small_calls => MAX_CALLS,
+            _ if has_small_calls => MAX_CALLS,
             Some(oldest) if !urgent(oldest) => DEPTH,
             _ if !is_stalled => URGENT_DEPTH,
             _ if requests() < MAX_STALLED => URGENT_DEPTH.min(before + DEPTH),

@@ -5,27 +5,30 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use sha2::{Digest, Sha256};
 use tokio::net::TcpStream;
+use tokio::task::spawn_blocking;
+use tokio_rustls::rustls::client::WebPkiServerVerifier;
+use tokio_rustls::rustls::client::danger::{
+    HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
+};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use tokio_rustls::rustls::{
+    ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme, crypto,
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use crate::store::redis::config::TlsConfig;
 use crate::values::error::{ConfigError, require};
 
-#[derive(Clone)]
+/// The files are read for each connection, so that certificates can be replaced in place.
+#[derive(Clone, PartialEq)]
 pub(crate) struct Tls {
-    connector: TlsConnector,
-    /// A digest of the certificates. A private key cannot change without its certificate.
-    fingerprint: [u8; 32],
-}
-
-impl PartialEq for Tls {
-    fn eq(&self, other: &Self) -> bool {
-        self.fingerprint == other.fingerprint
-    }
+    config: TlsConfig,
+    /// Empty with a `ca_file`. They are read once, as there are over a hundred.
+    system_authorities: Arc<[CertificateDer<'static>]>,
+    /// The names for which a server's certificate may be, beside its own host.
+    seed_names: Vec<ServerName<'static>>,
 }
 
 fn invalid<E: Display>(field: &str) -> impl Fn(E) -> ConfigError {
@@ -39,42 +42,65 @@ fn certificates(field: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>
 }
 
 impl Tls {
-    /// Reads the files that `config` names. The URL's field is blamed only in `no_tls.rs`.
+    /// Tries the files that `config` names. The URL's field is blamed only in `no_tls.rs`.
     pub(crate) fn new(_url_field: &str, config: &TlsConfig) -> Result<Self, ConfigError> {
-        Self::read(config).map_err(|error| error.within("tls"))
+        let system =
+            config.ca_file.is_none().then(|| rustls_native_certs::load_native_certs().certs);
+        let system_authorities = system.unwrap_or_default().into();
+        let tls = Self { config: config.clone(), system_authorities, seed_names: Vec::new() };
+        let is_name = |name: &String| ServerName::try_from(name.trim()).is_ok();
+        let problem = "must be a host name, such as cache.example.com";
+        require(config.server_name.iter().all(is_name), "tls.server_name", problem)?;
+        tls.read().map(|_| tls)
     }
 
-    fn read(config: &TlsConfig) -> Result<Self, ConfigError> {
-        let authorities = match &config.ca_file {
+    /// The same for the masters that `seeds` announce. They are often announced by address, and have the
+    /// certificate of a seed's name.
+    pub(crate) fn announced_by<'a>(self, seeds: impl Iterator<Item = &'a str>) -> Self {
+        let seed_names = seeds.filter_map(|host| ServerName::try_from(host.to_owned()).ok());
+        Self { seed_names: seed_names.collect(), ..self }
+    }
+
+    fn read(&self) -> Result<ClientConfig, ConfigError> {
+        self.read_files().map_err(|error| error.within("tls"))
+    }
+
+    fn read_files(&self) -> Result<ClientConfig, ConfigError> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match &self.config.ca_file {
             Some(path) => certificates("ca_file", path)?,
-            None => rustls_native_certs::load_native_certs().certs,
-        };
-        let (mut roots, mut digest) = (RootCertStore::empty(), Sha256::new());
-        authorities.iter().for_each(|certificate| digest.update(certificate));
-        roots.add_parsable_certificates(authorities);
+            None => self.system_authorities.to_vec(),
+        });
         require(!roots.is_empty(), "ca_file", "no trusted certificate was found; name a file")?;
         // The app's choice of cryptography, if it has made one.
         #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds everywhere")]
         let ring = || Arc::new(crypto::ring::default_provider());
         let provider = crypto::CryptoProvider::get_default().cloned().unwrap_or_else(ring);
+        let usual = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone());
+        let verifier = AnyOfNames {
+            usual: usual.build().map_err(invalid("ca_file"))?,
+            other_names: if self.config.server_name.is_some() {
+                Vec::new()
+            } else {
+                self.seed_names.clone()
+            },
+        };
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(invalid(""))?
-            .with_root_certificates(roots);
-        let client = match (&config.cert_file, &config.key_file) {
-            (None, None) => builder.with_no_client_auth(),
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(verifier));
+        match (&self.config.cert_file, &self.config.key_file) {
+            (None, None) => Ok(builder.with_no_client_auth()),
             (Some(cert), Some(key)) => {
                 // The parser's message may quote the key.
                 let unreadable = |_| ConfigError::new("key_file", "is no readable PEM private key");
                 let key = PrivateKeyDer::from_pem_file(key).map_err(unreadable)?;
                 let chain = certificates("cert_file", cert)?;
-                digest.update("client");
-                chain.iter().for_each(|certificate| digest.update(certificate));
-                builder.with_client_auth_cert(chain, key).map_err(invalid("key_file"))?
+                builder.with_client_auth_cert(chain, key).map_err(invalid("key_file"))
             }
-            _ => return Err(ConfigError::new("", "`cert_file` and `key_file` go together")),
-        };
-        Ok(Self { connector: Arc::new(client).into(), fingerprint: digest.finalize().into() })
+            _ => Err(ConfigError::new("", "`cert_file` and `key_file` go together")),
+        }
     }
 
     pub(super) async fn secure(
@@ -82,7 +108,56 @@ impl Tls {
         host: &str,
         socket: TcpStream,
     ) -> io::Result<TlsStream<TcpStream>> {
-        let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
-        self.connector.connect(name, socket).await
+        let name = self.config.server_name.as_deref().map_or(host, str::trim);
+        let name = ServerName::try_from(name.to_owned()).map_err(io::Error::other)?;
+        let own = self.clone();
+        let client = spawn_blocking(move || own.read()).await?.map_err(io::Error::other)?;
+        TlsConnector::from(Arc::new(client)).connect(name, socket).await
+    }
+}
+
+/// Makes all the usual checks, for the name that was dialled and then for each of `other_names`.
+#[derive(Debug)]
+struct AnyOfNames {
+    usual: Arc<WebPkiServerVerifier>,
+    other_names: Vec<ServerName<'static>>,
+}
+
+impl ServerCertVerifier for AnyOfNames {
+    fn verify_server_cert(
+        &self,
+        own: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        dialled: &ServerName<'_>,
+        ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let verify =
+            |name: &ServerName<'_>| self.usual.verify_server_cert(own, chain, name, ocsp, now);
+        verify(dialled).or_else(|error| {
+            self.other_names.iter().find_map(|name| verify(name).ok()).ok_or(error)
+        })
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.usual.verify_tls12_signature(message, certificate, signed)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signed: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        self.usual.verify_tls13_signature(message, certificate, signed)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.usual.supported_verify_schemes()
     }
 }

@@ -5,7 +5,6 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -13,10 +12,14 @@ use parking_lot::Mutex;
 use redis::{ConnectionAddr, Value, cmd, from_redis_value_ref};
 use tokio::sync::{Notify, watch};
 
-use super::connection::Endpoint;
+use super::dialer::ClientSettings;
+use super::endpoint::Endpoint;
 use super::error::{StoreError, StoreErrorKind};
 use super::node::Node;
 use super::slot::Slot;
+
+/// What a cluster gives as the host of a node that lacks the kind of name that it prefers to announce.
+pub(super) const UNKNOWN_HOST: &str = "?";
 
 /// The servers that a configuration names.
 #[derive(Clone, PartialEq)]
@@ -32,6 +35,15 @@ pub(crate) enum Deployment {
         seeds: Vec<Endpoint>,
         login: Endpoint,
     },
+}
+
+impl Deployment {
+    /// How to reach a master. Under Sentinel or in a cluster, its address is a placeholder.
+    pub(crate) fn master(&self) -> &Endpoint {
+        let (Self::Single(login) | Self::Sentinel { login, .. } | Self::Cluster { login, .. }) =
+            self;
+        login
+    }
 }
 
 /// One master and the slots that it serves.
@@ -50,7 +62,6 @@ pub(crate) struct Topology {
     /// Set under Sentinel.
     master_name: Option<String>,
     login: Endpoint,
-    pub(super) timeout: Duration,
     /// The configured sentinels or cluster nodes.
     seeds: Vec<Arc<Node>>,
     /// Where the next discovery starts: with whoever answered last, so that servers which disagree
@@ -63,33 +74,31 @@ pub(crate) struct Topology {
     used: AtomicBool,
     /// Asks for the map to be refreshed early.
     pub(crate) outdated: Arc<Notify>,
-    /// Asks for the masters that need a probe to get it early.
-    pub(crate) probe_wanted: Arc<Notify>,
+    pub(crate) settings: Arc<ClientSettings>,
 }
 
 impl Topology {
-    pub(crate) fn new(deployment: Deployment, timeout: Duration) -> Self {
+    pub(crate) fn new(deployment: Deployment, settings: ClientSettings) -> Self {
         let (login, seeds, master_name) = match deployment {
             Deployment::Single(endpoint) => (endpoint, Vec::new(), None),
             Deployment::Sentinel { master, sentinels, login } => (login, sentinels, Some(master)),
             Deployment::Cluster { seeds, login } => (login, seeds, None),
         };
-        let probe_wanted = Arc::<Notify>::default();
-        let node = |endpoint| Node::new(endpoint, timeout, probe_wanted.clone());
+        let settings = Arc::new(settings);
+        let node = |endpoint| Node::new(endpoint, &settings);
         let single = seeds.is_empty().then(|| node(login.clone()));
         let map = single.clone().map(|node| Ok(vec![SlotRange { slots: Slot::ALL, node }]));
         Self {
             single,
             master_name,
             login,
-            timeout,
             seeds: seeds.into_iter().map(node).collect(),
             first_seed: 0.into(),
             nodes: Mutex::default(),
             map: watch::Sender::new(map),
             used: false.into(),
             outdated: Arc::default(),
-            probe_wanted,
+            settings,
         }
     }
 
@@ -117,7 +126,17 @@ impl Topology {
     }
 
     pub(crate) fn is_cluster(&self) -> bool {
-        self.login.in_cluster
+        self.login.in_cluster()
+    }
+
+    /// Whether all keys of a call must be in one slot: in a cluster, also one that is behind a single address.
+    pub(super) fn needs_slots(&self) -> bool {
+        self.single.as_ref().map_or(self.is_cluster(), |node| node.dialer.needs_slots())
+    }
+
+    /// Whether a call may have to be sent again.
+    pub(super) fn may_redirect(&self) -> bool {
+        self.single.as_ref().is_none_or(|node| !node.dialer.knows_reach())
     }
 
     pub(crate) fn may_move(&self) -> bool {
@@ -166,18 +185,27 @@ impl Topology {
     /// The node at `host` and `port`, as told by `source`, which leaves out a host that is its own.
     pub(super) fn node(&self, host: &str, port: u16, source: &Node) -> Arc<Node> {
         let host = match (host, &source.health.endpoint.address) {
-            ("" | "?", ConnectionAddr::Tcp(own, _)) => own,
+            ("" | UNKNOWN_HOST, ConnectionAddr::Tcp(own, _)) => own,
             _ => host,
         };
         self.node_at(ConnectionAddr::Tcp(host.trim_matches(['[', ']']).to_owned(), port))
+    }
+
+    /// A master that a redirection from `source` to an unknown host may mean. A wrong one only redirects again.
+    pub(super) fn guess_node(&self, port: u16, source: &Arc<Node>) -> Option<Arc<Node>> {
+        let mut masters = Vec::from_iter(self.masters().into_iter().map(|range| range.node));
+        masters.retain(|node| {
+            matches!(node.health.endpoint.address, ConnectionAddr::Tcp(_, own) if own == port)
+                && !Arc::ptr_eq(node, source)
+        });
+        fastrand::choice(masters)
     }
 
     fn node_at(&self, address: ConnectionAddr) -> Arc<Node> {
         let endpoint = || Endpoint { address: address.clone(), ..self.login.clone() };
         let mut nodes = self.nodes.lock();
         let node = nodes.entry(address.to_string());
-        node.or_insert_with(|| Node::new(endpoint(), self.timeout, self.probe_wanted.clone()))
-            .clone()
+        node.or_insert_with(|| Node::new(endpoint(), &self.settings)).clone()
     }
 
     /// Asks which master serves which slots. If nobody answers, the last map stays in force.
@@ -215,7 +243,7 @@ impl Topology {
                 let seed = &seeds[index];
                 asked.push(async move { (index, self.ask(seed).await) });
             }
-            match tokio::time::timeout(self.timeout, asked.next()).await {
+            match tokio::time::timeout(self.settings.timeout, asked.next()).await {
                 Ok(Some((index, Ok(ranges)))) => {
                     self.first_seed.store(index, Relaxed);
                     return Ok(ranges);
@@ -255,9 +283,15 @@ impl Topology {
     /// One entry of `CLUSTER SLOTS`.
     fn range(&self, entry: &Value, source: &Node) -> Option<SlotRange> {
         let [first, last, master, ..] = entry.as_sequence()? else { return None };
-        let [host, port, ..] = master.as_sequence()? else { return None };
+        let [host, port, rest @ ..] = master.as_sequence()? else { return None };
         let number = |value| from_redis_value_ref::<u16>(value).ok();
         let host = from_redis_value_ref::<Option<String>>(host).ok()?.unwrap_or_default();
+        // After the node's id, Redis 7 lists its other names.
+        let other_name = || {
+            let mut names: HashMap<String, String> = from_redis_value_ref(rest.get(1)?).ok()?;
+            names.remove("ip").or_else(|| names.remove("hostname"))
+        };
+        let host = (host == UNKNOWN_HOST).then(other_name).flatten().unwrap_or(host);
         let slots = Slot(number(first)?)..=Slot(number(last)?);
         Some(SlotRange { slots, node: self.node(&host, number(port)?, source) })
     }
