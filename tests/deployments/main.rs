@@ -4,6 +4,7 @@ mod access;
 mod cluster;
 mod environment;
 mod hosted;
+mod leases;
 mod mismatch;
 mod resharding;
 mod rotation;

@@ -1,9 +1,9 @@
 //! Passwords that change or expire while a service runs.
 
 use std::fs;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use limiter_testkit::redis::{self, Value};
@@ -24,10 +24,12 @@ fn as_app(url: String) -> StoreConfig {
     StoreConfig::url(url, PREFIX).username("app")
 }
 
+type Password = Mutex<Vec<u8>>;
+
 /// A stand-in, and the password that each of its open connections has last logged in with.
 struct Logins {
     stand_in: StandIn,
-    connections: Arc<Mutex<Vec<std::sync::Weak<Mutex<Vec<u8>>>>>>,
+    connections: Arc<Mutex<Vec<Weak<Password>>>>,
 }
 
 impl Logins {
@@ -36,8 +38,7 @@ impl Logins {
             (redis::Client::open(server.url()).unwrap(), Arc::<Mutex<Vec<_>>>::default());
         let list = connections.clone();
         let stand_in = StandIn::start(move || {
-            let (mut server, password) =
-                (client.get_connection().ok(), Arc::<Mutex<Vec<u8>>>::default());
+            let (mut server, password) = (client.get_connection().ok(), Arc::<Password>::default());
             list.lock().push(Arc::downgrade(&password));
             move |command: Command| {
                 let reply = command.send(server.as_mut()?)?;

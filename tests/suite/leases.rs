@@ -12,6 +12,7 @@ cases!(redis:
     a_lease_is_charged_what_was_used_and_gives_back_the_rest,
     a_request_that_another_limit_refuses_costs_the_lease_nothing,
     a_smaller_quota_applies_at_once_to_a_leased_key,
+    a_leased_key_gets_its_headers_and_can_be_blocked,
     a_limit_may_opt_out,
 );
 
@@ -88,6 +89,15 @@ async fn a_smaller_quota_applies_at_once_to_a_leased_key(rig: &Rig) {
     make_busy(&gate, server.get("/").user("bob")).await;
     gate.reload(rig.config(&one_limit("rate = '5/day', key = 'user'"))).unwrap();
     assert_eq!(server.get("/").user("bob").status().await, 429);
+}
+
+async fn a_leased_key_gets_its_headers_and_can_be_blocked(rig: &Rig) {
+    let (server, gate) = rig.serve_gate(&one_limit(&format!("{LARGE}, plans.barred = 'blocked'")));
+    let sent = make_busy(&gate, server.get("/").user("ann")).await;
+    let (left, of) = server.get("/").user("ann").await.left_of();
+    assert!(left < BURST - sent && left > BURST * 8 / 10 && of == BURST, "{left} of {of}");
+    assert_eq!(server.get("/").user("ann").plan("barred").status().await, 403);
+    assert_eq!(gate.snapshot().limits[0].refused, 1);
 }
 
 async fn a_limit_may_opt_out(rig: &Rig) {

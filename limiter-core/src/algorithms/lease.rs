@@ -22,7 +22,9 @@ const MIN_LIFETIME: Duration = Duration::from_millis(80);
 const MIN_REQUESTS: u64 = 3;
 /// A lease is at most this many times what was asked for since the last renewal, so that one short burst
 /// does not tie up tokens.
-const MAX_GROWTH: u64 = 4;
+const MAX_GROWTH: u64 = 16;
+/// Demand that has run a lease low early is taken to go on rising, by at most this factor.
+const MAX_RISE: u64 = 4;
 
 /// How long Redis keeps a lease under `quota`; `None` if that is never leased.
 #[inline]
@@ -77,6 +79,8 @@ pub(crate) struct Lease {
     /// The requests since then, and the sum of their costs.
     requests: u64,
     demand: u64,
+    /// What those of them took that had to ask Redis, which its answer to a renewal may not show yet.
+    missed: Ticks,
     /// Tokens of a quota that the key no longer has, to be given back.
     outdated: u64,
     /// Rises whenever Redis may have counted the tokens that were taken so far as spent.
@@ -115,6 +119,7 @@ impl Lease {
             renewed: now,
             requests,
             demand: requests.saturating_mul(cost),
+            missed: 0,
             outdated: 0,
             generation: 0,
             bucket: Reading::default(),
@@ -130,7 +135,11 @@ impl Lease {
         if now >= self.ends || cost.max(1) > self.left || *quota != self.quota {
             return None;
         }
-        let backlog = self.bucket.backlog.saturating_sub(quota.ticks_of(self.left));
+        let backlog = self
+            .bucket
+            .backlog
+            .saturating_add(self.missed)
+            .saturating_sub(quota.ticks_of(self.left));
         let found =
             Reading::of_bucket(backlog.min(quota.room - quota.ticks_of(cost)), self.bucket.now);
         (self.left, self.requests, self.demand) =
@@ -142,6 +151,7 @@ impl Lease {
     pub(crate) fn miss(&mut self, quota: &Quota, cost: u64) {
         (self.requests, self.demand) =
             (self.requests + 1, self.demand.saturating_add(cost).min(1 << 60));
+        self.missed = self.missed.saturating_add(quota.ticks_of(cost));
         if *quota != self.quota {
             self.outdated += std::mem::take(&mut self.left);
             (self.quota, self.generation) = (*quota, self.generation.wrapping_add(1));
@@ -189,9 +199,11 @@ impl Lease {
             _ => return None,
         }
         // One and a half periods' demand lasts until the next renewal has been answered.
-        let steady =
-            u128::from(self.demand) * u128::from(nanos(period)) * 3 / 2 / age.as_nanos().max(1);
-        let wanted = steady.min(self.demand.saturating_mul(MAX_GROWTH).into()) as u64;
+        let (period_nanos, age_nanos) = (u128::from(nanos(period)), age.as_nanos().max(1));
+        let steady = u128::from(self.demand) * period_nanos * 3 / 2 / age_nanos;
+        let rising = steady.saturating_mul(period_nanos) / age_nanos;
+        let wanted = rising.clamp(steady, steady * u128::from(MAX_RISE));
+        let wanted = wanted.min(self.demand.saturating_mul(MAX_GROWTH).into()) as u64;
         let is_quiet = age >= period && self.requests < MIN_REQUESTS;
         Some(self.renew(if is_quiet { 0 } else { wanted }, now))
     }
@@ -208,6 +220,7 @@ impl Lease {
             returned: self.left - kept + std::mem::take(&mut self.outdated),
             wanted,
         };
+        self.bucket.backlog = self.bucket.backlog.saturating_add(std::mem::take(&mut self.missed));
         (self.left, self.renewed, self.requests, self.demand) = (kept, now, 0, 0);
         (self.stage, self.generation) = (Stage::Renewing(renewal), self.generation.wrapping_add(1));
         renewal

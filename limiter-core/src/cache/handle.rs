@@ -241,7 +241,7 @@ where
         (Some(entry), _) if cache.is_fresh(&entry, cache.clock.now()) => {
             Some(LoadResult::Cached(entry))
         }
-        (old, CacheStore::Memory { .. }) => Some(flight.load_locally(old, load).await),
+        (old, CacheStore::Memory { .. }) => Some(Box::pin(flight.load_locally(old, load)).await),
         (old, CacheStore::Shared(shared)) => shared.load(&flight, old, load).await,
     };
     if let Some(result) = result {

@@ -10,6 +10,7 @@ use super::part::Part;
 use super::shared::{RemoteOptions, SharedLimit};
 use super::state::LimitState;
 use crate::algorithms::ban::{self, BanRule};
+use crate::algorithms::bucket;
 use crate::algorithms::demand::Demand;
 use crate::store::memory::{Digest, KeyRef, Reservation, Tier};
 use crate::store::redis::OnOutage;
@@ -86,6 +87,19 @@ impl LimitStore {
         let demand =
             Demand::new(&tier.quota, cost).map(|own| Demand { tolerance: own.free, ..own });
         Reservation::new(KeyRef { table: &self.keys.state.table, tier, digest }, demand)
+    }
+
+    /// Whether some key has a lease on this replica.
+    #[inline(always)]
+    pub(crate) fn has_leases(&self) -> bool {
+        self.may_lease && self.keys.shared.as_ref().is_some_and(|shared| shared.leases() > 0)
+    }
+
+    /// Takes `cost` from the key's lease, if it has one with that much. This cannot be changed afterwards.
+    #[inline(always)]
+    pub(crate) fn take_leased(&self, digest: Digest, quota: &Quota, cost: u64) -> Option<Decision> {
+        let found = self.keys.shared.as_ref()?.take_leased(digest, quota, cost)?;
+        Some(bucket::decide(quota, Demand::new(quota, cost).as_ref(), found.backlog, true))
     }
 
     /// A charge that is yet to be made.

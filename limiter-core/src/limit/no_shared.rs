@@ -9,9 +9,11 @@ use super::holds::Hold;
 use super::local::LocalCharge;
 use super::state::LimitState;
 use crate::algorithms::demand::{Ban, Reading};
+use crate::store::memory::Digest;
 use crate::store::redis::{OnOutage, Redis};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
+use crate::values::quota::Quota;
 use crate::values::store_error::StoreError;
 use crate::values::time::Moment;
 
@@ -24,6 +26,7 @@ impl SharedLimit {
     pub(crate) fn move_to(&self, _: &Redis) { match *self {} }
     pub(crate) fn leases(&self) -> usize { match *self {} }
     pub(crate) fn replicas(&self) -> u64 { match *self {} }
+    pub(super) fn take_leased(&self, _: Digest, _: &Quota, _: u64) -> Option<Reading> { match *self {} }
     pub(super) fn charge(&self, _: LocalCharge, _: impl Key, _: RemoteOptions) -> RemoteCharge { match *self {} }
 }
 

@@ -7,9 +7,6 @@ use super::charges::Charges;
 use super::limiter::retry_until;
 use super::shared::SharedLimit;
 use super::state::LimitState;
-
-use crate::algorithms::bucket;
-use crate::algorithms::demand::Demand;
 use crate::metrics::Labels;
 use crate::store::memory::{DEFAULT_MAX_KEYS, Tier};
 use crate::store::redis::{OnOutage, Redis};
@@ -175,10 +172,8 @@ impl RedisLimiter {
     /// A final charge that a lease covers needs nothing that could change it later.
     #[inline(always)]
     fn take_leased(&self, key: impl Key, cost: u64) -> Option<Decision> {
-        let (shared, quota) =
-            (self.store.keys.shared.as_ref().filter(|_| self.store.may_lease)?, &self.tier.quota);
-        let found = shared.take_leased(self.store.digest(key), quota, cost)?;
-        Some(bucket::decide(quota, Demand::new(quota, cost).as_ref(), found.backlog, true))
+        let digest = self.store.has_leases().then(|| self.store.digest(key))?;
+        self.store.take_leased(digest, &self.tier.quota, cost)
     }
 
     /// Makes the charge, and waits out its delay.

@@ -4,9 +4,11 @@ use std::iter::once;
 use std::num::NonZeroU64;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use redis::{Value, from_redis_value};
 
-use crate::store::redis::{Script, SharesScript, StoredKey};
+use crate::store::redis::{Redis, Script, SharesScript, StoredKey};
+use crate::values::store_error::StoreError;
 use crate::values::time::millis;
 
 static SCRIPT: Script = Script::new(include_str!("lock.lua"));
@@ -49,5 +51,27 @@ impl SharesScript for LockCall {
 
     fn reply(item: Value) -> Option<Self::Reply> {
         from_redis_value(item).ok().map(NonZeroU64::new)
+    }
+}
+
+/// The random value by which Redis knows one holder of one lock.
+#[derive(Clone)]
+pub(super) struct Token {
+    pub(super) redis: Redis,
+    pub(super) key: StoredKey,
+    pub(super) value: String,
+}
+
+impl Token {
+    /// Renews the lease, or with zero releases it, and says whether this token held the lock.
+    pub(super) fn set_lease(
+        &self,
+        lease: Duration,
+    ) -> impl Future<Output = Result<bool, StoreError>> + use<> {
+        self.redis.send(self.call(lease, None)).map(|reply| Ok(reply?.is_some()))
+    }
+
+    pub(super) fn call(&self, lease: Duration, counter: Option<Counter>) -> LockCall {
+        LockCall { key: self.key.clone(), token: self.value.clone(), lease, counter }
     }
 }

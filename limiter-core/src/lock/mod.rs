@@ -1,17 +1,15 @@
 //! A lock with a lease, on Redis.
 
 mod call;
+mod watchdog;
 
 use std::fmt;
-use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
-use futures_util::future::select;
-use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
-use self::call::{Counter, LockCall};
+use self::call::{Counter, Token};
+use self::watchdog::{SafeUntil, Watchdog};
 use crate::store::redis::{EncodedKey, Redis, StoredKey, random};
 use crate::values::error::{ConfigError, require, require_name};
 use crate::values::key::Key;
@@ -31,6 +29,7 @@ pub struct Lock {
     lease: Duration,
     /// How long a key's fencing counter outlives its last use.
     fence_lifetime: Duration,
+    watchdog: Watchdog,
 }
 
 impl Lock {
@@ -42,18 +41,23 @@ impl Lock {
     pub fn new(redis: &Redis, name: &str) -> Result<Self, ConfigError> {
         require_name(name).map_err(|error| error.within("name"))?;
         let (stem, lease) = (redis.stem("lock", name), Duration::from_secs(10));
-        Ok(Self { redis: redis.clone(), stem, lease, fence_lifetime: DAY })
+        Ok(Self {
+            redis: redis.clone(),
+            stem,
+            lease,
+            fence_lifetime: DAY,
+            watchdog: Watchdog::default(),
+        })
     }
 
-    /// Locks for a cache's loads. A cache has many keys and no use for fencing numbers, so their
+    /// Locks for a cache's loads, which names their keys itself. A cache has many keys and no use for fencing numbers, so their
     /// counters expire with the lease.
     pub(crate) fn for_cache(
         redis: &Redis,
         name: &str,
         lease: Duration,
     ) -> Result<Self, ConfigError> {
-        let stem = redis.stem("cache-lock", name);
-        Self { stem, fence_lifetime: lease, ..Self::new(redis, name)? }.lease(lease)
+        Self { fence_lifetime: lease, ..Self::new(redis, name)? }.lease(lease)
     }
 
     /// How long a lock outlives a holder that dies. It is renewed after each third of this.
@@ -86,11 +90,7 @@ impl Lock {
         key: impl Key,
         deadline: Duration,
     ) -> Result<Option<LockGuard>, StoreError> {
-        self.acquire_stored(self.stored(&EncodedKey::of(key)), deadline).await
-    }
-
-    pub(crate) fn stored(&self, key: &EncodedKey) -> StoredKey {
-        StoredKey::new(&self.stem, key)
+        self.acquire_stored(StoredKey::new(&self.stem, &EncodedKey::of(key)), deadline).await
     }
 
     pub(crate) async fn acquire_stored(
@@ -124,9 +124,7 @@ impl Lock {
     }
 
     fn guard(&self, acquisition: Acquisition, fence: u64, asked: Instant) -> LockGuard {
-        let (sender, safe_until) = watch::channel(Some(asked + safe_part(self.lease)));
-        // The watchdog avoids the caller's runtime, which the guarded work may block.
-        self.redis.background().spawn(watchdog(acquisition.token.clone(), self.lease, sender));
+        let safe_until = self.watchdog.watch(&acquisition.token, self.lease, asked);
         LockGuard { acquisition, fence, safe_until }
     }
 }
@@ -137,31 +135,6 @@ pub(crate) fn backoff() -> impl FnMut() -> Duration {
     move || {
         longest = (longest * 2).min(Duration::from_millis(50));
         longest.mul_f64(0.5 + fastrand::f64() / 2.0)
-    }
-}
-
-/// The part of a lease that its holder relies on. The rest is a margin for timers and for clocks
-/// that run at different rates, so that the holder hears of a loss before another takes the lock.
-fn safe_part(lease: Duration) -> Duration {
-    lease * 9 / 10
-}
-
-/// The random value by which Redis knows one holder of one lock.
-#[derive(Clone)]
-struct Token {
-    redis: Redis,
-    key: StoredKey,
-    value: String,
-}
-
-impl Token {
-    /// Renews the lease, or with zero releases it, and says whether this token held the lock.
-    fn set_lease(&self, lease: Duration) -> impl Future<Output = Result<bool, StoreError>> + use<> {
-        self.redis.send(self.call(lease, None)).map(|reply| Ok(reply?.is_some()))
-    }
-
-    fn call(&self, lease: Duration, counter: Option<Counter>) -> LockCall {
-        LockCall { key: self.key.clone(), token: self.value.clone(), lease, counter }
     }
 }
 
@@ -179,43 +152,11 @@ impl Drop for Acquisition {
     }
 }
 
-/// Renews the lease until the guard is dropped or the lease is lost, and keeps `safe_until`
-/// current.
-async fn watchdog(token: Token, lease: Duration, safe_until: watch::Sender<Option<Instant>>) {
-    let renewing = async {
-        let mut pause = lease / 3;
-        loop {
-            let left =
-                safe_until.borrow().map(|until| until.saturating_duration_since(Instant::now()));
-            let renewal = async {
-                sleep(pause).await;
-                (Instant::now(), token.set_lease(lease).await)
-            };
-            pause = match timeout(left.unwrap_or_default(), renewal).await {
-                Ok((asked, Ok(true))) => {
-                    // A lease that was reported lost stays lost.
-                    safe_until.send_modify(|until| {
-                        *until =
-                            until.filter(|u| Instant::now() < *u).map(|_| asked + safe_part(lease))
-                    });
-                    lease / 3
-                }
-                Ok((_, Err(_))) => lease / 20,
-                Ok((_, Ok(false))) | Err(_) => {
-                    return safe_until.send_modify(|until| *until = None);
-                }
-            };
-        }
-    };
-    select(pin!(safe_until.closed()), pin!(renewing)).await;
-}
-
 /// A held lock, which is renewed while this lives and released when it is dropped.
 pub struct LockGuard {
     acquisition: Acquisition,
     fence: u64,
-    /// The end of the safe part of the lease, or `None` once the lease is lost.
-    safe_until: watch::Receiver<Option<Instant>>,
+    safe_until: SafeUntil,
 }
 
 impl LockGuard {

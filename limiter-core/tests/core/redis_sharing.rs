@@ -18,7 +18,8 @@ async fn equal_settings_share_connections_and_log_an_outage_once() {
     }
     // The server's trial takes two more for a moment.
     let open = || server.query::<String>("CLIENT LIST").matches("cmd=eval").count();
-    eventually_async("one is for requests and one for upkeep", PATIENCE, async || open() == 2).await;
+    eventually_async("one is for requests and one for upkeep", PATIENCE, async || open() == 2)
+        .await;
 
     // An earlier test may have had the same port.
     let lines = |what: &str| {

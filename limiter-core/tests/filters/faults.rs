@@ -119,7 +119,8 @@ async fn restart_from_a_snapshot(stand_in: fn(&RedisServer) -> Option<StandIn>) 
     let server = RedisServer::start_with(&["--dir", directory.path().to_str().unwrap()]);
     // A stand-in does not notice the restart until it is used, so each side has its own.
     let stand_ins = [(); 2].map(|()| stand_in(&server));
-    let [first, second] = stand_ins.each_ref().map(|own| own.as_ref().map_or(server.url(), StandIn::url));
+    let [first, second] =
+        stand_ins.each_ref().map(|own| own.as_ref().map_or(server.url(), StandIn::url));
     let [before, _] = shared(&connect(first), 2_000);
     before.rebuild(0..500).await.unwrap();
     assert!(rules_out_strangers(&before).await);

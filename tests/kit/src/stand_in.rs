@@ -15,7 +15,9 @@ use crate::{RedisServer, resp};
 
 /// A command's name and arguments.
 #[derive(Debug, Clone)]
-pub struct Command(pub Vec<Vec<u8>>);
+pub struct Command(pub Vec<Word>);
+
+type Word = Vec<u8>;
 
 impl Command {
     /// Whether it has this name, which is in upper case.
@@ -24,7 +26,7 @@ impl Command {
     }
 
     /// For a call of a script, its keys and its arguments.
-    pub fn script_inputs(&self) -> Option<(&[Vec<u8>], &[Vec<u8>])> {
+    pub fn script_inputs(&self) -> Option<(&[Word], &[Word])> {
         let count = self.0.get(2).filter(|_| self.is("EVAL") || self.is("EVALSHA"))?;
         self.0[3..].split_at_checked(str::from_utf8(count).ok()?.parse().ok()?)
     }

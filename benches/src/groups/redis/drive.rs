@@ -53,6 +53,8 @@ pub(crate) struct Contender {
     name: &'static str,
     turn: Box<dyn FnMut(Duration) -> Tally>,
     turn_length: Duration,
+    /// Untimed work before each turn.
+    run_up: Duration,
 }
 
 impl Contender {
@@ -75,11 +77,12 @@ impl Contender {
             name,
             turn: Box::new(move |length| runtime.block_on(driver.turn(length))),
             turn_length: TURN,
+            run_up: Duration::ZERO,
         }
     }
 
-    pub(super) fn with_turns_of(self, turn_length: Duration) -> Self {
-        Self { turn_length, ..self }
+    pub(super) fn with_turns_of(self, turn_length: Duration, run_up: Duration) -> Self {
+        Self { turn_length, run_up, ..self }
     }
 }
 
@@ -155,6 +158,9 @@ struct Turn {
 /// Each contender's time per decision: a turn's length divided by its decisions.
 pub(crate) fn measure(server: &RedisServer, mut contenders: Vec<Contender>) -> Vec<Score> {
     let turns = timing::alternate(&mut contenders, |contender| {
+        if !contender.run_up.is_zero() {
+            (contender.turn)(contender.run_up);
+        }
         let before = server.cpu_time();
         Turn {
             tally: (contender.turn)(contender.turn_length),

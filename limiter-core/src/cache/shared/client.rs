@@ -8,13 +8,14 @@ use serde::de::DeserializeOwned;
 use tokio::task::AbortHandle;
 
 use super::log::ChangeLog;
+use super::names::{KeyNames, Stems};
 use super::read::{Found, read};
-use super::writer::{FOUND, KeyNames, NOT_FOUND, Record, Writer};
+use super::writer::{FOUND, NOT_FOUND, Record, Writer};
 use crate::cache::entry::{Lifetimes, Version};
 use crate::cache::error::CacheError;
 use crate::limit::redis_limiter::RedisLimiter;
 use crate::lock::{Lock, LockGuard};
-use crate::store::redis::{EncodedKey, Redis, StoredKey};
+use crate::store::redis::{EncodedKey, Redis};
 use crate::values::decision::Decision;
 use crate::values::error::ConfigError;
 use crate::values::key::Key;
@@ -46,8 +47,7 @@ impl<K: Key, V: Serialize + DeserializeOwned> Codec<K, V> {
 pub(in crate::cache) struct SharedCache<K, V> {
     redis: Redis,
     codec: Codec<K, V>,
-    entry_stem: String,
-    changed_stem: String,
+    stems: Arc<Stems>,
     lock: Lock,
     budget: Option<RedisLimiter>,
     pub(super) log: Arc<ChangeLog>,
@@ -88,8 +88,7 @@ impl<K, V> SharedSettings<K, V> {
         let log = Arc::new(ChangeLog::new(&redis, name));
         Ok(Some(SharedCache {
             codec,
-            entry_stem: redis.stem("cache", name),
-            changed_stem: redis.stem("cache-changed", name),
+            stems: Stems::new(&redis, name),
             lock: Lock::for_cache(&redis, name, self.lease)?,
             budget: budget.map(|quota| RedisLimiter::for_cache(&redis, name, quota)),
             poller: redis.background().spawn(log.clone().follow()).abort_handle(),
@@ -103,7 +102,7 @@ impl<K, V> SharedSettings<K, V> {
 
 impl<K, V> SharedCache<K, V> {
     pub(in crate::cache) fn version(&self, key: &K) -> Version {
-        self.log.version(stripe_of(&StoredKey::new(&self.entry_stem, &(self.codec.key)(key))))
+        self.log.version(self.names(key).stripe)
     }
 
     #[inline]
@@ -125,18 +124,16 @@ impl<K, V> SharedCache<K, V> {
     }
 
     pub(super) fn names(&self, key: &K) -> KeyNames {
-        let key = (self.codec.key)(key);
-        let entry = StoredKey::new(&self.entry_stem, &key);
-        KeyNames {
-            stripe: stripe_of(&entry),
-            lock: self.lock.stored(&key),
-            changed: StoredKey::new(&self.changed_stem, &key),
-            entry,
-        }
+        KeyNames::new(&self.stems, &(self.codec.key)(key))
     }
 
-    pub(super) async fn read(&self, names: &KeyNames) -> Result<Stored<V>, StoreError> {
-        Ok(match read(&self.redis, names).await? {
+    /// Without `tells_changes`, a key that has changed may be called missing.
+    pub(super) async fn read(
+        &self,
+        names: &KeyNames,
+        tells_changes: bool,
+    ) -> Result<Stored<V>, StoreError> {
+        Ok(match read(&self.redis, names, tells_changes).await? {
             Found::Entry { kind: FOUND, life, value } => (self.codec.decode)(&value)
                 .map_or(Stored::Changed, |value| Stored::Value(Some(value), life)),
             Found::Entry { kind: NOT_FOUND, life, .. } => Stored::Value(None, life),
@@ -146,7 +143,7 @@ impl<K, V> SharedCache<K, V> {
     }
 
     pub(super) async fn try_lock(&self, names: &KeyNames) -> Result<Option<LockGuard>, StoreError> {
-        self.lock.acquire_stored(names.lock.clone(), Duration::ZERO).await
+        self.lock.acquire_stored(names.lock(), Duration::ZERO).await
     }
 
     /// `value` is `None` for "not found".
@@ -181,10 +178,6 @@ impl<K, V> SharedCache<K, V> {
         }
         unfit.map_or(changed.map_err(CacheError::Store), Err)
     }
-}
-
-fn stripe_of(entry: &StoredKey) -> u16 {
-    crc16::State::<crc16::XMODEM>::calculate(entry.as_bytes())
 }
 
 impl<K, V> Drop for SharedCache<K, V> {

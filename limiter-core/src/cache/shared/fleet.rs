@@ -5,7 +5,8 @@ use std::ops::ControlFlow::Break;
 use std::time::Duration;
 
 use super::client::{SharedCache, Stored};
-use super::writer::{CHANGE_REMEMBERED_FOR, KeyNames};
+use super::names::KeyNames;
+use super::writer::CHANGE_REMEMBERED_FOR;
 use crate::algorithms::slots::Priority;
 use crate::cache::entry::{CacheEntry, Version};
 use crate::cache::error::{CacheError, LoaderOutput};
@@ -27,15 +28,18 @@ impl<K: Hash + Eq + Clone, V: Clone> SharedCache<K, V> {
         load: impl Future<Output = LoaderOutput<V>>,
     ) -> Option<LoadResult<V>> {
         let mut fleet = FleetLoad { shared: self, flight, names: self.names(&flight.key), old };
+        // All but a hit is boxed, which keeps the task of a hit small.
         // Redis may still hold a value that this replica has changed.
         if self.writer.is_unconfirmed(&fleet.names) {
-            return Some(fleet.load_without_redis(load).await);
+            return Some(Box::pin(fleet.load_without_redis(load)).await);
         }
         match fleet.read_or_lock().await {
             Ok(Next::Finish(result)) => Some(result),
             Ok(Next::Skip) => None,
-            Ok(Next::Load(guard, version)) => Some(fleet.load_locked(guard, version, load).await),
-            Err(_) => Some(fleet.load_without_redis(load).await),
+            Ok(Next::Load(guard, version)) => {
+                Some(Box::pin(fleet.load_locked(guard, version, load)).await)
+            }
+            Err(_) => Some(Box::pin(fleet.load_without_redis(load)).await),
         }
     }
 }
@@ -84,7 +88,7 @@ impl<K: Hash + Eq + Clone, V: Clone> FleetLoad<'_, K, V> {
                 return Ok(Next::Load(guard, version));
             }
             flight.await_turn(self.old.as_ref()).await;
-            guard = shared.try_lock(&self.names).await?;
+            guard = Box::pin(shared.try_lock(&self.names)).await?;
             if guard.is_some() {
                 continue;
             } else if !is_awaited {
@@ -103,7 +107,7 @@ impl<K: Hash + Eq + Clone, V: Clone> FleetLoad<'_, K, V> {
     async fn read(&mut self, version: Version) -> Result<Servable<V>, StoreError> {
         let cache = &*self.flight.cache;
         let asked = cache.clock.now();
-        let stored = self.shared.read(&self.names).await?;
+        let stored = self.shared.read(&self.names, self.old.is_some()).await?;
         let now = cache.clock.now();
         match (stored, &mut self.old) {
             (Stored::Value(value, life), old) => {

@@ -4,6 +4,7 @@ mod builder;
 mod client;
 mod fleet;
 mod log;
+mod names;
 mod read;
 mod writer;
 

@@ -1,6 +1,6 @@
 -- Reads entries, for many requests as store/redis/client/shared_script.rs describes.
 --
--- KEYS   the entry, its marker of a recent change, and the marker of its whole slot
+-- KEYS   the entry; if they matter, also its marker of a recent change and the marker of its whole slot
 -- Reply  two doubles, which are the time and how long the entry stays, in milliseconds; then the entry.
 --        That is a kind, the millisecond until which it is fresh, and the value. Or one of these:
 local MISSING, MARKED, TOO_MUCH = 0, 1, 2
@@ -11,16 +11,17 @@ local call, try, pack, KEYS, requests = redis.call, redis.pcall, struct.pack, KE
 local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 
-local reply, k, bytes = {}, -2, 0
-for index = 1, #requests do
-  k = k + string.byte(requests, index)
+local reply, k, next_key, bytes = {}, 1, 1, 0
+for index, keys in ipairs({ string.byte(requests, 1, -1) }) do
+  if keys > 0 then k, next_key = next_key, next_key + keys end
   local entry = bytes < MAX_BYTES and try('GET', KEYS[k])
   if type(entry) == 'string' and #entry >= 8 then
     reply[index], bytes = pack('<dd', now, call('PTTL', KEYS[k])) .. entry, bytes + #entry
   elseif bytes >= MAX_BYTES then
     reply[index] = TOO_MUCH
   else
-    reply[index] = (call('PTTL', KEYS[k + 1]) ~= -2 or call('PTTL', KEYS[k + 2]) ~= -2) and MARKED or MISSING
+    local is_marked = next_key > k + 1 and (call('PTTL', KEYS[k + 1]) ~= -2 or call('PTTL', KEYS[k + 2]) ~= -2)
+    reply[index] = is_marked and MARKED or MISSING
   end
 end
 return reply

@@ -1,10 +1,11 @@
 //! Requests to `read.lua`.
 
+use std::iter::once;
 use std::time::{Duration, Instant};
 
 use redis::Value;
 
-use super::writer::KeyNames;
+use super::names::KeyNames;
 use crate::cache::entry::Lifetimes;
 use crate::store::redis::{Redis, Script, SharesScript, StoredKey};
 use crate::values::store_error::StoreError;
@@ -23,24 +24,34 @@ pub(super) enum Found {
     Missing,
 }
 
-/// The keys are in the order of the script's `KEYS`.
-struct Read([StoredKey; 3]);
-
-pub(super) async fn read(redis: &Redis, names: &KeyNames) -> Result<Found, StoreError> {
-    names.with_slot_marker(redis, |marker| read_with(redis, names, marker)).await
+/// The keys of one request, in the order of the script's `KEYS`.
+#[derive(Clone)]
+struct Read {
+    entry: StoredKey,
+    markers: Option<Box<[StoredKey; 2]>>,
 }
 
-async fn read_with(
+/// Without `tells_changes` nothing is [`Found::Marked`], which halves Redis's work.
+pub(super) async fn read(
     redis: &Redis,
     names: &KeyNames,
-    marker: StoredKey,
+    tells_changes: bool,
 ) -> Result<Found, StoreError> {
-    let (keys, began) = ([&names.entry, &names.changed, &marker], Instant::now());
-    if let Some(found) = redis.send(Read(keys.map(StoredKey::clone))).await? {
+    let ask = |markers| send(redis, Read { entry: names.entry.clone(), markers });
+    match tells_changes {
+        true => Box::pin(names.with_markers(redis, |markers| ask(Some(Box::new(markers))))).await,
+        false => ask(None).await,
+    }
+}
+
+async fn send(redis: &Redis, read: Read) -> Result<Found, StoreError> {
+    let began = Instant::now();
+    if let Some(found) = redis.send(read.clone()).await? {
         return Ok(found);
     }
     // Large values have filled the shared call, so this read gets one of its own.
-    let alone = redis.call(SCRIPT.call(&keys.map(StoredKey::as_bytes)).arg(&[keys.len() as u8]));
+    let keys = Vec::from_iter(read.own_keys());
+    let alone = redis.call(SCRIPT.call(&keys).arg(&[keys.len() as u8]));
     let (item,) = Box::pin(redis.by_deadline(began, alone)).await?;
     Read::reply(item).flatten().ok_or_else(StoreError::misshapen)
 }
@@ -54,7 +65,9 @@ impl SharesScript for Read {
     }
 
     fn own_keys(&self) -> impl Iterator<Item = &[u8]> {
-        self.0.iter().map(StoredKey::as_bytes)
+        once(&self.entry)
+            .chain(self.markers.iter().flat_map(|both| &**both))
+            .map(StoredKey::as_bytes)
     }
 
     fn write_args(&self, _: &mut Vec<u8>) {}

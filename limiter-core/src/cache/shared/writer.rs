@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 
 use super::log::ChangeLog;
+use super::names::KeyNames;
 use crate::cache::entry::Lifetimes;
 use crate::lock::LockGuard;
 use crate::store::redis::{Redis, Script, StoredKey};
@@ -29,36 +30,6 @@ const RESEND_PAUSE: Duration = Duration::from_millis(100);
 pub(super) const FOUND: u8 = 1;
 pub(super) const NOT_FOUND: u8 = 2;
 const INVALIDATED: u8 = 3;
-
-/// One key's names in Redis.
-#[derive(Clone)]
-pub(super) struct KeyNames {
-    pub(super) entry: StoredKey,
-    pub(super) lock: StoredKey,
-    /// Marks a recent change. It outlives the entry, so that a replica can tell an entry that
-    /// changed and expired from one that Redis lost.
-    pub(super) changed: StoredKey,
-    pub(super) stripe: u16,
-}
-
-impl KeyNames {
-    /// Makes `call` with the key that stands for `changed` of every key in the slot, so that changes cannot grow
-    /// a full server. A store's first call may be what shows that its server has slots, and is then repeated.
-    pub(super) async fn with_slot_marker<T, F: Future<Output = Result<T, StoreError>>>(
-        &self,
-        redis: &Redis,
-        call: impl Fn(StoredKey) -> F,
-    ) -> Result<T, StoreError> {
-        let slot = || redis.slot(self.entry.as_bytes());
-        let first = slot();
-        match call(self.changed.sibling_in(first)).await {
-            Err(error) if !error.may_have_run() && slot() != first => {
-                Box::pin(call(self.changed.sibling_in(slot()))).await
-            }
-            reply => reply,
-        }
-    }
-}
 
 /// An entry as Redis stores it.
 pub(super) struct Record {
@@ -114,12 +85,12 @@ impl Writer {
     ) -> Result<bool, StoreError> {
         let spans = [life.fresh, life.kept, CHANGE_REMEMBERED_FOR];
         let spans = spans.map(|span| millis(span.min(MAX_LIFETIME)));
-        let write = |marker| {
-            let keys = [&names.entry, &names.lock, &names.changed, &marker];
+        let write = |[changed, slot_changed]: [StoredKey; 2]| {
+            let keys = [&names.entry, &names.lock(), &changed, &slot_changed];
             let call = WRITE.call(&keys.map(StoredKey::as_bytes));
             self.redis.call(call.arg(token).arg(kind).arg(&spans[..]).arg(&bytes))
         };
-        names.with_slot_marker(&self.redis, write).await
+        names.with_markers(&self.redis, write).await
     }
 
     /// Stores a load's value and frees its lock. Returns false if the lock was lost or taken away.

@@ -9,7 +9,7 @@ local WITNESS = 'rebuild'
 -- Returns the number of kicks that the insertion took, or false if the table is full and so has
 -- lost an id.
 local function insert(t, id)
-  if t.bloom then return all_bits(t, id, function(at) return call('SETBIT', t.key, at, 1) end) and 0 end
+  if t.bloom then return all_bits(t, id, nil, 'SETBIT', '1') and 0 end
   if locate(t, id) then return 0 end
   local mark, bucket, second = candidates(t, id)
   local free, slots = find(t, bucket, FREE)

@@ -1,12 +1,15 @@
 -- Reads the table of a shared filter, which is laid out as in algorithms/filter.rs. This file comes before
 -- check.lua and before filter.lua.
-local call = redis.call
+-- Globals are slow to reach.
+local call, unpack_struct, search = redis.call, struct.unpack, string.find
 
 local PRINT, BUCKET, FREE = 6, 24, '\0\0\0\0\0\0'
 -- This is twice what the lowest error rate needs. It keeps a damaged label from stalling the server.
 local MAX_HASHES = 60
 
--- Some servers would write a round number in exponent form.
+-- Some servers would write a round number in exponent form. They write any other faster than Lua does, so
+-- a look-up formats only multiples of ROUND.
+local ROUND = 1000
 local function int(number) return string.format('%d', number) end
 
 local function now_ms()
@@ -42,36 +45,39 @@ local function open(key, label)
   return { key = key, bloom = kind == 'bloom', bits = bytes * 8, buckets = bytes / BUCKET, hashes = hashes }
 end
 
--- Whether `visit` holds for each of the id's bits.
-local function all_bits(t, id, visit)
-  local a, b = struct.unpack('>I6I6', id)
-  local at, step = a % t.bits, b % t.bits
+-- Runs `command` on each of the id's bits, with the further arguments. Returns false at the first that replies
+-- with `stop`.
+local function all_bits(t, id, stop, command, ...)
+  local key, bits = t.key, t.bits
+  local at, step = unpack_struct('>I6I6', id)
+  at, step = at % bits, step % bits
   for round = 1, t.hashes do
-    if not visit(int(at)) then return false end
-    at, step = (at + step) % t.bits, (step + round) % t.bits
+    if call(command, key, at % ROUND > 0 and at or int(at), ...) == stop then return false end
+    at, step = (at + step) % bits, (step + round) % bits
   end
   return true
 end
 
 local function other(t, bucket, mark)
-  return (struct.unpack('>I6', mark) % t.buckets + t.buckets - bucket) % t.buckets
+  return (unpack_struct('>I6', mark) - bucket) % t.buckets
 end
 
 -- An id's fingerprint and its two buckets.
 local function candidates(t, id)
-  local mark, first = id:sub(PRINT + 1), struct.unpack('>I6', id) % t.buckets
+  local first, mark = unpack_struct('>I6c6', id)
   if mark == FREE then mark = '\0\0\0\0\0\1' end
+  first = first % t.buckets
   return mark, first, other(t, first, mark)
 end
 
 -- The offset of the slot that holds `mark`, and the bucket's bytes.
 local function find(t, bucket, mark)
   local start = bucket * BUCKET
-  local slots = call('GETRANGE', t.key, int(start), int(start + BUCKET - 1))
-  for at = 0, BUCKET - PRINT, PRINT do
-    if slots:sub(at + 1, at + PRINT) == mark then return start + at, slots end
-  end
-  return nil, slots
+  local slots = call('GETRANGE', t.key, start % ROUND > 0 and start or int(start), start + BUCKET - 1)
+  local at = search(slots, mark, 1, true)
+  -- The bytes of two neighbouring slots may look like it too.
+  while at and at % PRINT ~= 1 do at = search(slots, mark, at + 1, true) end
+  return at and start + at - 1, slots
 end
 
 local function locate(t, id)
@@ -80,8 +86,8 @@ local function locate(t, id)
 end
 
 local function contains(t, id)
-  if not t.bloom then return locate(t, id) ~= nil end
-  return all_bits(t, id, function(at) return call('GETBIT', t.key, at) == 1 end)
+  if t.bloom then return all_bits(t, id, 0, 'GETBIT') end
+  return locate(t, id) ~= nil
 end
 
 local ABSENT, MAYBE, REBUILDING, UNBUILT = 0, 1, 2, 3

@@ -1,4 +1,4 @@
-//! The pipeline for a request whose limits all answer at once from memory. Nothing outlives the
+//! The pipeline for a request whose limits all answer at once, from memory or a lease. Nothing outlives the
 //! decision, so everything is borrowed and stays on the stack.
 
 use smallvec::SmallVec;
@@ -53,11 +53,40 @@ impl Rules {
             return AtOnce::Guarded;
         }
         match &costs[..] {
+            costs if options.is_shared => self.take_leased(&caller, costs, options.route),
             [cost] if self.limits[cost.limit as usize].has_one_key => {
                 self.reserve_one(&caller, cost, options.route)
             }
             costs => self.reserve_several(&caller, costs, options.route),
         }
+    }
+
+    /// Charges a request's only limit to a lease. With several, one might have to be given back.
+    #[inline(never)]
+    fn take_leased<'r>(
+        &'r self,
+        caller: &Caller<'_, impl RequestView>,
+        costs: &[Cost],
+        route: Option<RouteId>,
+    ) -> AtOnce<'r> {
+        let [cost] = costs else { return AtOnce::Guarded };
+        let (limit, mut only) = (&self.limits[cost.limit as usize], None);
+        if limit.has_one_key
+            && limit.store.has_leases()
+            && let Err(refusal) = self.resolve(caller, cost, None, |claim, key| {
+                only = Some((claim, limit.store.digest(key)))
+            })
+        {
+            return AtOnce::Denied(Denial { route, ..refusal.into() });
+        }
+        let Some((claim, digest)) = only else { return AtOnce::Guarded };
+        let Some(decision) = limit.store.take_leased(digest, &claim.plan.tier.quota, claim.cost)
+        else {
+            return AtOnce::Guarded;
+        };
+        claim.count(true, true);
+        self.count_admitted(route);
+        AtOnce::Admitted(Tightest::of(None, &claim, decision).status(self))
     }
 
     /// [`Self::reserve_several`] for one limit with one key, which needs no lists.

@@ -180,6 +180,10 @@ impl Rules {
             priority: route.priority,
             degraded: route.degraded,
             expose: route.expose,
+            is_shared: policy
+                .costs
+                .iter()
+                .any(|cost| self.limits[cost.limit as usize].store.keys.shared.is_some()),
             is_guarded: is_degradable
                 || backend.is_some()
                 || route.degraded == Some(true)

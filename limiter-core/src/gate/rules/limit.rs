@@ -124,16 +124,18 @@ impl LimitRule {
         &self.store.keys.state.name
     }
 
-    /// Whether the short path can charge this limit: it is in memory, has no bans, and its charges are
-    /// final.
+    /// Whether the short path can charge this limit: it is in memory or may be leased, has no bans, and its
+    /// charges are final.
     pub(super) fn suits_short_path(&self, hooks: &Hooks) -> bool {
-        // A request that finds a leaky bucket busy is resolved again on the guarded path, which
+        // A request that finds a leaky bucket busy, or no lease, is resolved again on the guarded path, which
         // would run the key and cost hooks of all its limits twice.
-        let repeats_hooks = self.has_queue() && !(hooks.keys.is_empty() && hooks.costs.is_empty());
+        let is_shared = self.store.keys.shared.is_some();
+        let repeats_hooks =
+            (self.has_queue() || is_shared) && !(hooks.keys.is_empty() && hooks.costs.is_empty());
         !self.shadow
             && !self.needs_body
             && !self.is_settled_later()
-            && self.store.keys.shared.is_none()
+            && (!is_shared || self.store.may_lease)
             && self.store.bans.is_none()
             && !repeats_hooks
     }

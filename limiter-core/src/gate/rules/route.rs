@@ -51,9 +51,11 @@ pub(crate) struct RouteOptions {
     /// The manual switch, `degraded = true`, which keeps requests from the handler.
     pub(crate) degraded: Option<bool>,
     pub(crate) expose: Option<bool>,
-    /// Whether some rule asks for more than limits that answer at once from memory. If none does,
-    /// the request takes the short path.
+    /// Whether some rule asks for more than limits that may answer at once. If none does, the request tries the
+    /// short path.
     pub(crate) is_guarded: bool,
+    /// Whether a limit is in Redis, so that the short path needs a lease.
+    pub(crate) is_shared: bool,
 }
 
 impl RoutePolicy {
@@ -81,6 +83,7 @@ impl RoutePolicy {
                 degraded: own.degraded.or(broader.degraded),
                 expose: own.expose.or(broader.expose),
                 is_guarded: own.is_guarded || broader.is_guarded,
+                is_shared: own.is_shared || broader.is_shared,
             };
         }
         merged

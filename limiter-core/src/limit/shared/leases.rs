@@ -89,6 +89,7 @@ impl Leases {
         })
     }
 
+    #[inline]
     pub(super) fn count(&self) -> usize {
         self.count.load(Relaxed)
     }

@@ -75,6 +75,7 @@ impl SharedLimit {
     }
 
     /// The keys that have a lease on this replica.
+    #[inline]
     pub(crate) fn leases(&self) -> usize {
         self.leases.count()
     }

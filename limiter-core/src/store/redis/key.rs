@@ -75,16 +75,12 @@ impl StoredKey {
         Self([stem.as_bytes(), b"{", slot.tag(), b"}"].concat().into())
     }
 
-    /// The key in `slot` that has this one's stem.
-    #[allow(dead_code, reason = "not every cargo feature uses it")]
-    pub(crate) fn sibling_in(&self, slot: Slot) -> Self {
-        let stem = self.0.split(|byte| *byte == b'{').next().unwrap_or_default();
-        Self([stem, b"{", slot.tag(), b"}"].into_iter().flatten().copied().collect())
-    }
-
-    /// This key with `stem` put before it.
+    /// This key's hash tag, with `stem` in place of its own.
     pub(crate) fn under(&self, stem: &str) -> Self {
-        Self(stem.bytes().chain(self.0.iter().copied()).collect())
+        let tag = self.0.iter().position(|byte| *byte == b'{').unwrap_or_default();
+        let mut name = SmallVec::from_slice(stem.as_bytes());
+        name.extend_from_slice(&self.0[tag..]);
+        Self(name)
     }
 
     pub(crate) fn as_bytes(&self) -> &[u8] {

@@ -12,7 +12,10 @@ use crate::store::redis::key::StoredKey;
 pub(in crate::store::redis) const SOURCE: &str = concat!(
     include_str!("start.lua"),
     include_str!("buckets.lua"),
+    // Making its functions takes as long as four charges, so a call without tallies does not run it.
+    "local function load_tallies()\n",
     include_str!("tallies.lua"),
+    "end\n",
     include_str!("run.lua"),
 );
 static SCRIPT: Script = Script::new(SOURCE);

@@ -34,12 +34,12 @@ for k = 1, #KEYS, 2 do
   end
   wholes[k], parts[k] = open(k, action)
 
-  local list, others, count, own, held_by_others, latest = stored[k + 1] or '', '', 0, 0, 0, 0
+  local list, others, count, own, own_end, held_by_others, latest = stored[k + 1] or '', '', 0, 0, 0, 0, 0
   for start = 1, #list % LEASE_SIZE == 0 and #list or 0, LEASE_SIZE do
     local holder, tokens, ends = unpack_struct(LEASE, list, start)
     if ends > now and tokens > 0 and tokens <= MAX_HELD then
       if holder == id then
-        own = tokens
+        own, own_end = tokens, min(ends, now + MAX_LEASE_TIME)
       else
         -- The clock may have stepped back.
         ends = min(ends, now + MAX_LEASE_TIME)
@@ -53,8 +53,10 @@ for k = 1, #KEYS, 2 do
   wholes[k], parts[k] = above_held(k, action, wholes[k], parts[k])
   returned = min(returned, own)
   kept = min(kept, own - returned)
-  -- Beyond the bucket's room tokens may be stored at another pace, and a refund would then count for more.
-  add_tokens(k, action, paces[k] and 0 or -returned)
+  -- A request may be waiting for the leases of an overdrawn bucket to end. None is then prolonged, and nothing
+  -- goes back, which others could take at that request's turn.
+  local is_overdrawn = paces[k] or wholes[k] > room
+  add_tokens(k, action, is_overdrawn and 0 or -returned)
 
   -- Leases hold a tenth of the burst at most, and each leaves room for one more. The last tenth is never
   -- leased, and leases shrink as it comes near.
@@ -64,7 +66,7 @@ for k = 1, #KEYS, 2 do
   local tokens = kept + max(more, 0)
   if more > 0 then add_tokens(k, action, more) end
   if tokens > 0 then
-    local ends = math.ceil((now + lifetime) / 1000) * 1000
+    local ends = is_overdrawn and own_end or math.ceil((now + lifetime) / 1000) * 1000
     others, latest = others .. pack(LEASE, id, tokens, ends), max(latest, ends)
   end
 
@@ -72,7 +74,7 @@ for k = 1, #KEYS, 2 do
   save_bucket(k)
   if others ~= '' then write(k + 1, others, latest) elseif list ~= '' then delete(k + 1) end
   local last = #reply
-  reply[last + 1], reply[last + 2], reply[last + 3], reply[last + 4] = tokens, held_by_others, wholes[k], parts[k]
+  reply[last + 1], reply[last + 2], reply[last + 3], reply[last + 4] = is_overdrawn and 0 or tokens, held_by_others, wholes[k], parts[k]
 end
 if deleted[1] then call('DEL', unpack(deleted)) end
 

@@ -277,3 +277,33 @@ fn an_empty_lease_passes_no_cost_of_zero() {
     let (quota, now) = (fleet.quota, fleet.clock(0));
     assert!(fleet.replicas[0].lease.as_mut().unwrap().1.take(&quota, 0, now).is_none());
 }
+
+#[test]
+fn a_wait_for_the_whole_burst_lasts_until_no_lease_can_be_spent() {
+    let server = RedisServer::start();
+    let mut fleet = Fleet::new(&server, HEALTHY, 50);
+    fleet.trickle(300, 2);
+    let (quota, mut batch) = (fleet.quota, Batch::default());
+    let demand = Demand::new(&quota, BURST).unwrap();
+    let patient = Demand { tolerance: quota.room, ..demand };
+    let action = Action { quota, op: Op::Take(patient), detail: Detail::None };
+    batch.push(&[Step { key: key(0), action }]);
+    let reply = fleet.store.eval(batch::SOURCE, |eval| batch.command(eval));
+    let backlog = batch.readings(&reply).unwrap().next().unwrap()[0].backlog;
+    assert!(patient.fits(backlog));
+
+    // The leases' holders go on asking, slowly enough to keep them.
+    let holders = Vec::from_iter((0..REPLICAS).filter(|&own| fleet.replicas[own].lease.is_some()));
+    let wait = quota.duration_of(backlog).as_micros() as u64;
+    for tick in 0..wait / TICK + 500 {
+        fleet.tick();
+        if tick == wait.div_ceil(TICK) {
+            fleet.level += BURST * MICROS;
+            fleet.peak = fleet.peak.max(fleet.level);
+            fleet.storm();
+        } else if tick % 20 == 0 {
+            holders.iter().for_each(|&own| _ = fleet.request(own, 1));
+        }
+    }
+    assert!((BURST * MICROS..=BURST * MICROS + 2 * MICROS).contains(&fleet.peak), "{}", fleet.peak);
+}

@@ -1,8 +1,12 @@
 -- Runs the requests in order, and writes what has changed.
+local tally_action, open_tally, take_tokens, correct_tally, timing, save_tally
 local actions, at = {}, 1
 while at <= #ARGV[1] do
   local op, kind, a, b, c, d, e, f, g
   op, kind, a, b, c, d, e, f, g, at = unpack_struct(ACTION, ARGV[1], at)
+  if kind >= WINDOW and not tally_action then
+    tally_action, open_tally, take_tokens, correct_tally, timing, save_tally = load_tallies()
+  end
   actions[#actions + 1] = (kind < WINDOW and bucket_action or tally_action)(op, kind, a, b, c, d, e, f, g)
 end
 
@@ -36,6 +40,11 @@ while requests[at] do
       local whole, part = open(k, action)
       if held[k] then whole, part = above_held(k, action, whole, part) end
       wholes[k], parts[k] = whole, part
+      if held[k] and action.op == TAKE and action.whole + above_held(k, action, 0, 0) > action.room then
+        -- A cost that does not fit beside the leases must wait for their end, however fast the rest drains.
+        whole = math.max(whole, math.ceil(action.room - action.whole + held_until[k] - now))
+        if whole < action.bound then wholes[k] = whole elseif whole > wholes[k] then fits = false end
+      end
       found[count + 1], found[count + 2], count = whole, part, count + 2
       if whole >= action.bound then fits = fits and tolerates(k, action) end
     end
@@ -70,7 +79,7 @@ end
 
 for k = 1, #KEYS do
   if dirty[k] then
-    if lists[k] then save_tally(k) else save_bucket(k) end
+    if owners[k].size then save_tally(k) else save_bucket(k) end
   end
 end
 if deleted[1] then call('DEL', unpack(deleted)) end

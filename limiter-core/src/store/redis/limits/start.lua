@@ -1,5 +1,5 @@
 -- Charges and corrects limits, atomically and on Redis's own clock. The script is this file, then
--- buckets.lua, tallies.lua and run.lua.
+-- buckets.lua, tallies.lua as the body of `load_tallies`, and run.lua.
 --
 -- KEYS     the buckets, tallies and receipts
 -- ARGV[1]  the actions, each an ACTION struct: an operation, a kind of state, and seven numbers

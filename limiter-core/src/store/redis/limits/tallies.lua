@@ -232,3 +232,5 @@ local function save_tally(k)
   end
 end
 
+
+return tally_action, open_tally, take_tokens, correct_tally, timing, save_tally

@@ -1,0 +1,5 @@
+//! The playground, run as a process.
+
+mod alone;
+mod fleet;
+mod support;
