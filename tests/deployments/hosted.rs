@@ -232,3 +232,13 @@ async fn a_caches_connections_leave_a_demoted_master_that_the_probes_have_left()
 fn client_id(line: &str) -> Option<u64> {
     line.strip_prefix("id=")?.split(' ').next()?.parse().ok().filter(|_| line.contains("cmd=eval"))
 }
+
+#[tokio::test]
+async fn a_full_server_releases_a_lock_beside_one_that_it_refuses() {
+    let server = RedisServer::start();
+    let lock = Lock::new(&store(at(server.url())), "jobs").unwrap();
+    let guard = lock.try_acquire("held").await.unwrap().unwrap();
+    server.run("CONFIG SET maxmemory 1");
+    let (refused, released) = tokio::join!(lock.try_acquire("other"), guard.release());
+    assert_eq!((refused.unwrap_err().kind(), released), (StoreErrorKind::OutOfMemory, Ok(true)));
+}

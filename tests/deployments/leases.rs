@@ -46,7 +46,7 @@ impl Fleet {
     /// Spends the rest. Each fault may have cost the leases of its moment.
     async fn assert_burst_is_usable(mut self) {
         eventually_async("the bucket is empty", PATIENCE, async || self.ask(500).await > 0).await;
-        assert!(self.passed > BURST * 6 / 10, "{}", self.passed);
+        assert!(self.passed > BURST * 95 / 100, "{}", self.passed);
     }
 }
 

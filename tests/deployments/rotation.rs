@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use limiter_testkit::redis::{self, Value};
 use limiter_testkit::{Command, Logs, RedisServer, StandIn, eventually_async};
-use limiter_tower::{Credentials, Gate, Redis, StoreConfig, StoreErrorKind};
+use limiter_tower::{Credentials, Gate, Lock, Redis, StoreConfig, StoreErrorKind};
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 
@@ -85,7 +85,7 @@ async fn a_password_file_is_read_for_each_new_connection() {
 async fn idle_connections_log_in_again_even_if_the_server_is_told_last() {
     let (server, file) = (RedisServer::start(), file_with("first-one"));
     server.set_user("app", "first-one", ACL);
-    let logins = Logins::watch(&server);
+    let (logins, logs) = (Logins::watch(&server), Logs::all_threads());
     let redis = store(as_app(logins.stand_in.url()).password_file(file.path()));
     let limiter = limiter(&redis, 5);
     redis.ready().await.unwrap();
@@ -95,7 +95,21 @@ async fn idle_connections_log_in_again_even_if_the_server_is_told_last() {
     let was_rejected = async || server.query::<Value>("ACL LOG") != Value::Array(Vec::new());
     eventually_async("the new password is tried", PATIENCE, was_rejected).await;
     assert_eq!(passes(&limiter, "ann", 1).await, 1);
-    server.set_user("app", "second-one", ACL);
+    until_logged(&logs, &["rejects the new password"]).await;
+    // A lock has a connection of its own, which is new.
+    server.run("ACL SETUSER app +set");
+    assert!(
+        Lock::new(&redis, "jobs")
+            .unwrap()
+            .try_acquire(1)
+            .await
+            .unwrap()
+            .unwrap()
+            .release()
+            .await
+            .unwrap()
+    );
+    server.run("ACL SETUSER app >second-one <first-one");
     logins.all_renew(|password| password == "second-one").await;
 
     // A file that is being replaced may be missing for a moment.

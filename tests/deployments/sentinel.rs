@@ -160,6 +160,7 @@ async fn a_held_lock_outlasts_a_failover_that_is_shorter_than_its_lease() {
 async fn a_holder_hears_of_a_failover_that_is_longer_than_its_lease() {
     let sentinel = Sentinel::start();
     let (guard, lock) = fail_over_under_lock(&sentinel, Duration::from_secs(1)).await;
+    // The sentinels wait 2 s before they even vote.
     let next = lock.acquire("job", PATIENCE).await.unwrap().unwrap();
     assert!(guard.is_lost() && next.fence() > guard.fence());
 }

@@ -95,7 +95,7 @@ pub(crate) struct Lease {
 /// A charge to a lease.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Leased {
-    /// An estimate that errs towards a larger backlog.
+    /// An estimate. It errs towards a larger backlog, unless others have taken more than usual since the renewal.
     pub(crate) found: Reading,
     draining: Ticks,
     generation: u32,
@@ -156,6 +156,19 @@ impl Lease {
             self.outdated += std::mem::take(&mut self.left);
             (self.quota, self.generation) = (*quota, self.generation.wrapping_add(1));
         }
+    }
+
+    /// Whether Redis may refuse or delay `cost` only for want of the tokens that this lease holds or is returning.
+    pub(crate) fn is_in_the_way(&self, quota: &Quota, cost: u64) -> bool {
+        let is_returning = matches!(self.stage, Stage::Renewing(Renewal { returned: 1.., .. }));
+        let backlog = self.bucket.backlog.saturating_add(self.missed);
+        // Before the first answer nothing is known, so only a large cost waits for that.
+        let is_first =
+            matches!(self.stage, Stage::Renewing(_)) && self.bucket == Reading::default();
+        let backlog = if is_first { quota.room / 2 } else { backlog };
+        (self.left > 0 || is_returning || is_first)
+            && self.may_call_again()
+            && backlog.saturating_add(quota.ticks_of(cost)) > quota.room
     }
 
     /// Whether the lease has just begun to run low, so that it should be renewed at once.

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use redis::{Value, from_redis_value};
 
 use crate::store::redis::{Redis, Script, SharesScript, StoredKey};
-use crate::values::store_error::StoreError;
+use crate::values::store_error::{StoreError, StoreErrorKind};
 use crate::values::time::millis;
 
 static SCRIPT: Script = Script::new(include_str!("lock.lua"));
@@ -31,7 +31,7 @@ pub(super) struct Counter {
 
 impl SharesScript for LockCall {
     /// `None` unless the token holds the lock. For an acquisition it is the fencing number.
-    type Reply = Option<NonZeroU64>;
+    type Reply = Result<Option<NonZeroU64>, StoreError>;
 
     fn script() -> &'static Script {
         &SCRIPT
@@ -50,7 +50,10 @@ impl SharesScript for LockCall {
     }
 
     fn reply(item: Value) -> Option<Self::Reply> {
-        from_redis_value(item).ok().map(NonZeroU64::new)
+        let full = |_| StoreError::new(StoreErrorKind::OutOfMemory, "no lock can be taken");
+        from_redis_value::<i64>(item)
+            .ok()
+            .map(|number| number.try_into().map(NonZeroU64::new).map_err(full))
     }
 }
 
@@ -68,7 +71,7 @@ impl Token {
         &self,
         lease: Duration,
     ) -> impl Future<Output = Result<bool, StoreError>> + use<> {
-        self.redis.send(self.call(lease, None)).map(|reply| Ok(reply?.is_some()))
+        self.redis.send(self.call(lease, None)).map(|reply| Ok(reply??.is_some()))
     }
 
     pub(super) fn call(&self, lease: Duration, counter: Option<Counter>) -> LockCall {

@@ -3,8 +3,8 @@
 -- KEYS   the lock; to acquire it, also its fencing counter
 -- ARGV   a REQUEST struct: the token, then the lease and the counter's lifetime in milliseconds. Without a
 --        lifetime it sets the lease of a lock that the token holds, and a lease of 0 releases that.
--- Reply  the fencing number, or 1 for a lease that was set; 0 if the token does not hold the lock
-local REQUEST = '<Bc32I4I4'
+-- Reply  the fencing number, or 1 for a lease that was set; 0 if the token does not hold the lock; FULL
+local REQUEST, FULL = '<Bc32I4I4', -1
 local call, unpack_struct, KEYS, requests = redis.call, struct.unpack, KEYS, ARGV[1]
 
 -- By key, as several requests may have the same one.
@@ -31,7 +31,10 @@ local function acquire(lock, counter, token, lease, lifetime)
     -- Starting from the clock keeps the numbers rising even after the counter is lost.
     fence = fence and fence >= now and fence + 1 or now
     stored[counter] = digits(fence)
-    call('SET', counter, stored[counter], 'PX', digits(lifetime))
+    -- A full server refuses only a script's first write, and must still carry out the releases.
+    local failure = redis.pcall('SET', counter, stored[counter], 'PX', digits(lifetime)).err
+    if failure and string.find(failure, 'OOM', 1, true) then return FULL end
+    if failure then call('SET', counter, stored[counter], 'PX', digits(lifetime)) end
   end
   stored[lock] = token
   call('SET', lock, token, 'PX', digits(lease))

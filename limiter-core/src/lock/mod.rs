@@ -109,10 +109,10 @@ impl Lock {
                 .call(self.lease, Some(Counter { key, lifetime: self.fence_lifetime }));
             let (asked, might_hold) =
                 (Instant::now(), std::mem::replace(&mut acquisition.may_hold, true));
-            let failure = match self.redis.send(call).await {
+            let failure = match self.redis.send(call).await.map_err(StoreError::from).flatten() {
                 Ok(Some(fence)) => return Ok(Some(self.guard(acquisition, fence.get(), asked))),
                 Ok(None) => None,
-                Err(failure) => Some(failure.error),
+                Err(error) => Some(error),
             };
             acquisition.may_hold =
                 failure.as_ref().is_some_and(|error| might_hold || error.may_have_run());

@@ -134,3 +134,25 @@ async fn a_lease_ends_in_an_outage_and_returns_after_it() {
     until_reachable(&limiter).await;
     until_leased(&limiter, "ann").await;
 }
+
+#[tokio::test]
+async fn a_replicas_own_lease_never_keeps_out_a_larger_cost() {
+    let server = RedisServer::start();
+    let (limiter, mut round) = (replica(strict(server.url()), token(1, HOUR, 1_000)), 0);
+    // A lease that a stall makes run out counts as spent, so this may take another round.
+    let is_exact = async || {
+        let mut passed = Vec::new();
+        for cost in [100, 25, 10] {
+            round += 1;
+            let mut tokens = 0;
+            while limiter.check_cost(round, cost).await.unwrap().is_allowed() {
+                tokens += cost;
+            }
+            passed.push(tokens);
+        }
+        let key = format!("ann-{round}");
+        leased(&limiter, &key, 20).await;
+        passed == [1_000; 3] && limiter.check_cost(&key, 980).await.unwrap().is_allowed()
+    };
+    eventually_async("the whole burst passes", PATIENCE, is_exact).await;
+}

@@ -288,6 +288,14 @@ impl RemoteCharge {
         true
     }
 
+    /// Gives up this replica's lease on the key, if Redis might otherwise lack just those tokens for this charge.
+    pub(super) fn clear_the_way(&self) -> Option<impl Future<Output = ()>> {
+        let (leases, digest, quota) = (&self.limit.leases, self.share.digest, self.quota());
+        let demand = self.demand.filter(|_| leases.count() > 0 && !self.is_leased())?;
+        let is_in_the_way = leases.is_in_the_way(digest, quota, quota.tokens_in(demand.amount));
+        is_in_the_way.then(|| Box::pin(leases.give_up(digest, &self.binding.redis)))
+    }
+
     pub(super) fn is_leased(&self) -> bool {
         matches!(self.source, Source::Lease { .. })
     }

@@ -160,6 +160,29 @@ impl Leases {
         }
     }
 
+    /// Whether the key's lease should be [given up](Self::give_up) before Redis is asked for `cost`.
+    #[inline]
+    pub(super) fn is_in_the_way(&self, digest: Digest, quota: &Quota, cost: u64) -> bool {
+        self.change(digest, |own| own.lease.is_in_the_way(quota, cost)) == Some(true)
+    }
+
+    /// Gives the key's lease back, after any call that is under way. Each call ends within the store's timeout.
+    pub(super) async fn give_up(self: &Arc<Self>, digest: Digest, redis: &Redis) {
+        let id = self.change(digest, |own| own.id);
+        let is_open = |own: &mut Entry| Some(own.id) == id && own.lease.may_call_again();
+        while let Some(Some(call)) =
+            self.change(digest, |own| is_open(own).then(|| self.call(own, Lease::closing)))
+        {
+            match call {
+                // As a task, it takes in the answer even if this request is dropped.
+                Some(call) => {
+                    drop(redis.background().spawn(self.send(&redis.detached(), vec![call])).await)
+                }
+                None => sleep(GATHER_FOR).await,
+            }
+        }
+    }
+
     /// Drops the lease of a bucket that is being reset.
     pub(super) fn forget(&self, digest: Digest) {
         if let Ok(entry) =
@@ -288,6 +311,7 @@ impl Leases {
         let [buckets, lists] = ["bucket", "leases"].map(|kind| redis.stem(kind, &self.state.name));
         let send = |(digest, call): (Digest, LeaseCall)| {
             let (leases, id, quota) = (self.clone(), call.id, call.quota);
+            let is_closing = call.renewal.wanted == 0 && call.renewal.returned > 0;
             let answer = redis.send(LeaseCall {
                 bucket: call.bucket.under(&buckets),
                 list: call.list.under(&lists),
@@ -295,6 +319,9 @@ impl Leases {
             });
             async move {
                 let answer = answer.await.ok();
+                if is_closing {
+                    leases.outbox.readings.outdate(digest, leases.outbox.clock.now());
+                }
                 let tier = leases.change(digest, |own| {
                     (own.id == id).then(|| own.lease.renewed(&quota, answer))?;
                     Some(own.names.tier).filter(|tier| tier.quota == quota)

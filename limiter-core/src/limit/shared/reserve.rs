@@ -60,6 +60,9 @@ pub(in crate::limit) async fn reserve(
     let Some(redis) = &charges.first().map(|own| own.binding.redis.clone()) else { return Ok(()) };
     let mut attempts = SmallVec::<[Attempt<'_>; 1]>::new();
     for charge in charges {
+        if let Some(given_up) = charge.clear_the_way() {
+            given_up.await;
+        }
         if let Some(demand) = charge.demand.filter(|_| !charge.is_leased()) {
             let step = charge.begin_attempt(demand, asked);
             attempts.push(Attempt { charge, demand, step, error: None, failed_call: None });

@@ -161,7 +161,7 @@ impl StoreConfig {
     /// [before the token expires](Credentials::valid_for), and early if Redis rejects that. Open connections
     /// then log in again. While the hook fails, its last token stays in use, and its error is logged.
     ///
-    /// The hook runs on the store's own Tokio runtime, which it must not block, and has 30 s to answer.
+    /// The hook runs on a thread of its own within a Tokio runtime, and has 30 s to answer.
     pub fn credentials<F, E>(self, hook: impl Fn() -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<Credentials, E>> + Send + 'static,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 
 /// A login that the hook of [`StoreConfig::credentials`](crate::StoreConfig::credentials) has obtained.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 #[must_use]
 pub struct Credentials {
     pub(super) username: Option<String>,
@@ -31,6 +31,13 @@ impl Credentials {
     /// after a second and no later than after an hour. Default 2 minutes.
     pub fn valid_for(self, valid_for: Duration) -> Self {
         Self { valid_for, ..self }
+    }
+}
+
+/// The time left falls from one call of a hook to the next, and makes no other login.
+impl PartialEq for Credentials {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.username, &self.password) == (&other.username, &other.password)
     }
 }
 

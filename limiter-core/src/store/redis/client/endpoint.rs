@@ -43,15 +43,11 @@ impl Endpoint {
     }
 
     pub(super) async fn connect(&self) -> Result<Connection, StoreError> {
-        let (login, relogin) = self.login.for_dial().await?;
-        let socket = self.open().await.map_err(|error| self.unreachable(error))?;
-        let connection = Connection::log_in(socket, &login, relogin).await;
-        if let (Err(error), Some(rotation)) = (&connection, &self.login.rotation)
-            && error.kind() == StoreErrorKind::Authentication
-        {
-            rotation.note_rejection();
-        }
-        connection
+        let log_in = |login, relogin| async move {
+            let socket = self.open().await.map_err(|error| self.unreachable(error))?;
+            Connection::log_in(socket, &login, relogin).await
+        };
+        self.login.dial(log_in).await
     }
 
     async fn open(&self) -> io::Result<Box<dyn Socket>> {

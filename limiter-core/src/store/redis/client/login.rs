@@ -7,7 +7,7 @@ use redis::{RedisConnectionInfo, cmd};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::error::StoreError;
+use super::error::{StoreError, StoreErrorKind};
 use super::rotation::{Latest, MIN_PAUSE, Rotation};
 use crate::store::redis::credentials::Credentials;
 
@@ -32,15 +32,29 @@ impl Login {
         self.fixed.password().is_some() || self.rotation.is_some()
     }
 
-    /// What a new connection starts with, and what then keeps it logged in.
-    pub(super) async fn for_dial(
+    /// Calls `log_in` with what a new connection starts with, and what then keeps it logged in. If a new password
+    /// is rejected, as the server has yet to be told of it, it is called again with the one before.
+    pub(super) async fn dial<T, F: Future<Output = Result<T, StoreError>>>(
         &self,
-    ) -> Result<(RedisConnectionInfo, Option<Relogin>), StoreError> {
+        log_in: impl Fn(RedisConnectionInfo, Option<Relogin>) -> F,
+    ) -> Result<T, StoreError> {
         let fixed = self.fixed.clone().set_skip_set_lib_name();
-        let Some(rotation) = &self.rotation else { return Ok((fixed, None)) };
-        let (credentials, changes) = rotation.for_dial().await?;
-        let current = with(&fixed, &credentials);
-        Ok((current.clone(), Some(Relogin { fixed, current, changes })))
+        let Some(rotation) = &self.rotation else { return log_in(fixed, None).await };
+        let (latest, changes) = rotation.for_dial().await?;
+        let attempt = |current: &Credentials| {
+            let (fixed, rotation, changes) = (fixed.clone(), rotation.clone(), changes.clone());
+            log_in(
+                with(&fixed, current),
+                Some(Relogin { fixed, rotation, current: current.clone(), changes }),
+            )
+        };
+        let error = match attempt(&latest).await {
+            Err(error) if error.kind() == StoreErrorKind::Authentication => error,
+            other => return other.inspect(|_| *rotation.accepted.lock() = Some(latest)),
+        };
+        rotation.note_rejection(&latest);
+        let older = rotation.accepted.lock().clone().filter(|older| *older != latest);
+        attempt(&older.ok_or(error)?).await
     }
 }
 
@@ -52,32 +66,37 @@ fn with(fixed: &RedisConnectionInfo, credentials: &Credentials) -> RedisConnecti
 /// Repeats `AUTH` on an open connection, which a server may close once its token has expired.
 pub(super) struct Relogin {
     fixed: RedisConnectionInfo,
-    /// What the server has last accepted.
-    current: RedisConnectionInfo,
+    rotation: Arc<Rotation>,
+    /// What the server has last accepted on this connection.
+    current: Credentials,
     changes: watch::Receiver<Latest>,
 }
 
 impl Relogin {
-    /// Never ends. A server that rejects a new password keeps the connection's login, and may only not
-    /// have been told yet, so it is asked again.
+    /// Never ends. A server that rejects a new password keeps the connection's login, and is asked again.
     pub(super) async fn run(mut self, mut connection: MultiplexedConnection) {
-        let mut is_behind = false;
         loop {
-            let changed = self.changes.changed();
-            let has_source = match is_behind {
-                true => timeout(MIN_PAUSE, changed).await.unwrap_or(Ok(())).is_ok(),
-                false => changed.await.is_ok(),
+            let latest = self.changes.borrow_and_update().clone().and_then(Result::ok);
+            let Some(next) = latest.filter(|latest| *latest != self.current) else {
+                // This cannot fail, as `rotation` keeps the sender alive.
+                _ = self.changes.changed().await;
+                continue;
             };
-            if !has_source {
-                return std::future::pending().await;
-            }
-            let Some(Ok(credentials)) = self.changes.borrow_and_update().clone() else { continue };
-            let next = with(&self.fixed, &credentials);
-            let login = (next.username(), next.password());
-            is_behind = login != (self.current.username(), self.current.password())
-                && cmd("AUTH").arg(login).exec_async(&mut connection).await.is_err();
-            if !is_behind {
-                self.current = next;
+            let login = with(&self.fixed, &next);
+            match cmd("AUTH")
+                .arg((login.username(), login.password()))
+                .exec_async(&mut connection)
+                .await
+            {
+                Ok(()) => {
+                    (*self.rotation.accepted.lock(), self.current) = (Some(next.clone()), next)
+                }
+                Err(error) => {
+                    if !error.is_io_error() {
+                        self.rotation.note_rejection(&next);
+                    }
+                    _ = timeout(MIN_PAUSE, self.changes.changed()).await;
+                }
             }
         }
     }

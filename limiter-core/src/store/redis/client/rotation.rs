@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -35,6 +37,10 @@ pub(crate) struct Rotation {
     latest: watch::Sender<Latest>,
     /// Tells that a server has rejected the latest credentials.
     rejected: Arc<Notify>,
+    /// What a server has last accepted.
+    pub(super) accepted: Mutex<Option<Credentials>>,
+    /// The latest credentials whose rejection was logged.
+    reported: Mutex<Option<Credentials>>,
 }
 
 impl PartialEq for Rotation {
@@ -45,7 +51,13 @@ impl PartialEq for Rotation {
 
 impl Rotation {
     pub(crate) fn new(source: PasswordSource) -> Arc<Self> {
-        Arc::new(Self { source, latest: watch::Sender::new(None), rejected: Arc::default() })
+        Arc::new(Self {
+            source,
+            latest: watch::Sender::new(None),
+            rejected: Arc::default(),
+            accepted: Mutex::default(),
+            reported: Mutex::default(),
+        })
     }
 
     /// The credentials for a new connection, and the changes that follow. A file is read now. A hook is
@@ -65,7 +77,15 @@ impl Rotation {
         self.latest.borrow().is_some()
     }
 
-    pub(super) fn note_rejection(&self) {
+    pub(super) fn note_rejection(&self, credentials: &Credentials) {
+        let has_older = self.accepted.lock().as_ref().is_some_and(|own| own != credentials);
+        if has_older
+            && self.reported.lock().replace(credentials.clone()).as_ref() != Some(credentials)
+        {
+            tracing::warn!(
+                "Redis rejects the new password; the one before it stays in use while that works"
+            );
+        }
         self.rejected.notify_one();
     }
 
@@ -108,11 +128,16 @@ impl Rotation {
                 Ok(Credentials::new(password).valid_for(MIN_PAUSE))
             }
             PasswordSource::Hook(hook) => {
-                // As a task, a hook that panics fails only once. The panic's text may hold a secret.
-                let hook = hook.0.clone();
-                let call = tokio::spawn(async move { timeout(HOOK_TIMEOUT, hook()).await });
-                let answer = call.await.map_err(|_| "the credentials hook has panicked")?;
-                answer.map_err(|_| format!("the credentials hook took over {HOOK_TIMEOUT:?}"))?
+                // On a thread of its own, a hook that blocks or panics holds up no lease or lock. The panic's text may
+                // hold a secret.
+                let (hook, late) = (hook.0.clone(), |_| {
+                    format!("the credentials hook took over {HOOK_TIMEOUT:?}")
+                });
+                let call = spawn_blocking(move || {
+                    Handle::current().block_on(timeout(HOOK_TIMEOUT, hook()))
+                });
+                let answer = timeout(HOOK_TIMEOUT, call).await.map_err(late)?;
+                answer.map_err(|_| "the credentials hook has panicked")?.map_err(late)?
             }
         }
     }

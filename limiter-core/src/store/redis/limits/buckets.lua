@@ -23,8 +23,8 @@ local MAX_BACKLOG = 4611686018427387
 -- By key: the part of its backlog that is under a microsecond, its pace, and when it was to be full if
 -- its expiry may be kept.
 local parts, paces, was_full = {}, {}, {}
--- By key with leases: their tokens, and when the last one ends.
-local held, held_until = {}, {}
+-- By key with leases: their tokens, when the last one ends, and the least backlog that a request has found.
+local held, held_until, lowest = {}, {}, {}
 
 local function bucket_action(op, kind, ticks, interval, room, whole, part, bound, bound_part)
   return {
@@ -145,10 +145,16 @@ local function save_bucket(k)
   if held[k] then
     whole, part = above_held(k, action, whole, part)
     local lasts = math.ceil(held_until[k] / 1000) - floor(now / 1000)
-    local deposit = math.max(above_held(k, action, 0, 0) + held_until[k] - now - whole, 0)
+    local enough = above_held(k, action, 0, 0) + held_until[k] - now
+    local deposit = math.max(enough - whole, 0)
+    if whole + deposit < action.room then
+      extra = pack(MARK, (held[k] * 512 + lasts) * 2 ^ 19 + deposit, MARK_END)
+    else
+      -- The first release would use a mark as the pace of a backlog beyond the bucket's room. Without one, the
+      -- deposit must be enough even if this call's charges are given back.
+      deposit = math.max(deposit, enough - (lowest[k] or whole))
+    end
     whole = whole + deposit
-    -- The first release would use the mark as the pace of a backlog beyond the bucket's room.
-    if whole < action.room then extra = pack(MARK, (held[k] * 512 + lasts) * 2 ^ 19 + deposit, MARK_END) end
   end
   if whole + part == 0 then return delete(k) end
   local value = pack(VALUE, now, whole, part / action.ticks, action.interval, action.room)

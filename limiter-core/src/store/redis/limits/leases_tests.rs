@@ -10,7 +10,8 @@ use super::action::{Action, Detail, HolderId, Op, Step};
 use super::batch::{self, Batch};
 use super::leases::{self, LeaseCall};
 use super::support_tests::{MICROS, START, Store, key};
-use crate::algorithms::demand::Demand;
+use crate::algorithms::counting;
+use crate::algorithms::demand::{Correction, Demand, Reading};
 use crate::algorithms::lease::{Lease, Renewed};
 use crate::store::redis::client::Batchable;
 use crate::values::quota::Quota;
@@ -123,13 +124,27 @@ impl Fleet {
     }
 
     fn ask_redis(&mut self, replica: usize, cost: u64) -> bool {
-        let (demand, mut batch) = (Demand::new(&self.quota, cost).unwrap(), Batch::default());
-        let action = Action { quota: self.quota, op: Op::Take(demand), detail: Detail::None };
-        batch.push(&[Step { key: key(0), action }]);
+        let demand = Demand::new(&self.quota, cost).unwrap();
         let is_released = replica < self.setup.released;
         let source = if is_released { RELEASED.to_owned() } else { self.script(batch::SOURCE) };
-        let reply = self.store.eval(&source, |eval| batch.command(eval));
-        demand.fits(batch.readings(&reply).unwrap().next().unwrap()[0].backlog)
+        demand.fits(self.run_op(Op::Take(demand), &source).backlog)
+    }
+
+    /// Queues for the whole burst, and returns the demand and what it found.
+    fn queue_for_all(&mut self) -> (Demand, Reading) {
+        let demand =
+            Demand { tolerance: self.quota.room * 2, ..Demand::new(&self.quota, BURST).unwrap() };
+        let found = self.run_op(Op::Take(demand), batch::SOURCE);
+        assert!(demand.fits(found.backlog));
+        (demand, found)
+    }
+
+    fn run_op(&mut self, op: Op, source: &str) -> Reading {
+        let (action, mut batch) =
+            (Action { quota: self.quota, op, detail: Detail::None }, Batch::default());
+        batch.push(&[Step { key: key(0), action }]);
+        let reply = self.store.eval(source, |eval| batch.command(eval));
+        batch.readings(&reply).unwrap().next().unwrap()[0]
     }
 
     /// Whether a fault strikes that has this chance.
@@ -283,14 +298,7 @@ fn a_wait_for_the_whole_burst_lasts_until_no_lease_can_be_spent() {
     let server = RedisServer::start();
     let mut fleet = Fleet::new(&server, HEALTHY, 50);
     fleet.trickle(300, 2);
-    let (quota, mut batch) = (fleet.quota, Batch::default());
-    let demand = Demand::new(&quota, BURST).unwrap();
-    let patient = Demand { tolerance: quota.room, ..demand };
-    let action = Action { quota, op: Op::Take(patient), detail: Detail::None };
-    batch.push(&[Step { key: key(0), action }]);
-    let reply = fleet.store.eval(batch::SOURCE, |eval| batch.command(eval));
-    let backlog = batch.readings(&reply).unwrap().next().unwrap()[0].backlog;
-    assert!(patient.fits(backlog));
+    let (quota, backlog) = (fleet.quota, fleet.queue_for_all().1.backlog);
 
     // The leases' holders go on asking, slowly enough to keep them.
     let holders = Vec::from_iter((0..REPLICAS).filter(|&own| fleet.replicas[own].lease.is_some()));
@@ -306,4 +314,34 @@ fn a_wait_for_the_whole_burst_lasts_until_no_lease_can_be_spent() {
         }
     }
     assert!((BURST * MICROS..=BURST * MICROS + 2 * MICROS).contains(&fleet.peak), "{}", fleet.peak);
+}
+
+#[test]
+fn a_wait_or_a_debt_that_is_taken_back_lets_no_leased_token_refill() {
+    let server = RedisServer::start();
+    for is_wait in [false, true] {
+        let mut fleet = Fleet::new(&server, Setup { per_second: 200, ..HEALTHY }, 60);
+        // One replica takes a lease, and pauses with it.
+        assert!(fleet.request(0, 20));
+        (0..3).for_each(|_| fleet.tick());
+        fleet.replicas[0].paused_until = u64::MAX;
+        let (quota, amount) = (fleet.quota, fleet.quota.room);
+        let undo = if is_wait {
+            let (demand, found) = fleet.queue_for_all();
+            counting::settle(&quota, &demand, &found, 0).unwrap()
+        } else {
+            fleet.run_op(Op::Correct(Correction::Debit { amount }), batch::SOURCE);
+            Correction::Refund { amount }
+        };
+        fleet.run_op(Op::Correct(undo), batch::SOURCE);
+        (0..250).for_each(|_| fleet.tick());
+        fleet.replicas[0].paused_until = 0;
+        fleet.storm();
+        assert!(
+            fleet.leased > 20 && fleet.peak <= BURST * MICROS,
+            "{} {}",
+            fleet.leased,
+            fleet.peak
+        );
+    }
 }

@@ -38,7 +38,10 @@ while requests[at] do
       end
     else
       local whole, part = open(k, action)
-      if held[k] then whole, part = above_held(k, action, whole, part) end
+      if held[k] then
+        whole, part = above_held(k, action, whole, part)
+        lowest[k] = math.min(lowest[k] or whole, whole)
+      end
       wholes[k], parts[k] = whole, part
       if held[k] and action.op == TAKE and action.whole + above_held(k, action, 0, 0) > action.room then
         -- A cost that does not fit beside the leases must wait for their end, however fast the rest drains.
