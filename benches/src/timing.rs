@@ -63,7 +63,8 @@ impl Contender {
         Self::on_threads(name, batches)
     }
 
-    fn turn(&mut self) -> f64 {
+    /// The nanoseconds per operation in one turn.
+    pub(crate) fn turn(&mut self) -> f64 {
         (self.turn)()
     }
 

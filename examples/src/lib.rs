@@ -19,6 +19,7 @@ pages! {
     algorithms "../../docs/algorithms.md"
     configuration "../../docs/configuration.md"
     cache "../../docs/cache.md"
+    console "../../docs/console.md"
     costs "../../docs/costs.md"
     handlers "../../docs/handlers.md"
     recipes "../../docs/recipes.md"

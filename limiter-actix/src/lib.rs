@@ -16,6 +16,8 @@
 //! a refusal with `?` as a [`Rejection`].
 
 mod body;
+#[cfg(feature = "console")]
+mod console;
 mod extract;
 mod middleware;
 mod request;
@@ -44,3 +46,5 @@ pub use self::extract::{ClientAddress, Decisions, Rejection, Usage};
 pub use self::middleware::{GateMiddleware, GateService};
 pub use self::request::extension;
 pub use self::response::respond;
+#[cfg(feature = "console")]
+pub use {self::console::console, limiter_core::Console};

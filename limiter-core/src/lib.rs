@@ -15,10 +15,10 @@
 //! ```
 //!
 //! The cargo feature `redis` adds limits that a fleet shares, and a `Lock`; `redis-tls` adds
-//! `rediss://`; `filters` adds `Filter`; and `cache` adds `Cache`.
+//! `rediss://`; `filters` adds `Filter`; `cache` adds `Cache`; and `console` adds `Console`.
 
 // Smaller feature sets leave some of the shared code unused, and the compiler drops it.
-#![cfg_attr(not(all(feature = "cache", feature = "redis")), allow(dead_code))]
+#![cfg_attr(not(all(feature = "cache", feature = "console", feature = "redis")), allow(dead_code))]
 
 // Each of these imports only from those before it.
 mod values;
@@ -56,6 +56,10 @@ pub use config::{
 };
 #[cfg(feature = "filters")]
 pub use filter::{Filter, FilterError, FilterState};
+#[cfg(feature = "console")]
+pub use gate::Console;
+#[cfg(feature = "offline")]
+pub use gate::offline;
 pub use gate::{
     Answer, BackendSnapshot, Decisions, Gate, GateBuilder, Identity, LimitSnapshot, NamedLimit,
     OverloadSnapshot, Peer, RequestHead, RequestView, Snapshot, StoreSnapshot, Usage, adapter,

@@ -21,6 +21,8 @@
 //! `SocketAddr` or a [`Peer`] in each request's extensions.
 
 mod body;
+#[cfg(feature = "console")]
+mod console;
 mod extract;
 mod replay;
 mod request;
@@ -52,3 +54,5 @@ pub use self::extract::{ClientAddress, Decisions, Rejection, Usage};
 pub use self::request::extension;
 pub use self::response::respond;
 pub use self::service::{GateLayer, GateService, ResponseFuture};
+#[cfg(feature = "console")]
+pub use {self::console::console, limiter_core::Console};

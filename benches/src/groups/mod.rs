@@ -4,6 +4,7 @@ mod actix;
 mod api;
 mod breaker;
 mod cache;
+mod console;
 mod flood;
 mod gate;
 mod http;
@@ -35,6 +36,7 @@ pub(crate) fn all(heap: &Path) -> impl IntoIterator<Item = Row> {
         breaker::rows(),
         redis::rows(),
         cache::rows(),
+        console::rows(),
     ]
     .into_iter()
     .flatten()

@@ -2,4 +2,6 @@
 
 mod alone;
 mod fleet;
+mod incident;
+mod page;
 mod support;

@@ -12,13 +12,14 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
+pub(crate) const TOKEN: &str = "a-token-of-enough-length";
 pub(crate) const FRAMEWORKS: [&str; 2] = ["axum", "actix"];
 /// Ends a test that would otherwise hang.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) fn command(config: Option<&NamedTempFile>) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_playground"));
-    command.current_dir(std::env::temp_dir());
+    command.current_dir(std::env::temp_dir()).env("LIMITER_TOKEN", TOKEN);
     if let Some(config) = config {
         command.arg("--config").arg(config.path());
     }
@@ -121,6 +122,21 @@ impl Playground {
         self.connect().send(target, headers).response()
     }
 
+    /// A call of the console's API, which is a GET if `body` is null.
+    #[track_caller]
+    pub(crate) fn console(&self, call: &str, body: Value) -> Value {
+        let (method, body) =
+            if body.is_null() { ("GET", String::new()) } else { ("POST", body.to_string()) };
+        let headers =
+            [format!("authorization: Bearer {TOKEN}"), format!("content-length: {}", body.len())];
+        let sent = self
+            .connect()
+            .send(&format!("{method} /_limiter/api/{call}"), &[&headers[0], &headers[1]]);
+        let response = sent.write(&body).response();
+        assert_eq!(response.status, 200, "{}", response.body);
+        serde_json::from_str(&response.body).unwrap()
+    }
+
     /// Returns once the answer has begun, and leaves its body trickling.
     pub(crate) fn stream(&self, target: &str) -> Connection {
         let connection = self.connect().send(target, &["x-demo-stream: 10min"]);
@@ -130,7 +146,7 @@ impl Playground {
 }
 
 /// Carries one request, so that a test decides when each is sent and read.
-pub(crate) struct Connection(TcpStream);
+pub(crate) struct Connection(pub(crate) TcpStream);
 
 impl Connection {
     /// `target` is a method and a path.

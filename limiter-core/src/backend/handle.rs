@@ -140,17 +140,17 @@ impl Backend {
 
     /// Refuses every call until [`unforce`](Self::unforce).
     pub fn force_open(&self) {
-        self.state.circuit.force(Some(true));
+        self.state.force(Some(true));
     }
 
     /// Keeps the breaker closed, whatever fails, until [`unforce`](Self::unforce).
     pub fn force_closed(&self) {
-        self.state.circuit.force(Some(false));
+        self.state.force(Some(false));
     }
 
     /// Lets a forced breaker judge for itself again, starting closed.
     pub fn unforce(&self) {
-        self.state.circuit.force(None);
+        self.state.force(None);
     }
 
     /// The use of its slots.

@@ -66,6 +66,11 @@ impl BackendState {
         self.slots.configure(config.pool());
     }
 
+    /// Holds the breaker open or closed, or with `None` lets it judge for itself again.
+    pub(crate) fn force(&self, open: Option<bool>) {
+        self.circuit.force(open);
+    }
+
     /// Whether a call would be let through, without taking a slot or a permit.
     #[inline]
     pub(crate) fn check(&self, request: SlotRequest, now: Moment) -> Result<(), Refusal> {

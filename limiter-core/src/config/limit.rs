@@ -102,6 +102,10 @@ impl Plan {
         self.resized(|size| size.max_wait = Some(max_wait))
     }
 
+    pub(crate) fn size(&self) -> Option<&Size> {
+        if let Allowance::Sized(size) = &self.0 { Some(size) } else { None }
+    }
+
     fn resized(mut self, change: impl FnOnce(&mut Size)) -> Self {
         if let Allowance::Sized(size) = &mut self.0 {
             change(size);

@@ -18,6 +18,10 @@ mod serve;
 mod control;
 
 pub use self::admit::{Decisions, Usage};
+#[cfg(feature = "console")]
+pub use self::control::console::Console;
+#[cfg(feature = "offline")]
+pub use self::control::offline;
 pub use self::control::{
     BackendSnapshot, Gate, GateBuilder, LimitSnapshot, NamedLimit, OverloadSnapshot, Snapshot,
     StoreSnapshot,
@@ -27,6 +31,8 @@ pub use self::rules::Answer;
 
 /// For those who connect the gate to another web framework. It changes between releases.
 pub mod adapter {
+    #[cfg(feature = "console")]
+    pub use super::control::console::{ConsoleRequest, answer, mount};
     pub use super::control::{serve, start_worker};
     pub use super::respond::{Field, FieldValue, digits};
     pub use super::serve::{

@@ -5,11 +5,12 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 
+use super::own;
 use crate::values::time::{Clock, Moment};
 
 /// How long a recorder's handle is used before it is fetched again. An exporter with an idle
@@ -31,7 +32,7 @@ impl<H> Metric<H> {
     /// The series of this metric that has `labels`.
     pub(crate) fn with(&self, labels: &Labels) -> Series<H> {
         let (name, help, labels) = (self.name, self.help, labels.clone());
-        Series { name, help, labels, registration: ArcSwapOption::empty() }
+        Series { name, help, labels, registration: ArcSwapOption::empty(), own: OnceLock::new() }
     }
 }
 
@@ -53,6 +54,8 @@ pub(crate) struct Series<H> {
     help: &'static str,
     labels: Labels,
     registration: ArcSwapOption<Registration<H>>,
+    /// The handles in the console's recorder, which never expire.
+    own: OnceLock<H>,
 }
 
 struct Registration<H> {
@@ -79,7 +82,7 @@ fn recorders() -> Recorders {
 /// Whether any recorder is installed. A caller with several updates can skip them all at once.
 #[inline(always)]
 pub(crate) fn is_recorded() -> bool {
-    recorders() != [None; 2]
+    own::is_on() || recorders() != [None; 2]
 }
 
 impl<H: Handles> Series<H> {
@@ -89,8 +92,11 @@ impl<H: Handles> Series<H> {
     }
 
     #[inline(always)]
-    fn update(&self, change: impl FnOnce(&H)) {
-        if is_recorded() {
+    fn update(&self, change: impl Fn(&H)) {
+        if own::is_on() {
+            change(self.own.get_or_init(|| H::register_own(self.name, self.help, &self.labels)));
+        }
+        if recorders() != [None; 2] {
             self.update_recorded(change);
         }
     }
@@ -121,6 +127,9 @@ impl<H> fmt::Debug for Series<H> {
 /// A series's handle in each version of the facade.
 pub(crate) trait Handles {
     fn register(name: &'static str, help: &'static str, labels: &Labels) -> Self;
+
+    /// Handles that feed only the console's recorder.
+    fn register_own(name: &'static str, help: &'static str, labels: &Labels) -> Self;
 }
 
 macro_rules! kinds {
@@ -134,6 +143,13 @@ macro_rules! kinds {
                 metrics_0_24::$describe!(name, help);
                 metrics::$describe!(name, help);
                 Self(metrics_0_24::$register!(name, &labels.0), metrics::$register!(name, &labels.0))
+            }
+
+            fn register_own(name: &'static str, help: &'static str, labels: &Labels) -> Self {
+                metrics::with_local_recorder(own::recorder(), || {
+                    metrics::$describe!(name, help);
+                    Self(metrics_0_24::$series::noop(), metrics::$register!(name, &labels.0))
+                })
             }
         }
 

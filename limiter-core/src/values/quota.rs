@@ -267,6 +267,15 @@ impl Quota {
         Rate { count: self.count, period: Duration::from_nanos(self.period) }
     }
 
+    /// Zero for a quota without a rate.
+    pub(crate) fn per_second(&self) -> f64 {
+        if self.is_concurrency() {
+            0.0
+        } else {
+            self.count as f64 / self.rate().period.as_secs_f64()
+        }
+    }
+
     /// The calendar's period that holds `time`, in nanoseconds since 1970.
     #[inline]
     pub(crate) fn period_at(&self, time: u64) -> Period {

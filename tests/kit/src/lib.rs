@@ -15,6 +15,7 @@
 //! assert!(client.get_connection().is_err());
 //! ```
 
+mod browser;
 mod cluster;
 mod gauges;
 mod logs;
@@ -32,6 +33,7 @@ mod wait;
 
 use proptest::test_runner::{Config, RngSeed};
 
+pub use browser::ChromeDriver;
 pub use cluster::{Cluster, SlotMove};
 pub use gauges::Gauges;
 pub use logs::Logs;

@@ -40,7 +40,10 @@ impl Process {
             return Ok(process);
         }
         let log = process.log();
-        assert!(log.contains("in use"), "{command:?} exited at once:\n{log}");
+        assert!(
+            ["in use", "not available"].iter().any(|sign| log.contains(sign)),
+            "{command:?} exited at once:\n{log}"
+        );
         Err(PortInUse)
     }
 

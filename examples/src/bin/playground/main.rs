@@ -5,6 +5,7 @@ mod monitor;
 mod on_actix;
 mod on_axum;
 mod tour;
+mod traffic;
 
 use std::error::Error;
 use std::io::{self, Write};
@@ -16,7 +17,7 @@ use std::thread;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, ValueEnum};
-use limiter_tower::Gate;
+use limiter_tower::{Console, Gate};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime;
 use tracing::Level;
@@ -56,6 +57,10 @@ struct Args {
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=LARGEST_POOL))]
     pool: Option<usize>,
 
+    /// Send the gate a made-up crowd with a few abusers, so that the console has something to show
+    #[arg(long)]
+    traffic: bool,
+
     /// Validate the file, print what applies to each route, and exit
     #[arg(long)]
     check: bool,
@@ -92,6 +97,13 @@ fn run(args: &Args) -> Result<(), Box<dyn Error>> {
     let cores = || thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let workers = args.workers.unwrap_or_else(cores);
     let pool = Pool::new(args.pool);
+    let given = std::env::var("LIMITER_TOKEN").ok().filter(|token| !token.trim().is_empty());
+    let token = given.clone().map_or_else(monitor::new_token, Ok)?;
+    let console = Console::new(&gate, &token).map_err(|error| format!("LIMITER_TOKEN: {error}"))?;
+    let token = if given.is_some() { "in LIMITER_TOKEN" } else { &token };
+    if args.traffic {
+        traffic::start(on_axum::gated(&gate, pool.clone()))?;
+    }
     match args.framework {
         Framework::Axum => {
             let runtime = runtime::Builder::new_multi_thread()
@@ -99,18 +111,27 @@ fn run(args: &Args) -> Result<(), Box<dyn Error>> {
                 .enable_all()
                 .build()?;
             runtime.block_on(async {
-                on_axum::serve(&gate, metrics, pool, open(args, &gate).await?).await
+                on_axum::serve(&gate, &console, metrics, pool, open(args, &gate, token).await?)
+                    .await
             })?;
         }
         Framework::Actix => actix_web::rt::System::new().block_on(async {
-            on_actix::serve(&gate, metrics, pool, open(args, &gate).await?, workers).await
+            on_actix::serve(
+                &gate,
+                &console,
+                metrics,
+                pool,
+                open(args, &gate, token).await?,
+                workers,
+            )
+            .await
         })?,
     }
     Ok(())
 }
 
 /// Listens, tries the store, and then prints the address, so that a script can wait for that line.
-async fn open(args: &Args, gate: &Gate) -> io::Result<TcpListener> {
+async fn open(args: &Args, gate: &Gate, token: &str) -> io::Result<TcpListener> {
     let listener = bind(args.listen).map_err(|error| {
         let address = args.listen;
         io::Error::other(format!("cannot listen on {address}: {error}; pick another with --listen"))
@@ -120,9 +141,10 @@ async fn open(args: &Args, gate: &Gate) -> io::Result<TcpListener> {
     }
     let url = format!("http://{}", listener.local_addr()?);
     say(&format!("listening on {url}"));
-    if args.config.is_none() {
+    if args.config.is_none() && !args.traffic {
         say(&tour::curl_lines(&url));
     }
+    say(&format!("The console is at {url}{}/ and its token is {token}", monitor::CONSOLE_PATH));
     Ok(listener)
 }
 

@@ -9,6 +9,7 @@ use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
 pub(crate) const METRICS_PATH: &str = "/_metrics";
 pub(crate) const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub(crate) const CONSOLE_PATH: &str = "/_limiter";
 pub(crate) const STATUS_PATH: &str = "/_status";
 pub(crate) const STATUS_TYPE: &str = "application/json";
 
@@ -29,6 +30,10 @@ pub(crate) fn install_recorder() -> Result<PrometheusHandle, Box<dyn Error>> {
         }
     })?;
     Ok(metrics)
+}
+
+pub(crate) fn new_token() -> Result<String, getrandom::Error> {
+    Ok(format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?))
 }
 
 pub(crate) fn status(gate: &Gate) -> String {

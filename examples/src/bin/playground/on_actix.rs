@@ -7,7 +7,7 @@ use actix_web::dev::Service;
 use actix_web::http::StatusCode;
 use actix_web::http::header::{HeaderMap, HeaderValue};
 use actix_web::{App, HttpMessage, HttpRequest, HttpResponse, HttpServer, web};
-use limiter_actix::{Gate, GateMiddleware};
+use limiter_actix::{Console, Gate, GateMiddleware};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
 
@@ -16,12 +16,13 @@ use crate::monitor;
 
 pub(crate) async fn serve(
     gate: &Gate,
+    console: &Console,
     metrics: PrometheusHandle,
     pool: Pool,
     listener: TcpListener,
     workers: usize,
 ) -> io::Result<()> {
-    let gate = gate.clone();
+    let (gate, console) = (gate.clone(), console.clone());
     let app = move || {
         let gated = web::scope("")
             .default_service(web::to(handle))
@@ -38,6 +39,7 @@ pub(crate) async fn serve(
             .app_data(web::ThinData(gate.clone()))
             .service(web::resource(monitor::METRICS_PATH).get(metrics_page))
             .service(web::resource(monitor::STATUS_PATH).get(status_page))
+            .service(limiter_actix::console(monitor::CONSOLE_PATH, &console))
             .service(gated)
     };
     HttpServer::new(app)

@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, HeaderValue, Response, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Router, body, middleware};
-use limiter_tower::{Gate, GateLayer};
+use limiter_tower::{Console, Gate, GateLayer};
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::TcpListener;
 
@@ -17,6 +17,7 @@ use crate::monitor;
 
 pub(crate) async fn serve(
     gate: &Gate,
+    console: &Console,
     metrics: PrometheusHandle,
     pool: Pool,
     listener: TcpListener,
@@ -25,15 +26,18 @@ pub(crate) async fn serve(
     let status =
         async move || ([(header::CONTENT_TYPE, monitor::STATUS_TYPE)], monitor::status(&watched));
     let metrics = async move || ([(header::CONTENT_TYPE, monitor::METRICS_TYPE)], metrics.render());
-    let app = Router::new()
-        .fallback(handle)
-        .with_state(pool)
-        .layer(GateLayer::new(gate))
-        .layer(middleware::map_request(identify))
-        // A layer covers only the routes above it.
+    // A layer covers only the routes that were there before it.
+    let app = gated(gate, pool)
+        .merge(limiter_tower::console(monitor::CONSOLE_PATH, console))
         .route(monitor::METRICS_PATH, get(metrics))
         .route(monitor::STATUS_PATH, get(status));
     axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await
+}
+
+/// The demo handler behind the gate.
+pub(crate) fn gated(gate: &Gate, pool: Pool) -> Router {
+    let app = Router::new().fallback(handle).with_state(pool);
+    app.layer(GateLayer::new(gate)).layer(middleware::map_request(identify))
 }
 
 async fn identify(mut request: Request) -> Request {

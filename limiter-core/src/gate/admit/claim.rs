@@ -26,9 +26,17 @@ pub(crate) struct Claim<'r> {
     pub(crate) counters: &'r LimitCounters,
     /// For a request to a limit that is keyed by `user`: whether it has an `Identity`.
     pub(crate) has_identity: Option<bool>,
+    /// See [`LimitRule::see`].
+    pub(crate) seen: Digest,
 }
 
 impl<'r> Claim<'r> {
+    /// What stands for `key` in memory, under this claim's quota.
+    #[inline(always)]
+    pub(super) fn digest(&self, key: impl Key) -> Digest {
+        self.limit.store.digest((key, self.plan.salt))
+    }
+
     /// The attempt to take the cost at once from the key with this `digest`.
     #[inline(always)]
     pub(super) fn reservation(&self, digest: Digest) -> Reservation<'r> {
@@ -38,9 +46,11 @@ impl<'r> Claim<'r> {
     /// The charge to `key`, which is yet to be made.
     #[inline(always)]
     pub(crate) fn charge(&self, key: impl Key, is_provisional: bool) -> Charge {
-        let quota_varies = self.limit.plans.has_plans() || Identity::quotas_are_in_use();
+        let quota_varies = self.limit.plans.has_plans()
+            || self.limit.has_changed_quotas()
+            || Identity::quotas_are_in_use();
         self.limit.store.charge(
-            key,
+            (key, self.plan.salt),
             Terms { is_provisional, quota_varies, ..Terms::new(self.plan.tier, self.cost) },
         )
     }
@@ -58,6 +68,7 @@ impl<'r> Claim<'r> {
     pub(super) fn count(&self, allowed: bool, taken: bool) {
         if taken || !allowed {
             self.counters.count(&self.limit.store.keys.state, allowed);
+            self.limit.steering.iter().for_each(|steering| steering.count(self.seen, allowed));
         }
         if let Some(has_identity) = self.has_identity {
             self.limit.hints.saw_request(self.limit.name(), has_identity, !allowed);
@@ -122,7 +133,7 @@ impl From<Refusal> for Denial<'_> {
 
 impl Rules {
     #[inline(always)]
-    pub(super) fn caller<'a, R: RequestView>(
+    pub(crate) fn caller<'a, R: RequestView>(
         &'a self,
         request: &'a R,
         arrival: &'a Arrival,
@@ -153,6 +164,7 @@ impl Rules {
     ) -> Result<Option<Allowed<&'r PlanRule>>, Reason> {
         let except = &self.clients.except;
         if (!except.is_empty() && caller.address().is_ok_and(|address| except.contains(address)))
+            || self.steering.as_ref().is_some_and(|steering| steering.allows(caller))
             || limit.conditions.as_ref().is_some_and(|conditions| !conditions.hold(caller))
             || (!limit.except.is_empty() && limit.except.contains(caller.address()?))
         {
@@ -162,8 +174,11 @@ impl Rules {
             brought.and_then(|room| Some((caller.identity()?.quota(limit.name())?, room)));
         let plan = limit.plans.has_plans().then(|| caller.identity()?.plan()).flatten();
         // Without overrides, the key of an unlimited caller cannot matter, and need not be readable.
-        let may_count =
-            |own: &Allowed<_>| !matches!(own, Allowed::Unlimited) || limit.plans.has_overrides();
+        let may_count = |own: &Allowed<_>| {
+            !matches!(own, Allowed::Unlimited)
+                || limit.plans.has_overrides()
+                || limit.has_changed_quotas()
+        };
         Ok(Some(limit.allowed(plan, brought)).filter(may_count))
     }
 
@@ -171,7 +186,7 @@ impl Rules {
     /// not called for a caller in an `except`, unless the limit's conditions hold, or if the caller's quota is
     /// unlimited. An identity's own quota counts only if there is room to keep it, in `brought`.
     #[inline(always)]
-    pub(super) fn resolve<'r>(
+    pub(crate) fn resolve<'r>(
         &'r self,
         caller: &Caller<'_, impl RequestView>,
         cost: &Cost,
@@ -198,16 +213,18 @@ impl Rules {
                 .unwrap_or(cost.tokens),
             counters: &self.limit_counters[cost.counters as usize],
             has_identity: limit.is_keyed_by_user.then(|| caller.identity().is_some()),
+            seen: Digest::default(),
         };
-        let mut is_blocked = matches!(allowed, Allowed::Blocked);
-        if !is_blocked {
-            let each = |key: RequestKey<'_>| match limit.allowed_for(key, allowed) {
-                Allowed::Quota(plan) => visit(Claim { plan, ..claim }, key),
-                Allowed::Unlimited => {}
-                Allowed::Blocked => is_blocked = true,
+        let mut blocked = matches!(allowed, Allowed::Blocked).then_some(claim.seen);
+        if blocked.is_none() {
+            let each = |key: RequestKey<'_>| match (limit.allowed_for(key, allowed), limit.see(key))
+            {
+                (Allowed::Quota(plan), seen) => visit(Claim { plan, seen, ..claim }, key),
+                (Allowed::Unlimited, _) => {}
+                (Allowed::Blocked, seen) => blocked = Some(seen),
             };
             caller.keys(&limit.key, each).map_err(blame)?;
         }
-        if is_blocked { Err(claim.block()) } else { Ok(()) }
+        blocked.map_or(Ok(()), |seen| Err(Claim { seen, ..claim }.block()))
     }
 }

@@ -46,11 +46,13 @@ impl ShadowCharge {
             return Self::Memory(Box::new(charges));
         };
         let (state, counters) = (claim.limit.store.keys.state.clone(), claim.counters.clone());
+        let (steering, seen) = (claim.limit.steering.clone(), claim.seen);
         let (task, cost) = oneshot::channel();
         runtime.spawn(async move {
             if charges.reserve(false).await.is_ok() {
                 charges.start_bans();
                 counters.count(&state, !charges.is_refused());
+                steering.inspect(|steering| steering.count(seen, !charges.is_refused()));
             }
             charges.settle(0, cost.await.unwrap_or(0));
         });

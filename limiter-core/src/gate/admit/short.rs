@@ -10,7 +10,7 @@ use crate::gate::routes::RouteId;
 use crate::gate::rules::{Cost, RoutePolicy, Rules};
 use crate::limit::{Reservation, reserve_all};
 use crate::overload;
-use crate::values::refusal::Refusal;
+use crate::values::refusal::{Reason, Refusal};
 
 /// What the short path makes of a request.
 #[allow(clippy::large_enum_variant, reason = "it is never moved")]
@@ -30,6 +30,9 @@ impl Rules {
         request: &impl RequestView,
         arrival: &mut Arrival,
     ) -> AtOnce<'r> {
+        if self.steering.as_ref().is_some_and(|steering| steering.is_console(request)) {
+            return AtOnce::Admitted(None);
+        }
         match self.clients.ignored_header() {
             Some(header) => self.context.hints.search_headers(request, header, false),
             None => arrival.client = Client::resolve(request, &self.clients, &self.context.hints),
@@ -42,6 +45,12 @@ impl Rules {
             && let Err(reason) = self.check_denied(&caller)
         {
             return AtOnce::Denied(Denial { route: options.route, ..Refusal::new(reason).into() });
+        }
+        if self.steering.as_ref().is_some_and(|steering| steering.blocks(&caller)) {
+            return AtOnce::Denied(Denial {
+                route: options.route,
+                ..Refusal::new(Reason::Blocked).into()
+            });
         }
         // A write on any route can outdate a stale copy, so its answer is watched.
         if options.is_guarded
@@ -73,9 +82,8 @@ impl Rules {
         let (limit, mut only) = (&self.limits[cost.limit as usize], None);
         if limit.has_one_key
             && limit.store.has_leases()
-            && let Err(refusal) = self.resolve(caller, cost, None, |claim, key| {
-                only = Some((claim, limit.store.digest(key)))
-            })
+            && let Err(refusal) = self
+                .resolve(caller, cost, None, |claim, key| only = Some((claim, claim.digest(key))))
         {
             return AtOnce::Denied(Denial { route, ..refusal.into() });
         }
@@ -98,9 +106,8 @@ impl Rules {
         route: Option<RouteId>,
     ) -> AtOnce<'r> {
         let mut only = None;
-        let resolved = self.resolve(caller, cost, None, |claim, key| {
-            only = Some((claim, claim.limit.store.digest(key)))
-        });
+        let resolved =
+            self.resolve(caller, cost, None, |claim, key| only = Some((claim, claim.digest(key))));
         match (resolved, only) {
             (Ok(()), Some((claim, digest))) => {
                 self.reserve(&[claim], &mut [claim.reservation(digest)], route)
@@ -121,7 +128,7 @@ impl Rules {
         let mut reservations = SmallVec::<[Reservation<'r>; 4]>::new();
         for cost in costs {
             let resolved = self.resolve(caller, cost, None, |claim, key| {
-                reservations.push(claim.reservation(claim.limit.store.digest(key)));
+                reservations.push(claim.reservation(claim.digest(key)));
                 claims.push(claim);
             });
             if let Err(refusal) = resolved {

@@ -44,7 +44,8 @@ impl Rig {
         let time = ManualClock::new();
         let context = Context::new(time.clock(), Hooks::default(), Labels::default());
         let settings = Config::from_toml(file).unwrap().file;
-        let rules = Rules::compile(&settings, &Arc::new(context), &mut Registry::default(), 0);
+        let rules =
+            Rules::compile(&settings, None, &Arc::new(context), &mut Registry::default(), 0);
         Self { rules: Arc::new(rules.unwrap()), time, brought: BroughtPlans::default() }
     }
 

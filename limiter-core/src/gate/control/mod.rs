@@ -1,9 +1,13 @@
 //! The public handle to a gate: building it, changing its rules, and looking at it.
 
 mod builder;
+#[cfg(feature = "console")]
+pub(super) mod console;
 mod entry;
 mod handle;
 mod named;
+#[cfg(feature = "offline")]
+pub mod offline;
 mod reload;
 mod snapshot;
 mod watch;

@@ -7,6 +7,7 @@ use super::reload::Rulebook;
 use crate::gate::admit::{Admission, Claim};
 use crate::gate::identity::{HandlerKey, Identity};
 use crate::gate::rules::{Allowed, BroughtPlans, LimitRule, PlanRule, Rules};
+use crate::limit::Digest;
 use crate::values::decision::Decision;
 use crate::values::key::Key;
 use crate::values::permit::Permit;
@@ -76,10 +77,12 @@ impl NamedLimit {
         let (rules, brought) = (self.rulebook.rules.load_full(), BroughtPlans::default());
         let (limit, mut admission) = (self.limit(&rules), Admission::new(&rules, &brought));
         let key = respell(&rules, limit, key, false);
+        let seen = limit.see(&key);
+        let claim = |plan| Claim { seen, ..claim(limit, plan, cost) };
         let claim = match self.allowed(limit, &key, &brought) {
-            Allowed::Quota(plan) => claim(limit, plan, cost),
+            Allowed::Quota(plan) => claim(plan),
             Allowed::Blocked
-                if let refusal = claim(limit, &limit.plans.base, cost).block()
+                if let refusal = claim(&limit.plans.base).block()
                     && !limit.shadow =>
             {
                 return Err(rules.reply(&refusal, None));
@@ -111,9 +114,18 @@ impl NamedLimit {
     ///
     /// If the limit is in Redis, and that is unreachable.
     pub async fn peek(&self, key: impl Key) -> Result<Decision, StoreError> {
-        let (rules, brought) = (self.rulebook.rules.load_full(), BroughtPlans::default());
+        let rules = self.rulebook.rules.load_full();
         let limit = self.limit(&rules);
-        let key = respell(&rules, limit, key, false);
+        self.peek_as_is(limit, respell(&rules, limit, key, false)).await
+    }
+
+    /// [`Self::peek`] for a key that is spelled as a request's.
+    pub(super) async fn peek_as_is(
+        &self,
+        limit: &LimitRule,
+        key: impl Key,
+    ) -> Result<Decision, StoreError> {
+        let brought = BroughtPlans::default();
         let charge = match self.allowed(limit, &key, &brought) {
             Allowed::Quota(plan) => claim(limit, plan, 1).charge(key, false),
             Allowed::Unlimited => return Ok(Decision::UNLIMITED),
@@ -133,10 +145,8 @@ impl NamedLimit {
         let limit = self.limit(&rules);
         let keys = [false, true].map(|as_addresses| respell(&rules, limit, &key, as_addresses));
         let are_same = limit.store.digest(&keys[0]) == limit.store.digest(&keys[1]);
-        // A key has one count whatever its plan.
-        let charges = keys.map(|key| claim(limit, &limit.plans.base, 1).charge(key, false));
-        for charge in charges.into_iter().take(if are_same { 1 } else { 2 }) {
-            charge.reset().await?;
+        for key in keys.into_iter().take(if are_same { 1 } else { 2 }) {
+            reset_as_is(limit, key).await?;
         }
         Ok(())
     }
@@ -158,11 +168,34 @@ impl NamedLimit {
     }
 }
 
-fn claim<'r>(limit: &'r LimitRule, plan: &'r PlanRule, cost: u64) -> Claim<'r> {
-    Claim { limit, plan, cost, counters: &limit.handler_counters, has_identity: None }
+/// Forgives a key that is spelled as a request's.
+pub(super) async fn reset_as_is(limit: &LimitRule, key: impl Key) -> Result<(), StoreError> {
+    // A key has one count whatever its plan, and another while an operator has raised its quota.
+    let base = &limit.plans.base;
+    let raised = match limit.allowed_for(&key, Allowed::Quota(base)) {
+        Allowed::Quota(plan) if plan.salt != base.salt => Some(plan),
+        _ => None,
+    };
+    for charge in Vec::from_iter(
+        [base].into_iter().chain(raised).map(|plan| claim(limit, plan, 1).charge(&key, false)),
+    ) {
+        charge.reset().await?;
+    }
+    Ok(())
 }
 
-fn respell<'r, K>(
+fn claim<'r>(limit: &'r LimitRule, plan: &'r PlanRule, cost: u64) -> Claim<'r> {
+    Claim {
+        limit,
+        plan,
+        cost,
+        counters: &limit.handler_counters,
+        has_identity: None,
+        seen: Digest::default(),
+    }
+}
+
+pub(super) fn respell<'r, K>(
     rules: &'r Rules,
     limit: &'r LimitRule,
     key: K,

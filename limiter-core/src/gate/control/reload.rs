@@ -7,6 +7,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use crate::config::{Config, Settings};
+use crate::gate::rules::steering::Overlay;
 use crate::gate::rules::{Context, Registry, Rules};
 use crate::metrics;
 use crate::values::error::ConfigError;
@@ -21,6 +22,9 @@ pub(super) struct Rulebook {
 
 pub(super) struct Sources {
     registry: Registry,
+    /// What the rules in force were compiled from: all other sources added up, and a console's overlay.
+    pub(super) settings: Arc<Settings>,
+    pub(super) overlay: Option<Overlay>,
     /// The limits, backends and routes that the builder added beside a [`Config`].
     from_builder: Settings,
     /// All else that code has set.
@@ -56,11 +60,13 @@ impl Rulebook {
         let from_code = beside.over(config.code.clone());
         let settings = from_builder.clone().over(from_code.clone()).over(config.file.clone());
         let mut registry = registry(&settings).map_err(|error| config.locate(error))?;
-        let rules = Rules::compile(&settings, &Arc::new(context), &mut registry, 0);
+        let rules = Rules::compile(&settings, None, &Arc::new(context), &mut registry, 0);
         let rules = ArcSwap::from_pointee(rules.map_err(|error| config.locate(error))?);
         let (text, file_has_routes) = (config.source(), !config.file.routes.is_empty());
         let sources = Sources {
             registry,
+            settings: Arc::new(settings),
+            overlay: None,
             from_builder,
             from_code,
             code_adds_to_file: text.is_some(),
@@ -69,6 +75,29 @@ impl Rulebook {
             error: None,
         };
         Ok(Self { rules, sources: Mutex::new(sources), built_on: thread::current().id() })
+    }
+
+    /// Compiles `settings` under the overlay of `sources`. If they are wrong, nothing changes.
+    pub(super) fn put_in_force(
+        &self,
+        sources: &mut Sources,
+        settings: Arc<Settings>,
+        version: u64,
+    ) -> Result<(), ConfigError> {
+        let (old, Sources { overlay, registry, .. }) = (self.rules.load_full(), &mut *sources);
+        let new = Rules::compile(&settings, overlay.as_ref(), &old.context, registry, version)?;
+        // Only a breaker that a console has newly forced or let go is touched, as the app may force one too.
+        let forced = |rules: &Rules, name| {
+            rules.steering.as_ref().zip(rules.backend_named(name))?.0.forced(name)
+        };
+        for state in new.backends.iter().chain(&old.backends).map(|backend| &backend.state) {
+            if forced(&new, &state.name) != forced(&old, &state.name) {
+                state.force(forced(&new, &state.name));
+            }
+        }
+        self.rules.store(Arc::new(new));
+        sources.settings = settings;
+        Ok(())
     }
 
     /// Puts `config` in force or, if it is wrong, reports that and changes nothing.
@@ -90,9 +119,8 @@ impl Rulebook {
             }
             let in_code = config.code.clone().over(sources.from_builder.clone()).over(kept);
             let settings = in_code.over(config.file.clone());
-            let rules =
-                Rules::compile(&settings, &old.context, &mut sources.registry, old.version + 1);
-            self.rules.store(Arc::new(rules.map_err(|error| config.locate(error))?));
+            self.put_in_force(&mut sources, Arc::new(settings), old.version + 1)
+                .map_err(|error| config.locate(error))?;
             (sources.from_code, sources.text) = (from_code, config.source());
             if replaces == Replaces::Config {
                 sources.code_adds_to_file = sources.text.is_some();

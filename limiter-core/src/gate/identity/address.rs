@@ -148,6 +148,11 @@ impl Clients {
         })
     }
 
+    /// The bits of an IPv6 address that make one client.
+    pub(crate) fn ipv6_prefix(&self) -> u8 {
+        self.ipv6_mask.count_ones() as u8
+    }
+
     /// The forwarding header, if no proxy is trusted to send it.
     #[inline]
     pub(crate) fn ignored_header(&self) -> Option<&str> {
@@ -198,7 +203,7 @@ impl Clients {
 
     /// The part of `address` that makes one client.
     #[inline(always)]
-    pub(super) fn client(&self, address: Address) -> Address {
+    pub(crate) fn client(&self, address: Address) -> Address {
         if address.as_v4().is_some() { address } else { Address(address.0 & self.ipv6_mask) }
     }
 }

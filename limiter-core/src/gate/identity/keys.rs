@@ -127,7 +127,7 @@ impl<'a, R: RequestView> Caller<'a, R> {
     }
 
     #[inline(always)]
-    fn known_address(&self) -> Option<Address> {
+    pub(crate) fn known_address(&self) -> Option<Address> {
         self.client.address(|| self.request.peer())
     }
 

@@ -1,5 +1,6 @@
 //! Checks settings and turns them into rules. The file and the builder both end here.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use ahash::AHashMap;
@@ -11,6 +12,7 @@ use super::limit::LimitRule;
 use super::registry::{Draft, Registry};
 use super::route::{Cost, RouteOptions, RoutePolicy, RouteRule};
 use super::set::Rules;
+use super::steering::{Overlay, Steering};
 use crate::config::{Route, Settings};
 use crate::gate::identity::Clients;
 use crate::gate::respond::{HeaderStyles, StalePolicy};
@@ -66,12 +68,14 @@ impl Rules {
     /// name follows their settings from then on, and the rest is dropped from it.
     pub(crate) fn compile(
         settings: &Settings,
+        overlay: Option<&Overlay>,
         context: &Arc<Context>,
         registry: &mut Registry,
         version: u64,
     ) -> Result<Self, ConfigError> {
-        let mut draft = registry.draft(context);
-        let rules = Self::check(settings, context, &mut draft, version)?;
+        let (mut settings, mut draft) = (Cow::Borrowed(settings), registry.draft(context));
+        let steering = overlay.map(|overlay| overlay.lay_over(settings.to_mut()));
+        let rules = Self::check(&settings, steering, context, &mut draft, version)?;
         *registry = draft.finish();
         rules.limits.iter().for_each(|limit| limit.activate());
         rules.backends.iter().for_each(|backend| backend.state.configure(&backend.config));
@@ -81,6 +85,7 @@ impl Rules {
 
     fn check(
         settings: &Settings,
+        steering: Option<Steering>,
         context: &Arc<Context>,
         registry: &mut Draft<'_>,
         version: u64,
@@ -89,7 +94,16 @@ impl Rules {
         let client = settings.client();
         let clients = Clients::new(&client).map_err(|error| error.within("client"))?;
         let (limit_names, limits) = Names::build("limit", &settings.limits, |name, limit| {
-            LimitRule::new(name, limit, &settings.routes, &clients, context, registry).map(Arc::new)
+            LimitRule::new(
+                name,
+                limit,
+                &settings.routes,
+                &clients,
+                context,
+                steering.as_ref(),
+                registry,
+            )
+            .map(Arc::new)
         })?;
         context
             .hooks
@@ -109,6 +123,7 @@ impl Rules {
             shed: if context.clock.is_system() { settings.shed } else { Some(false) },
             limits,
             backends,
+            steering,
             router: Router::default(),
             routes: Vec::new(),
             limit_counters: Vec::new(),

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use super::route::{Cost, RoutePolicy};
 use super::set::Rules;
-use crate::gate::routes::RouteId;
+use crate::gate::routes::{Matches, RouteId};
 use crate::values::rate::Span;
 
 /// The overlapping rules that are listed for one route.
@@ -33,7 +33,7 @@ impl Rules {
         let (router, mut merged) = (&self.router, None);
         let (pattern, exempt) = (router.pattern(id), router.is_exempt(id));
         let inherited = router.find_for(pattern);
-        let RoutePolicy { costs, options } = self.policy(&inherited, &mut merged);
+        let RoutePolicy { costs, .. } = self.policy(&inherited, &mut merged);
         // A narrower rule has a section of its own, but under an exemption it would be a surprise.
         let overlaps = router.overlapping(pattern, MAX_LISTED + 1, |other| {
             let theirs = router.pattern(other);
@@ -51,6 +51,29 @@ impl Rules {
         if costs.is_empty() && !overlaps.iter().any(may_be_limited) {
             writeln!(f, "  no limits")?;
         }
+        self.describe_matches(&inherited, f)?;
+        for &other in overlaps.iter().take(MAX_LISTED) {
+            let (text, summary) = (&router.pattern(other).text, self.summary(other).join(", "));
+            match inherited.routes().any(|own| router.drops(own, other)) {
+                true => writeln!(f, "  drops from {text:?}: {summary}")?,
+                false => writeln!(f, "  where {text:?} matches too: {summary}")?,
+            }
+        }
+        if overlaps.len() > MAX_LISTED {
+            writeln!(f, "  and more overlapping rules")
+        } else {
+            Ok(())
+        }
+    }
+
+    /// All that the rules in `matches` ask for together, a line for each.
+    pub(crate) fn describe_matches(
+        &self,
+        matches: &Matches,
+        f: &mut impl fmt::Write,
+    ) -> fmt::Result {
+        let (router, mut merged) = (&self.router, None);
+        let RoutePolicy { costs, options } = self.policy(matches, &mut merged);
         for Cost { limit, tokens, .. } in costs {
             write!(f, "  limit {}", self.limits[*limit as usize])?;
             if *tokens == 1 { writeln!(f) } else { writeln!(f, ", cost {tokens}") }?;
@@ -65,7 +88,7 @@ impl Rules {
             let audience = format!("{:?}", stale.audience).to_lowercase();
             writeln!(f, "  stale for {}, {audience}", Span(stale.max_age))?;
         }
-        let mut rules = inherited.routes().map(|id| (self.route(id), router.pattern(id)));
+        let mut rules = matches.routes().map(|id| (self.route(id), router.pattern(id)));
         if let Some((rule, from)) =
             rules.find(|(rule, _)| rule.fallback.is_some() || rule.fallback_fn.is_some())
         {
@@ -84,18 +107,7 @@ impl Rules {
         if options.degraded == Some(true) {
             writeln!(f, "  degraded")?;
         }
-        for &other in overlaps.iter().take(MAX_LISTED) {
-            let (text, summary) = (&router.pattern(other).text, self.summary(other).join(", "));
-            match inherited.routes().any(|own| router.drops(own, other)) {
-                true => writeln!(f, "  drops from {text:?}: {summary}")?,
-                false => writeln!(f, "  where {text:?} matches too: {summary}")?,
-            }
-        }
-        if overlaps.len() > MAX_LISTED {
-            writeln!(f, "  and more overlapping rules")
-        } else {
-            Ok(())
-        }
+        Ok(())
     }
 
     /// What one rule adds to a request, by name.

@@ -12,11 +12,12 @@ use super::plans::{Allowed, BroughtPlans, PlanRule, PlanRules};
 use super::quota::{ban_rule, check_pairings, quota};
 use super::registry::{Draft, LimitEntry};
 use super::statuses::StatusSet;
+use super::steering::{LimitSteering, Steering};
 use crate::algorithms::ban::BanRule;
 use crate::config::{Limit, Route};
 use crate::gate::identity::{Clients, Conditions, KeySource, LimitHints, Networks};
 use crate::gate::routes::RouteId;
-use crate::limit::{Bans, LimitStore, Turns, require_max_keys};
+use crate::limit::{Bans, Digest, LimitStore, Turns, require_max_keys};
 use crate::values::error::{ConfigError, require};
 use crate::values::key::Key;
 use crate::values::key_part::KeyPart;
@@ -52,6 +53,8 @@ pub(crate) struct LimitRule {
     pub(crate) hints: Arc<LimitHints>,
     pub(crate) turns: Arc<Turns>,
     pub(crate) is_keyed_by_user: bool,
+    /// Set while the gate has a console.
+    pub(crate) steering: Option<Arc<LimitSteering>>,
 }
 
 impl LimitRule {
@@ -61,6 +64,7 @@ impl LimitRule {
         routes: &[(String, Route)],
         clients: &Clients,
         context: &Context,
+        steering: Option<&Steering>,
         registry: &mut Draft<'_>,
     ) -> Result<Self, ConfigError> {
         let quota = quota(&limit.size, limit)?;
@@ -94,6 +98,7 @@ impl LimitRule {
             depends_on_caller: !(except.is_empty()
                 && clients.except.is_empty()
                 && limit.plans.is_empty())
+                || steering.is_some_and(Steering::allows_some)
                 || limit.when.is_some()
                 || limit.unless.is_some(),
             except,
@@ -109,6 +114,7 @@ impl LimitRule {
             hints,
             turns,
             is_keyed_by_user: limit.key.contains(&KeyPart::User),
+            steering: steering.and_then(|steering| steering.limit(name)),
             store,
         })
     }
@@ -192,10 +198,33 @@ impl LimitRule {
         key: impl Key,
         allowed: Allowed<&'r PlanRule>,
     ) -> Allowed<&'r PlanRule> {
-        match self.plans.overriding(|| self.store.digest(key)) {
+        let allowed = match self.plans.overriding(|| self.store.digest(&key)) {
             Some(own) if !matches!(allowed, Allowed::Blocked) => own,
             _ => allowed,
+        };
+        match &self.steering {
+            Some(steering) if steering.has_quotas() && !matches!(allowed, Allowed::Blocked) => {
+                let is_on_base =
+                    matches!(allowed, Allowed::Quota(own) if std::ptr::eq(own, &self.plans.base));
+                steering.allowed(key, is_on_base).unwrap_or(allowed)
+            }
+            _ => allowed,
         }
+    }
+
+    /// Whether an operator has changed the quota of some keys.
+    #[inline(always)]
+    pub(crate) fn has_changed_quotas(&self) -> bool {
+        self.steering.as_ref().is_some_and(|steering| steering.has_quotas())
+    }
+
+    /// Shows `key` to the top keys, if they are collected, and returns what its decision is counted under.
+    #[inline(always)]
+    pub(crate) fn see(&self, key: impl Key) -> Digest {
+        let Some(steering) = &self.steering else { return Digest::default() };
+        let digest = self.store.digest(&key);
+        steering.see(digest, key);
+        digest
     }
 
     pub(super) fn check_cost(&self, cost: u64) -> Result<(), ConfigError> {

@@ -13,6 +13,8 @@ mod registry;
 mod route;
 mod set;
 mod statuses;
+#[cfg_attr(not(feature = "console"), path = "no_steering.rs")]
+pub(super) mod steering;
 
 pub use self::context::Answer;
 pub(super) use self::context::{Context, FallbackFn, Hooks};

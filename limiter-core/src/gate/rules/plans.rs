@@ -13,6 +13,7 @@ use crate::gate::identity::{Clients, HandlerKey, KeySource};
 use crate::gate::respond::ietf_policy;
 use crate::limit::{Digest, LimitStore, Plans, Tier};
 use crate::values::error::{ConfigError, field, require};
+use crate::values::key::{Key, KeyWriter};
 use crate::values::key_part::KeyPart;
 use crate::values::quota::Quota;
 
@@ -23,12 +24,39 @@ const MAX_OVERRIDES: usize = 1_000_000;
 #[derive(Debug)]
 pub(crate) struct PlanRule {
     pub(crate) tier: Tier,
+    pub(crate) salt: Salt,
     ietf_policy: OnceLock<Bytes>,
+}
+
+/// A further part of every key under one quota, which is then counted apart from the others.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Salt(u64);
+
+impl Salt {
+    pub(crate) const NONE: Self = Self(0);
+
+    pub(super) fn new(id: u64) -> Self {
+        Self(id.max(1))
+    }
+}
+
+/// No other part of a gate's key is an integer.
+impl Key for Salt {
+    #[inline(always)]
+    fn write(&self, out: &mut impl KeyWriter) {
+        if *self != Self::NONE {
+            out.integer(self.0.into());
+        }
+    }
 }
 
 impl PlanRule {
     pub(super) fn new(tier: Tier) -> Self {
-        Self { tier, ietf_policy: OnceLock::new() }
+        Self { tier, salt: Salt::NONE, ietf_policy: OnceLock::new() }
+    }
+
+    pub(super) fn salted(self, salt: Salt) -> Self {
+        Self { salt, ..self }
     }
 
     /// The value of `RateLimit-Policy`, given the name of its limit.
@@ -47,7 +75,7 @@ pub(crate) enum Allowed<Q> {
 
 impl<Q> Allowed<Q> {
     #[inline]
-    fn map<'a, R>(&'a self, change: impl FnOnce(&'a Q) -> R) -> Allowed<R> {
+    pub(super) fn map<'a, R>(&'a self, change: impl FnOnce(&'a Q) -> R) -> Allowed<R> {
         match self {
             Self::Quota(quota) => Allowed::Quota(change(quota)),
             Self::Unlimited => Allowed::Unlimited,
@@ -122,7 +150,7 @@ impl PlanRules {
     }
 
     /// The tiers that a reload moves buckets between.
-    pub(super) fn tiers(&self) -> Plans {
+    pub(crate) fn tiers(&self) -> Plans {
         let named =
             self.named.iter().map(|(name, own)| (name.clone(), own.quota().map(|own| own.tier)));
         Plans { base: self.base.tier, named: named.collect() }

@@ -7,6 +7,7 @@ use super::context::Context;
 use super::counters::LimitCounters;
 use super::limit::LimitRule;
 use super::route::{RouteOptions, RoutePolicy, RouteRule};
+use super::steering::Steering;
 use crate::algorithms::slots::Concurrency;
 use crate::gate::identity::Clients;
 use crate::gate::respond::{HeaderStyles, StalePolicy};
@@ -37,6 +38,8 @@ pub(crate) struct Rules {
     pub(crate) limit_counters: Vec<LimitCounters>,
     /// `None` if no route keeps stale copies.
     pub(crate) stale: Option<StalePolicy>,
+    /// Set while the gate has a console.
+    pub(crate) steering: Option<Steering>,
 }
 
 impl Rules {
@@ -47,6 +50,7 @@ impl Rules {
 
     #[inline(always)]
     pub(crate) fn count_admitted(&self, route: Option<RouteId>) {
+        self.steering.iter().for_each(Steering::count_admitted);
         if let Some(id) = route.filter(|_| metrics::is_recorded()) {
             self.route(id).counters.admitted.increment(1);
         }

@@ -42,6 +42,7 @@ pub(super) fn send_reply<A: Adapter>(
     use Field::{ContentType, Limit, Remaining, Reset, RetryAfter};
     let counters = denial.route.map(|id| &rules.route(id).counters);
     counters.inspect(|counters| counters.count_unserved(denial.refusal.reason(), is_degraded));
+    rules.steering.iter().for_each(|steering| steering.count_unserved(is_degraded));
     if denial.refusal.is_over_share() {
         rules.context.overload.over_share.fetch_add(1, Relaxed);
         counters.inspect(|counters| counters.over_share.increment(1));

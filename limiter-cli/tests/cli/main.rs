@@ -1,0 +1,6 @@
+//! The program `limiter`, run as a process.
+
+mod files;
+mod online;
+mod replay;
+mod support;

@@ -1,0 +1,154 @@
+//! Keeps a console in step with those of the other replicas, through Redis.
+
+use std::time::Duration;
+
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+use tokio::sync::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+use super::ledger::Ledger;
+use super::link;
+use super::report::Report;
+use super::state::State;
+use crate::store::redis::Redis;
+
+/// How often a replica asks for changes, which must reach it within a second.
+pub(super) const SYNC_EVERY: Duration = Duration::from_millis(400);
+/// While someone looks, a replica reports at every other turn.
+const REPORT_EVERY: Duration = Duration::from_millis(700);
+/// By this time after the first look, every replica has reported.
+const REPORTS_TAKE: Duration = Duration::from_millis(650);
+/// A write fails if another replica's came first, and is then made again on top of that.
+const MAX_TRIES: usize = 8;
+const MAX_REPLICAS: usize = 256;
+/// The characters at the start of the stored changes that are their version.
+const VERSION_SIZE: usize = 16;
+
+/// Whether an answer is about the fleet, or only about this replica and why.
+#[derive(Debug, Clone, Serialize)]
+#[serde(tag = "scope", rename_all = "snake_case")]
+pub(super) enum Scope {
+    Fleet,
+    Replica { note: String },
+}
+
+#[derive(Default)]
+pub(super) struct Fleet(Mutex<Seen>);
+
+/// What Redis had at the last turn.
+#[derive(Default)]
+struct Seen {
+    version: String,
+    ledger: Ledger,
+    /// Since when someone has been looking.
+    watched_since: Option<Instant>,
+    reported: Option<Instant>,
+    reporters: Vec<String>,
+}
+
+impl Fleet {
+    /// Tells Redis of this replica's changes, and takes in the others'.
+    pub(super) async fn sync(&self, state: &State) -> Scope {
+        self.0.lock().await.sync(state, false).await.err().unwrap_or(Scope::Fleet)
+    }
+
+    /// The reports of all replicas, this one's first. The first look waits for them to come.
+    pub(super) async fn look(&self, state: &State) -> (Vec<Report>, Scope) {
+        let (others, scope) = match self.others(state).await {
+            Ok(reports) => (reports, Scope::Fleet),
+            Err(alone) => (Vec::new(), alone),
+        };
+        ([state.report()].into_iter().chain(others).collect(), scope)
+    }
+
+    async fn others(&self, state: &State) -> Result<Vec<Report>, Scope> {
+        let mut seen = self.0.lock().await;
+        let mut redis = seen.sync(state, true).await?;
+        if let Some(complete) =
+            seen.watched_since.map(|since| since + REPORTS_TAKE).filter(|at| Instant::now() < *at)
+        {
+            drop(seen);
+            sleep_until(complete).await;
+            seen = self.0.lock().await;
+            redis = seen.sync(state, true).await?;
+        }
+        let ids = Vec::from_iter(seen.reporters.iter().take(MAX_REPLICAS).cloned());
+        drop(seen);
+        let reports = link::reports(&redis, &ids).await.map_err(away)?;
+        Ok(reports.iter().flat_map(|json| serde_json::from_slice(json)).collect())
+    }
+}
+
+impl Seen {
+    async fn sync(&mut self, state: &State, is_looking: bool) -> Result<Redis, Scope> {
+        let no_store = || Scope::Replica {
+            note: "the gate has no store, so this concerns only this process".into(),
+        };
+        let redis = state.rules().redis.clone().ok_or_else(no_store)?;
+        for _ in 0..MAX_TRIES {
+            if self.turn(state, &redis, is_looking).await? {
+                return Ok(redis);
+            }
+        }
+        Err(away("other replicas kept writing first"))
+    }
+
+    /// Makes one call, and returns whether nothing is left to tell.
+    async fn turn(
+        &mut self,
+        state: &State,
+        redis: &Redis,
+        is_looking: bool,
+    ) -> Result<bool, Scope> {
+        let own = Some(&*state.ledger.lock()).filter(|own| own.has_news_for(&self.ledger)).cloned();
+        let written = own.as_ref().map(|own| versioned(&own.to_json())).unwrap_or_default();
+        let report = self
+            .is_report_due()
+            .then(|| serde_json::to_string(&state.report()).unwrap_or_default());
+        let id = state.id.to_string();
+        let call = link::exchange(
+            redis,
+            [&self.version, &written],
+            is_looking,
+            [&id, report.as_deref().unwrap_or_default()],
+        );
+        let (stored, is_watched, reporters) =
+            call.await.inspect_err(|_| self.watched_since = None).map_err(away)?;
+
+        let now = Instant::now();
+        self.reported = report.map(|_| now).or(self.reported);
+        self.watched_since =
+            self.watched_since.filter(|_| is_watched).or((is_watched || is_looking).then_some(now));
+        self.reporters = reporters;
+        match (stored, own) {
+            (Some(stored), _) => {
+                let text = String::from_utf8_lossy(&stored);
+                let (version, json) = text.split_at_checked(VERSION_SIZE).unwrap_or((&text, ""));
+                (self.version, self.ledger) = (version.to_owned(), Ledger::from_json(json));
+                state.ledger.lock().merge(&self.ledger);
+                state.settle().map_err(away)?;
+            }
+            (None, Some(own)) => {
+                (self.version, self.ledger) = (written[..VERSION_SIZE].to_owned(), own)
+            }
+            (None, None) => {}
+        }
+        Ok(!state.ledger.lock().has_news_for(&self.ledger) && !self.is_report_due())
+    }
+
+    fn is_report_due(&self) -> bool {
+        self.watched_since.is_some()
+            && self.reported.is_none_or(|last| last.elapsed() >= REPORT_EVERY)
+    }
+}
+
+fn versioned(json: &str) -> String {
+    let version =
+        Sha256::digest(json).into_iter().take(VERSION_SIZE / 2).map(|byte| format!("{byte:02x}"));
+    version.chain([json.to_owned()]).collect()
+}
+
+fn away(cause: impl std::fmt::Display) -> Scope {
+    Scope::Replica { note: format!("this concerns only this replica until Redis is back: {cause}") }
+}

@@ -1,0 +1,97 @@
+//! The keys that an operator names: by value, or by the handle of a top key.
+
+use crate::gate::control::named::respell;
+use crate::gate::rules::steering::{Handle, KeyCopy, KeyTarget, Who};
+use crate::gate::rules::{LimitRule, Rules};
+use crate::values::error::{ConfigError, require};
+use crate::values::key_part::KeyPart;
+
+/// One limit's keys, under the rules in force.
+pub(super) struct Keys<'r> {
+    rules: &'r Rules,
+    pub(super) limit: &'r LimitRule,
+    parts: Vec<KeyPart>,
+}
+
+impl<'r> Keys<'r> {
+    pub(super) fn of(rules: &'r Rules, limit: &'r LimitRule) -> Self {
+        Self { rules, limit, parts: limit.key.iter().map(|source| source.part.clone()).collect() }
+    }
+
+    pub(super) fn named(rules: &'r Rules, name: &str) -> Result<Self, ConfigError> {
+        let known = rules.limits.iter().map(|limit| &**limit.name());
+        let unknown = || ConfigError::unknown("limit", "limit", name, known);
+        Ok(Self::of(rules, rules.limit_named(name.trim()).ok_or_else(unknown)?))
+    }
+
+    pub(super) fn is_global(&self) -> bool {
+        self.parts.iter().all(|part| *part == KeyPart::Global)
+    }
+
+    /// The parts of the key, as the file has them.
+    pub(super) fn parts(&self) -> String {
+        Vec::from_iter(self.parts.iter().map(KeyPart::to_string)).join(" + ")
+    }
+
+    pub(super) fn label(&self, key: &KeyCopy) -> String {
+        key.label(&self.parts, self.rules.clients.ipv6_prefix())
+    }
+
+    pub(super) fn who(&self, key: &KeyCopy) -> Option<Who> {
+        key.who(&self.parts, self.rules.clients.ipv6_prefix())
+    }
+
+    /// The top key that has `handle` on this replica.
+    pub(super) fn seen(&self, handle: Handle) -> Option<KeyCopy> {
+        let top = self.limit.steering.as_ref()?.top.heaviest();
+        top.into_iter().map(|(key, _)| key).find(|key| key.handle() == handle)
+    }
+
+    /// The keys that `typed` can stand for, the likeliest first. There is none for a handle that this replica
+    /// has not seen.
+    pub(super) fn find(&self, typed: &str) -> Result<Vec<KeyCopy>, ConfigError> {
+        if let Ok(handle) = typed.parse() {
+            return Ok(Vec::from_iter(self.seen(handle).filter(KeyCopy::is_whole)));
+        }
+        let counted = self.parts.iter().filter(|part| **part != KeyPart::Global).count();
+        let is_one_field = matches!(
+            &self.parts[..],
+            [KeyPart::Json(_), KeyPart::Form(_)] | [KeyPart::Form(_), KeyPart::Json(_)]
+        );
+        let several = "this limit's key has several parts; give the handle that the top keys show, such as @0123456789abcdef";
+        require(counted <= 1 || is_one_field, "key", several)?;
+        require(
+            counted == 0 || !typed.trim().is_empty(),
+            "key",
+            "is empty; give its value or its handle",
+        )?;
+        let [value, address] = [false, true].map(|as_address| {
+            KeyCopy::of(respell(self.rules, self.limit, typed.trim(), as_address))
+        });
+        let is_address = matches!(self.who(&address), Some(Who::Network(_)));
+        require(
+            is_address || self.parts != [KeyPart::Ip],
+            "key",
+            "must be an address, as this limit's key is \"ip\"",
+        )?;
+        // A request that lacks the value is counted by its address.
+        Ok(match value.handle() == address.handle() {
+            true => vec![value],
+            false if self.seen(value.handle()).is_some() => vec![value, address],
+            false => vec![address, value],
+        })
+    }
+
+    /// What a change stores of `typed`.
+    pub(super) fn target(&self, typed: &str) -> Result<KeyTarget, ConfigError> {
+        let (keys, handle) = (self.find(typed)?, typed.parse::<Handle>().ok());
+        let handles =
+            handle.map_or_else(|| keys.iter().map(KeyCopy::handle).collect(), |own| vec![own]);
+        let label = match (keys.first(), handles.first()) {
+            (Some(key), _) if self.who(key).is_some() && self.parts.len() == 1 => self.label(key),
+            (Some(key), Some(handle)) => format!("{} {handle}", self.label(key)),
+            _ => typed.trim().to_owned(),
+        };
+        Ok(KeyTarget { label, handles })
+    }
+}

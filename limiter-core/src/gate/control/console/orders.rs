@@ -1,0 +1,129 @@
+//! A change as an operator asks for it, and its checks.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::keys::Keys;
+use super::ledger::{Change, ChangeId};
+use super::state::State;
+use crate::gate::rules::Allowed;
+use crate::gate::rules::steering::{Action, Overlay, Position, Who, allowance};
+use crate::values::error::{ConfigError, require};
+use crate::values::rate::parse_duration;
+use crate::values::time::millis;
+
+const USUAL_LIFETIME: Duration = Duration::from_secs(3_600);
+const MAX_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
+const MAX_TEXT: usize = 200;
+/// A network with at most this prefix is taken to hold everyone.
+const WIDE_IPV4: u8 = 8;
+const WIDE_IPV6: u8 = 16;
+
+#[derive(Deserialize)]
+pub(super) struct Order {
+    #[serde(flatten)]
+    wanted: Wanted,
+    #[serde(rename = "for")]
+    lifetime: Option<String>,
+    reason: Option<String>,
+    /// Whether the operator has confirmed a change that hits everyone.
+    #[serde(default)]
+    pub(super) yes: bool,
+}
+
+/// An [`Action`] whose key is still as typed.
+#[derive(Deserialize)]
+#[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
+enum Wanted {
+    Block { who: String },
+    Allow { who: String },
+    Quota { limit: String, rate: String, burst: Option<u64>, key: Option<String> },
+    Shadow { limit: String },
+    Degrade { route: String },
+    Breaker { backend: String, state: Position },
+}
+
+impl Order {
+    pub(super) fn change(&self, state: &State) -> Result<Change, ConfigError> {
+        let (rules, tidy) = (state.rules(), |text: &String| text.trim().to_owned());
+        let action = match &self.wanted {
+            Wanted::Block { who } => Action::Block { who: who.parse()? },
+            Wanted::Allow { who } => Action::Allow { who: who.parse()? },
+            Wanted::Quota { limit, rate, burst, key } => {
+                require(rate.len() <= MAX_TEXT, "rate", "is too long")?;
+                let keys = Keys::named(&rules, limit)?;
+                let key = key
+                    .as_ref()
+                    .filter(|_| !keys.is_global())
+                    .map(|key| keys.target(key))
+                    .transpose()?;
+                Action::Quota {
+                    limit: keys.limit.name().to_string(),
+                    rate: tidy(rate),
+                    burst: *burst,
+                    key,
+                }
+            }
+            Wanted::Shadow { limit } => Action::Shadow { limit: tidy(limit) },
+            Wanted::Degrade { route } => Action::Degrade { route: tidy(route) },
+            Wanted::Breaker { backend, state } => {
+                Action::Breaker { backend: tidy(backend), state: *state }
+            }
+        };
+        Overlay::check(&action, &state.settings())?;
+        let lifetime = self
+            .lifetime
+            .as_deref()
+            .map(parse_duration)
+            .transpose()
+            .map_err(|error| error.within("for"))?;
+        let lifetime = lifetime.unwrap_or(USUAL_LIFETIME);
+        require(
+            (Duration::from_secs(1)..=MAX_LIFETIME).contains(&lifetime),
+            "for",
+            "must be from 1s to 30 days",
+        )?;
+        let reason = self.reason.as_ref().map(tidy).unwrap_or_default();
+        require(reason.chars().count() <= MAX_TEXT, "reason", "must have at most 200 characters")?;
+        Ok(new_change(state, action, reason, lifetime))
+    }
+}
+
+pub(super) fn new_change(
+    state: &State,
+    action: Action,
+    reason: String,
+    lifetime: Duration,
+) -> Change {
+    // A later change wins, also in the same millisecond or beside a replica whose clock is ahead.
+    let (now_ms, latest) = (state.now_ms(), state.changes().last().map_or(0, |own| own.made_ms));
+    let (made_ms, expires_ms) = (now_ms.max(latest.saturating_add(1)), now_ms + millis(lifetime));
+    Change { id: ChangeId::random(), action, reason, made_ms, expires_ms }
+}
+
+/// How `action` would hit everyone, if it would.
+pub(super) fn sweep(action: &Action, state: &State) -> Option<String> {
+    let rules = state.rules();
+    match action {
+        Action::Block { who } | Action::Allow { who } => {
+            let Who::Network(network) = who else { return None };
+            let is_ipv4 = network.addr().to_canonical().is_ipv4();
+            let host_bits = network.max_prefix_len() - network.prefix_len();
+            let is_wide = host_bits >= if is_ipv4 { 32 - WIDE_IPV4 } else { 128 - WIDE_IPV6 };
+            is_wide.then(|| format!("{who} holds a large part of all addresses"))
+        }
+        Action::Quota { limit, rate, burst, key: None } => {
+            let usual = rules.limit_named(limit)?.plans.base.tier.quota;
+            let is_lower = match allowance(&state.settings(), limit, rate, *burst).ok()? {
+                Allowed::Quota(own) => {
+                    own.burst() < usual.burst() || own.per_second() < usual.per_second()
+                }
+                other => other == Allowed::Blocked,
+            };
+            is_lower.then(|| format!("this lowers the quota of {limit} for everyone, from {usual}"))
+        }
+        Action::Degrade { route } if route == "*" => Some("this degrades every route".into()),
+        _ => None,
+    }
+}
