@@ -67,7 +67,7 @@ pub(crate) fn span(seconds: u64) -> String {
     match seconds {
         ..120 => format!("{seconds}s"),
         120..7_200 => format!("{}min", seconds / 60),
-        7_200..172_800 if seconds / 60 % 60 == 0 => format!("{}h", seconds / 3_600),
+        7_200..172_800 if (seconds / 60).is_multiple_of(60) => format!("{}h", seconds / 3_600),
         7_200..172_800 => format!("{}h {}min", seconds / 3_600, seconds / 60 % 60),
         _ => format!("{} days", seconds / 86_400),
     }

@@ -78,7 +78,7 @@ fn send_requests(input: impl Read, name: &str, sender: &SyncSender<Message>) -> 
             None => true,
             _ if is_cut => false,
             Some(b'{') => json::Fields::parse(line)
-                .and_then(|own| Some(batch.push(&own.request(&mut times)?)))
+                .and_then(|own| own.request(&mut times).map(|request| batch.push(&request)))
                 .is_some(),
             Some(_) => {
                 common::parse(line, &mut times).map(|request| batch.push(&request)).is_some()
