@@ -70,7 +70,7 @@ fn replay(file: &Path, paths: &[PathBuf]) -> Result<Output> {
         (report.denied, "were refused before any limit, such as by `client.deny`".to_owned()),
         (
             flaws.late,
-            "were too far out of order, and were replayed at the time of their neighbours"
+            "more were left out as too far out of order; if logs were joined, give them separately"
                 .to_owned(),
         ),
         (

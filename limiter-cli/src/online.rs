@@ -58,7 +58,8 @@ fn order(mut action: Value, Terms { lifetime, reason, yes }: Terms) -> Value {
 
 /// An answer that is only about one replica says so last.
 fn shown(json: Value, text: impl FnOnce(&Value) -> String) -> Output {
-    let note = json.get("note").map(|note| format!("\nnote: {}", cell(note))).unwrap_or_default();
+    let notes = [&json["caveat"], &json["note"]].into_iter().filter(|note| !note.is_null());
+    let note = String::from_iter(notes.map(|note| format!("\nnote: {}", cell(note))));
     Output { text: text(&json).trim_end().to_owned() + &note, json }
 }
 

@@ -121,8 +121,11 @@ fn no_block_limit_or_switch_locks_the_operator_out() {
         ];
         assert_eq!([replica.status("/", &[]), replica.status("/ops/other", &[BEARER])], [403; 2]);
         assert_eq!(replica.status("/ops/", &[]), 200);
-        // Strangers use up what may pass without the token, and that leaves the operator alone.
-        assert!((0..5_000).any(|_| replica.status("/ops/icon.svg", &[]) == 403));
+        // A stranger uses up what may pass without the token, and that leaves the operator alone.
+        assert!(
+            (0..5_000).any(|_| replica.status("/ops/icon.svg", &[("x-forwarded-for", BOB)]) == 403)
+        );
+        assert!((0..20).all(|_| replica.status("/ops/", &[]) == 200));
         changes.iter().for_each(|change| drop(replica.undo(change)));
         assert_eq!(replica.status_of(ANN), 200);
     }

@@ -95,7 +95,9 @@ fn a_raise_of_a_calendar_quota_goes_on_from_its_count() {
 #[test]
 fn a_key_can_be_shown_and_reset_also_when_it_is_an_address_in_place_of_a_user() {
     everywhere(BY_USER, |replica| {
-        for (key, headers) in [("ann", AS_ANN), (ANN, &[("x-forwarded-for", ANN)][..])] {
+        for (key, headers) in
+            [("ann", AS_ANN), ("user:bob", AS_BOB), (ANN, &[("x-forwarded-for", ANN)][..])]
+        {
             let key = json!({ "limit": "api", "key": key });
             assert_eq!(replica.passes(3, headers), 3);
             assert_eq!(replica.call("show", key.clone())["remaining"], 2);
@@ -178,6 +180,7 @@ fn a_change_that_hits_everyone_needs_a_confirmation() {
         block("128.0.0.0/1"),
         quota("1/day", ()),
         quota("blocked", ()),
+        quota("unlimited", ()),
     ];
     for mut order in sweeping {
         assert_eq!(replica.try_call("changes", &order).1["code"], "needs_confirmation", "{order}");
@@ -185,12 +188,52 @@ fn a_change_that_hits_everyone_needs_a_confirmation() {
         order["yes"] = true.into();
         replica.undo(&replica.change(order));
     }
+    replica.change(quota("900/day", ()));
+    assert_eq!(replica.try_call("changes", &quota("50/day", ())).0, 409);
+
+    let by_host = Replica::start(Framework::Axum, &BY_USER.replace("'user'", "'host'"));
+    assert_eq!(by_host.try_call("changes", &quota("blocked", "shop.example")).0, 409);
+}
+
+#[test]
+fn a_lower_base_quota_refills_nobody_whatever_the_plans_are() {
+    let rules = BY_USER.replace("key =", "plans.free.rate = '2/day', key =");
+    everywhere(&rules, |replica| {
+        assert_eq!(replica.passes(6, AS_ANN), 5);
+        let mut lower = quota("4/day", ());
+        lower["yes"] = true.into();
+        replica.change(lower);
+        assert_eq!(replica.passes(6, AS_ANN), 0);
+    });
+}
+
+#[test]
+fn what_is_shown_of_a_key_says_when_its_plan_is_assumed() {
+    let rules = BY_USER.replace("key =", "plans.pro.rate = '20/day', key =");
+    let replica = Replica::start(Framework::Axum, &rules);
+    let has_caveat = |plan: Option<&str>| {
+        replica.call("show", json!({ "limit": "api", "key": "ann", "plan": plan }))["caveat"]
+            .is_string()
+    };
+    assert_eq!([None, Some("prro"), Some("Pro")].map(has_caveat), [true, true, false]);
+    assert!(replica.call("preview", quota("9/day", ()))["caveat"].is_string());
+}
+
+#[test]
+fn a_quota_for_an_address_cannot_be_claimed_by_sending_it_as_a_value() {
+    let replica = Replica::start(Framework::Axum, BY_USER);
+    replica.change(quota("9/day", ANN));
+    assert_eq!(
+        [("x-user", ANN), ("x-forwarded-for", ANN)].map(|own| replica.passes(12, &[own])),
+        [5, 9]
+    );
 }
 
 #[test]
 fn a_bad_change_is_refused_whole_with_its_cause() {
     let rules = "limits.api = { rate = '50/day', key = 'user' }
                  limits.site.rate = '5/s'
+                 limits.all = { rate = '5/s', key = 'global' }
                  limits.pair = { rate = '5/s', key = ['user', 'route'] }
                  routes.'/big'.limits = [{ name = 'api', cost = 20 }]";
     let replica = Replica::start(Framework::Axum, rules);
@@ -206,6 +249,11 @@ fn a_bad_change_is_refused_whole_with_its_cause() {
         (quota("fast", "ann"), "rate"),
         (quota("10/day", "ann"), "cost of 20"),
         (quota("90/day", ""), "empty"),
+        (quota("90/day", "@3fa97c0e51b2d84"), "16 hex digits"),
+        (
+            json!({ "action": "quota", "limit": "all", "rate": "9/s", "key": "ann" }),
+            "leave the key out",
+        ),
         (json!({ "action": "quota", "limit": "site", "rate": "1/s", "key": "ann" }), "address"),
         (json!({ "action": "quota", "limit": "pair", "rate": "1/s", "key": "ann" }), "handle"),
         (json!({ "action": "shadow", "limit": "apo" }), "did you mean `api`"),

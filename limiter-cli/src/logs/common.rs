@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use limiter_core::offline::LoggedRequest;
-use memchr::{memchr, memchr2};
+use memchr::{memchr, memchr_iter, memchr2};
 
 use super::time::Times;
 
@@ -15,8 +15,12 @@ pub(super) fn parse<'a>(line: &'a str, times: &mut Times) -> Option<LoggedReques
         Some(peer) => (Some(first), peer, split(after, b' ')?.1),
         None => (None, address(first)?, after),
     };
-    let (user, rest) = split(rest, b'[')?;
-    let (time, rest) = split(rest, b']')?;
+    // A user's name may hold brackets, so the time is found from the request that follows it.
+    let (head, rest) = rest.split_at(
+        memchr_iter(b'"', rest.as_bytes())
+            .find(|at| rest[..*at].trim_ascii_end().ends_with(']'))?,
+    );
+    let (user, time) = head.trim_ascii_end().strip_suffix(']')?.rsplit_once('[')?;
     let (request, rest) = quoted(rest)?;
     let (method, target) = request_line(request)?;
     let status = rest.trim_ascii_start().get(..3)?.parse().ok()?;

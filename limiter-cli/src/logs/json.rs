@@ -84,9 +84,6 @@ impl<'a> Fields<'a> {
             fields.0[Field::Target as usize].0 =
                 Scalar::Text(format!("{path}?{}", query.trim_start_matches('?')).into());
         }
-        if let (Scalar::Number(id), _) = fields.0[Field::User as usize] {
-            fields.0[Field::User as usize].0 = Scalar::Text(id.to_string().into());
-        }
         Some(fields)
     }
 
@@ -121,6 +118,14 @@ struct Place<'f, 'a> {
 }
 
 impl<'a> Place<'_, 'a> {
+    /// A user's id is text, as it may have more digits than a double.
+    fn set_number<E>(self, number: f64, exact: impl fmt::Display) -> Result<(), E> {
+        match self.field {
+            Some((Field::User, _)) => self.set(|| Scalar::Text(exact.to_string().into())),
+            _ => self.set(|| Scalar::Number(number)),
+        }
+    }
+
     fn set<E>(self, value: impl FnOnce() -> Scalar<'a>) -> Result<(), E> {
         if let Some((field, rank)) =
             self.field.filter(|(field, rank)| *rank > self.fields.0[*field as usize].1)
@@ -172,15 +177,15 @@ impl<'a> Visitor<'a> for Place<'_, 'a> {
     }
 
     fn visit_f64<E: Error>(self, number: f64) -> Result<(), E> {
-        self.set(|| Scalar::Number(number))
+        self.set_number(number, number)
     }
 
     fn visit_u64<E: Error>(self, number: u64) -> Result<(), E> {
-        self.visit_f64(number as f64)
+        self.set_number(number as f64, number)
     }
 
     fn visit_i64<E: Error>(self, number: i64) -> Result<(), E> {
-        self.visit_f64(number as f64)
+        self.set_number(number as f64, number)
     }
 
     fn visit_bool<E: Error>(self, _: bool) -> Result<(), E> {

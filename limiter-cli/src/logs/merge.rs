@@ -25,7 +25,8 @@ const MAX_LOGS: usize = 512;
 pub(crate) struct Flaws {
     pub(crate) skipped: u64,
     pub(crate) first_skipped: Option<String>,
-    /// The requests that came after a later one had been handed out.
+    /// The requests that came after a later one had been handed out. They are left out, as they would all count
+    /// at one instant.
     pub(crate) late: u64,
 }
 
@@ -49,7 +50,7 @@ struct Log {
 pub(crate) fn read(paths: &[PathBuf], mut visit: impl FnMut(&LoggedRequest<'_>)) -> Result<Flaws> {
     ensure!(
         paths.len() <= MAX_LOGS,
-        "give at most {MAX_LOGS} logs; join the rest with cat or zcat"
+        "give at most {MAX_LOGS} logs; join the rest with cat, oldest first"
     );
     ensure!(
         paths.iter().filter(|path| path.as_os_str() == "-").count() <= 1,
@@ -78,9 +79,12 @@ pub(crate) fn read(paths: &[PathBuf], mut visit: impl FnMut(&LoggedRequest<'_>))
         };
         while let Some(index) = order.pop_if(is_due) {
             let request = batch.get(index as usize);
-            merge.flaws.late += u64::from(request.time < latest);
-            latest = latest.max(request.time);
-            visit(&request);
+            if request.time < latest {
+                merge.flaws.late += 1;
+            } else {
+                latest = request.time;
+                visit(&request);
+            }
         }
         match order.last() {
             Some(index) => merge.earliest.push(Reverse((batch.time(*index as usize), number))),

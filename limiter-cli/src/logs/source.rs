@@ -18,7 +18,7 @@ use super::{common, json};
 const MAX_LINE_BYTES: usize = 64 << 10;
 const BATCH_BYTES: usize = 256 << 10;
 const SHOWN_CHARS: usize = 200;
-const GZIP: u8 = 0x1f;
+const GZIP: [u8; 2] = [0x1f, 0x8b];
 
 pub(super) enum Message {
     Requests(Batch),
@@ -53,7 +53,7 @@ fn send_requests(input: impl Read, name: &str, sender: &SyncSender<Message>) -> 
     let mut input = BufReader::with_capacity(MAX_LINE_BYTES, input);
     let mut input: BufReader<Box<dyn Read>> = BufReader::with_capacity(
         MAX_LINE_BYTES,
-        if input.fill_buf()?.first() == Some(&GZIP) {
+        if input.fill_buf()?.starts_with(&GZIP) {
             Box::new(MultiGzDecoder::new(input))
         } else {
             Box::new(input)
@@ -63,8 +63,16 @@ fn send_requests(input: impl Read, name: &str, sender: &SyncSender<Message>) -> 
     let (mut skipped, mut first_skipped) = (0, None);
     for number in 1_u64.. {
         bytes.clear();
-        if (&mut input).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut bytes)? == 0 {
-            break;
+        match (&mut input).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut bytes) {
+            Ok(0) => break,
+            // A gzip file that is still being written ends early.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                skipped += 1;
+                first_skipped
+                    .get_or_insert_with(|| format!("{name}:{number}: the file is cut short"));
+                break;
+            }
+            read => _ = read?,
         }
         let is_cut = bytes.len() == MAX_LINE_BYTES && !bytes.ends_with(b"\n");
         if is_cut {

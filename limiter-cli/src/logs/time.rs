@@ -29,7 +29,11 @@ impl Times {
 
 fn parse(text: &str) -> Option<SystemTime> {
     let time = match text.as_bytes().get(2) {
-        Some(b'/') => Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", text).ok()?,
+        Some(b'/') => {
+            let (civil, zone) = text.split_once(' ').unwrap_or((text, "+0000"));
+            let text = format!("{civil} {}", zone.replace(':', ""));
+            Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", text).ok()?
+        }
         _ if let Ok(number) = text.parse() => return from_number(number),
         _ => {
             let in_utc = || TimeZone::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();

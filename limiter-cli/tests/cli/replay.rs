@@ -96,9 +96,9 @@ async fn the_verdicts_are_those_of_a_live_gate() {
 #[test]
 fn every_format_and_zone_gives_the_same_result() {
     let forms = [
-        r#"2001:db8::1 - - [01/Jan/2024:00:00:00 +0000] "GET /a HTTP/1.1" 200 5"#,
+        r#"2001:db8::1 - a[1] [01/Jan/2024:00:00:00] "GET /a HTTP/1.1" 200 5"#,
         r#"2001:db8::2 - ann smith [01/Jan/2024:05:30:00 +0530] "GET /a?q=\"x HTTP/2.0" 200 - "-" "say \"hi\"" "-""#,
-        r#"shop.example:443 2001:db8::3 - - [31/Dec/2023:16:00:00 -0800] "GET http://shop.example/a HTTP/1.0" 304 0"#,
+        r#"shop.example:443 2001:db8::3 - - [31/Dec/2023:16:00:00 -08:00] "GET http://shop.example/a HTTP/1.0" 304 0"#,
         r#"{"time_iso8601":"2024-01-01T01:00:00+01:00","remote_addr":"2001:db8::4","request":"GET /a HTTP/1.1","status":"200"}"#,
         r#"{"ts":1704067200.5,"request":{"remote_ip":"2001:db8::5","method":"GET","uri":"/a","headers":{"User-Agent":["x"]}},"status":200}"#,
         r#"{"StartUTC":"2024-01-01T00:00:00.25Z","ClientAddr":"[2001:db8::6]:4711","RequestMethod":"GET","RequestPath":"/a","DownstreamStatus":200}"#,
@@ -117,8 +117,34 @@ fn every_format_and_zone_gives_the_same_result() {
     zipped.write_all(log.as_bytes()).unwrap();
     let (zipped, rules) = (zipped.finish().unwrap(), File::new(rules));
     assert_eq!(run_with(&["replay", rules.path(), "-", "--json"], &[], &zipped).json(), report);
-    let cut_short = File::new(&zipped[..zipped.len() / 2]);
-    run(&["replay", rules.path(), cut_short.path()]).assert_fails_with("cannot read");
+    let cut_short = File::new(&zipped[..zipped.len() - 4]);
+    assert_eq!(
+        totals(&run(&["replay", rules.path(), cut_short.path(), "--json"]).json()),
+        [7, 5, 1]
+    );
+}
+
+#[test]
+fn long_numeric_ids_stay_apart() {
+    let line = |id| {
+        format!(r#"{{"ts":1704067200,"ip":"192.0.2.1","path":"/","user":123456789012345678{id}}}"#)
+            + "\n"
+    };
+    let rules = "limits.a = { rate = '1/min', key = 'user' }\nroutes.'*'.limits = ['a']";
+    assert_eq!(
+        totals(&replay(rules, &[String::from_iter((0..5).map(line)).as_bytes()])),
+        [5, 0, 0]
+    );
+}
+
+#[test]
+fn an_older_log_joined_after_a_newer_one_is_left_out() {
+    let minutes =
+        |from: i64, to| String::from_iter((from..to).map(|own| get(60 * own, "192.0.2.1")));
+    let report =
+        replay(TWO_A_MINUTE, &[(minutes(20_000, 40_000) + &minutes(0, 20_000)).as_bytes()]);
+    let ([requests, refused, _], late) = (totals(&report), report["late"].as_u64().unwrap());
+    assert!(late > 0 && requests + late == 40_000 && refused == 0, "{report}");
 }
 
 #[test]

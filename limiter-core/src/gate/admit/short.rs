@@ -30,12 +30,14 @@ impl Rules {
         request: &impl RequestView,
         arrival: &mut Arrival,
     ) -> AtOnce<'r> {
-        if self.steering.as_ref().is_some_and(|steering| steering.is_console(request)) {
-            return AtOnce::Admitted(None);
-        }
         match self.clients.ignored_header() {
             Some(header) => self.context.hints.search_headers(request, header, false),
             None => arrival.client = Client::resolve(request, &self.clients, &self.context.hints),
+        }
+        let client =
+            || Some(self.clients.client(self.caller(request, arrival).address().ok()?).into());
+        if self.steering.as_ref().is_some_and(|steering| steering.is_console(request, client)) {
+            return AtOnce::Admitted(None);
         }
         self.router.find(|| (request.method(), request.path()), &mut arrival.matches);
         let mut merged = None;

@@ -106,6 +106,7 @@ impl Api {
                     "text": change.action.describe(true),
                     "hits_everyone": sweep(&change.action, state),
                     "would_refuse": views::would_refuse(state, &change, &reports),
+                    "caveat": views::preview_caveat(state, &change.action),
                 });
                 Ok(scoped(preview, &scope))
             }
@@ -164,11 +165,13 @@ impl Api {
             .next()
             .zip(self.state.gate.limit(keys.limit.name()))
             .ok_or_else(unseen)?;
+        let caveat = views::plan_caveat(&self.state, keys.limit.name(), plan.as_deref());
         let named = plan.iter().fold(named, |named, plan| named.plan(plan));
         let decision = named.peek_as_is(keys.limit, &key).await?;
         let mut view = json!(decision);
         view["name"] = (&**keys.limit.name()).into();
         (view["label"], view["handle"]) = (keys.label(&key).into(), json!(key.handle()));
+        view["caveat"] = caveat.into();
         view["reason"] = decision.refusal().map(|own| own.reason().as_str()).into();
         let in_memory = Scope::Replica {
             note: "this limit counts in memory, so each replica has its own count".into(),

@@ -48,7 +48,7 @@ impl Console {
         let token = Arc::new(Token::new(token.as_ref())?);
         let own = token.clone();
         let state =
-            State::attach(gate, Arc::new(move |authorization| own.may_skip_gate(authorization)))?;
+            State::attach(gate, Arc::new(move |line, client| own.may_skip_gate(line, client)))?;
         let api = Arc::new(Api { state, fleet: Fleet::default() });
         let no_thread =
             |error| ConfigError::new("", format_args!("cannot start a thread: {error}"));

@@ -28,6 +28,13 @@ impl<'r> Keys<'r> {
         self.parts.iter().all(|part| *part == KeyPart::Global)
     }
 
+    /// Whether each key is shared by all clients, as a host or a route is.
+    pub(super) fn are_shared(&self) -> bool {
+        self.parts
+            .iter()
+            .all(|part| matches!(part, KeyPart::Global | KeyPart::Host | KeyPart::Route))
+    }
+
     /// The parts of the key, as the file has them.
     pub(super) fn parts(&self) -> String {
         Vec::from_iter(self.parts.iter().map(KeyPart::to_string)).join(" + ")
@@ -53,6 +60,13 @@ impl<'r> Keys<'r> {
         if let Ok(handle) = typed.parse() {
             return Ok(Vec::from_iter(self.seen(handle).filter(KeyCopy::is_whole)));
         }
+        let is_hex =
+            |digits: &str| digits.len() >= 12 && digits.bytes().all(|own| own.is_ascii_hexdigit());
+        require(
+            !typed.trim().strip_prefix('@').is_some_and(is_hex),
+            "key",
+            "a handle is @ and 16 hex digits",
+        )?;
         let counted = self.parts.iter().filter(|part| **part != KeyPart::Global).count();
         let is_one_field = matches!(
             &self.parts[..],
@@ -65,9 +79,15 @@ impl<'r> Keys<'r> {
             "key",
             "is empty; give its value or its handle",
         )?;
-        let [value, address] = [false, true].map(|as_address| {
-            KeyCopy::of(respell(self.rules, self.limit, typed.trim(), as_address))
-        });
+        let key =
+            |text: &str, as_address| KeyCopy::of(respell(self.rules, self.limit, text, as_address));
+        let [value, address] = [false, true].map(|as_address| key(typed.trim(), as_address));
+        // `user:ann` is how a block names that user, so it means the same here unless it is a known id.
+        if let (Ok(Who::User(id)), [KeyPart::User]) = (typed.parse(), &self.parts[..])
+            && self.seen(value.handle()).is_none()
+        {
+            return Ok(vec![key(&id, false)]);
+        }
         let is_address = matches!(self.who(&address), Some(Who::Network(_)));
         require(
             is_address || self.parts != [KeyPart::Ip],

@@ -8,7 +8,7 @@ use super::keys::Keys;
 use super::ledger::{Change, ChangeId};
 use super::state::State;
 use crate::gate::rules::Allowed;
-use crate::gate::rules::steering::{Action, Overlay, Position, Who, allowance};
+use crate::gate::rules::steering::{Action, Handle, KeyTarget, Overlay, Position, Who, allowance};
 use crate::values::error::{ConfigError, require};
 use crate::values::rate::parse_duration;
 use crate::values::time::millis;
@@ -53,11 +53,7 @@ impl Order {
             Wanted::Quota { limit, rate, burst, key } => {
                 require(rate.len() <= MAX_TEXT, "rate", "is too long")?;
                 let keys = Keys::named(&rules, limit)?;
-                let key = key
-                    .as_ref()
-                    .filter(|_| !keys.is_global())
-                    .map(|key| keys.target(key))
-                    .transpose()?;
+                let key = key.as_ref().map(|key| quota_target(&keys, key)).transpose()?.flatten();
                 Action::Quota {
                     limit: keys.limit.name().to_string(),
                     rate: tidy(rate),
@@ -90,6 +86,18 @@ impl Order {
     }
 }
 
+/// `None` for the one key of a global limit.
+fn quota_target(keys: &Keys<'_>, typed: &str) -> Result<Option<KeyTarget>, ConfigError> {
+    if keys.is_global() {
+        let fix = "this limit counts all requests together; leave the key out";
+        return require(typed.parse::<Handle>().is_ok(), "key", fix).map(|()| None);
+    }
+    // Only the likeliest reading: else anyone could claim an address's quota by sending it as a value.
+    let mut target = keys.target(typed)?;
+    target.handles.truncate(1);
+    Ok(Some(target))
+}
+
 pub(super) fn new_change(
     state: &State,
     action: Action,
@@ -113,15 +121,31 @@ pub(super) fn sweep(action: &Action, state: &State) -> Option<String> {
             let is_wide = host_bits >= if is_ipv4 { 32 - WIDE_IPV4 } else { 128 - WIDE_IPV6 };
             is_wide.then(|| format!("{who} holds a large part of all addresses"))
         }
-        Action::Quota { limit, rate, burst, key: None } => {
-            let usual = rules.limit_named(limit)?.plans.base.tier.quota;
-            let is_lower = match allowance(&state.settings(), limit, rate, *burst).ok()? {
-                Allowed::Quota(own) => {
-                    own.burst() < usual.burst() || own.per_second() < usual.per_second()
+        Action::Quota { limit, rate, burst, key } => {
+            let (keys, settings) = (Keys::named(&rules, limit).ok()?, state.settings());
+            if key.is_some() && !keys.are_shared() {
+                return None;
+            }
+            let of_all = |change: &Change| match &change.action {
+                Action::Quota { limit: own, rate, burst, key: None } if own == limit => {
+                    allowance(&settings, own, rate, *burst).ok()
                 }
-                other => other == Allowed::Blocked,
+                _ => None,
             };
-            is_lower.then(|| format!("this lowers the quota of {limit} for everyone, from {usual}"))
+            let in_file = Allowed::Quota(keys.limit.plans.base.tier.quota);
+            let now = state.changes().iter().rev().find_map(of_all).unwrap_or(in_file);
+            let how = match (now, allowance(&settings, limit, rate, *burst).ok()?) {
+                (_, Allowed::Unlimited) => format!("this lifts {limit}"),
+                (_, Allowed::Blocked) => format!("this refuses what {limit} applies to"),
+                (Allowed::Unlimited, _) => format!("this puts a quota on {limit}"),
+                (Allowed::Quota(now), Allowed::Quota(new))
+                    if new.burst() < now.burst() || new.per_second() < now.per_second() =>
+                {
+                    format!("this lowers the quota of {limit} from {now}")
+                }
+                _ => return None,
+            };
+            Some(how + ", for everyone")
         }
         Action::Degrade { route } if route == "*" => Some("this degrades every route".into()),
         _ => None,

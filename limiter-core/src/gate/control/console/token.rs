@@ -1,5 +1,6 @@
 //! The secret without which a console shows and changes nothing.
 
+use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use sha2::{Digest, Sha256};
@@ -11,7 +12,7 @@ use crate::values::quota::Quota;
 
 const MIN_LENGTH: usize = 16;
 const MAX_LENGTH: usize = 1_024;
-const STRANGERS_PER_MINUTE: u64 = 300;
+const LOADS_PER_MINUTE: u64 = 120;
 const GUESSES_PER_MINUTE: u64 = 10;
 
 pub(super) struct Token {
@@ -37,8 +38,7 @@ impl Token {
         require(token.bytes().all(|byte| byte.is_ascii_graphic()), "token", plain)?;
         let per_minute =
             |count| Quota::token_bucket(count, Duration::from_secs(60)).map(Limiter::new);
-        let (guesses, strangers) =
-            (per_minute(GUESSES_PER_MINUTE)?, per_minute(STRANGERS_PER_MINUTE)?);
+        let (guesses, strangers) = (per_minute(GUESSES_PER_MINUTE)?, per_minute(LOADS_PER_MINUTE)?);
         Ok(Self { digest: Sha256::digest(token).into(), guesses, strangers })
     }
 
@@ -50,9 +50,15 @@ impl Token {
     }
 
     /// The page loads without the token. But the same gate may guard a server where the console's paths lead to
-    /// the app, so only a few such requests skip it.
-    pub(super) fn may_skip_gate(&self, authorization: Option<&str>) -> bool {
-        authorization.is_some_and(|line| self.is_in(line)) || self.strangers.check(()).is_allowed()
+    /// the app, so only a few such requests of each client skip it.
+    pub(super) fn may_skip_gate(
+        &self,
+        authorization: Option<&str>,
+        client: Option<IpAddr>,
+    ) -> bool {
+        let client = client.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        authorization.is_some_and(|line| self.is_in(line))
+            || self.strangers.check(client).is_allowed()
     }
 
     /// The right token is never throttled.

@@ -75,6 +75,29 @@ pub(super) fn change(state: &State, change: &Change) -> Value {
     view
 }
 
+/// Why what is shown of a key of `limit` may not hold for it: only a request tells its plan.
+pub(super) fn plan_caveat(state: &State, limit: &str, plan: Option<&str>) -> Option<String> {
+    let settings = state.settings();
+    let plans = &settings.limits.iter().find(|(name, _)| name.eq_ignore_ascii_case(limit))?.1.plans;
+    let names = Vec::from_iter(plans.iter().map(|(name, _)| name.as_str())).join(", ");
+    match plan.map(str::trim) {
+        Some(plan) if plans.iter().any(|(name, _)| name.eq_ignore_ascii_case(plan)) => None,
+        Some(plan) => Some(format!("{limit} has no plan `{plan}`, so this is by the base quota")),
+        None if plans.is_empty() => None,
+        None => {
+            Some(format!("this is by the base quota, and is wrong for a key on a plan ({names})"))
+        }
+    }
+}
+
+pub(super) fn preview_caveat(state: &State, action: &Action) -> Option<&'static str> {
+    let Action::Quota { limit, key: None, .. } = action else { return None };
+    let settings = state.settings();
+    let (_, own) = settings.limits.iter().find(|(name, _)| name.eq_ignore_ascii_case(limit))?;
+    let caveat = "a key with a plan or an override keeps that, even if it is listed";
+    (!own.plans.is_empty() || !own.overrides.is_empty()).then_some(caveat)
+}
+
 /// The top keys that a new quota would refuse while it lasts, if they kept the pace of the last minute. Each
 /// request is taken to cost 1.
 pub(super) fn would_refuse(state: &State, change: &Change, reports: &[Report]) -> Vec<Value> {

@@ -1,5 +1,6 @@
 //! An operator's changes, checked against the settings and made ready for requests.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -19,8 +20,8 @@ use crate::values::error::{ConfigError, require};
 use crate::values::key::Key;
 use crate::values::quota::{Algorithm, Quota};
 
-/// Whether a request for one of the console's paths may skip the rules, given its `Authorization`.
-pub(crate) type Pass = Arc<dyn Fn(Option<&str>) -> bool + Send + Sync>;
+/// Whether a request for one of the console's paths may skip the rules, given its `Authorization` and its client.
+pub(crate) type Pass = Arc<dyn Fn(Option<&str>, Option<IpAddr>) -> bool + Send + Sync>;
 
 /// What a console lays over the settings.
 #[derive(Clone)]
@@ -112,7 +113,7 @@ impl Draft {
             Action::Quota { limit: name, rate, burst, key } => {
                 let allowed = allowance(settings, name, rate, *burst)?;
                 let limit = &settings.limits[position("limit", &settings.limits, name)?].1;
-                let rule = || allowed.map(|own| rule(*own, id, limit));
+                let rule = || allowed.map(|own| rule(*own, id, limit, key.is_some()));
                 let quotas = self.quotas.entry(name.to_ascii_lowercase()).or_default();
                 match key {
                     Some(key) => {
@@ -139,8 +140,10 @@ impl Draft {
 }
 
 /// What is spent from a larger bucket would be a debt in the usual one, so that counts under a key of its own.
-fn rule(own: Quota, id: u64, limit: &Limit) -> PlanRule {
-    let others = limit.plans.iter().chain(&limit.overrides).filter_map(|(_, plan)| plan.size());
+/// A change for one key may replace any plan's quota, and one for all keys only the base quota.
+fn rule(own: Quota, id: u64, limit: &Limit, is_for_a_key: bool) -> PlanRule {
+    let plans = limit.plans.iter().chain(&limit.overrides).filter(|_| is_for_a_key);
+    let others = plans.filter_map(|(_, plan)| plan.size());
     let mut usual = [&limit.size].into_iter().chain(others).flat_map(|size| quota(size, limit));
     let is_raise = own.is_bucket() && usual.any(|usual| own.burst() > usual.burst());
     PlanRule::new(Tier::unnumbered(own)).salted(if is_raise { Salt::new(id) } else { Salt::NONE })
@@ -240,12 +243,16 @@ pub(crate) struct Steering {
 impl Steering {
     /// Whether the request is for the console, which no rule may keep from its operator.
     #[inline(always)]
-    pub(crate) fn is_console(&self, request: &impl RequestView) -> bool {
+    pub(crate) fn is_console(
+        &self,
+        request: &impl RequestView,
+        client: impl FnOnce() -> Option<IpAddr>,
+    ) -> bool {
         let path = request.path();
         path.len() >= self.shortest_path
             && path.as_bytes().starts_with(&self.common_start)
             && self.paths.contains(path)
-            && (self.pass)(request.header("authorization"))
+            && (self.pass)(request.header("authorization"), client())
     }
 
     #[inline(always)]

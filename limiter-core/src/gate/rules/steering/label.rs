@@ -161,7 +161,9 @@ impl KeyCopy {
         self.by_part(parts).find_map(|pair| match pair {
             (_, Value::Address(address)) => Some(client(*address, ipv6_prefix)),
             (KeyPart::User, Value::Bytes(id)) if self.is_whole() && !has_two_formats(parts) => {
-                Some(Who::User(str::from_utf8(id).ok()?.to_owned()))
+                // An id that would be read back as another, or not at all, is blocked by its handle.
+                let who = Who::User(str::from_utf8(id).ok()?.to_owned());
+                who.to_string().parse().ok().filter(|read| *read == who)
             }
             _ => None,
         })
@@ -202,5 +204,16 @@ impl Key for KeyCopy {
                 Value::Address(address) => out.address(*address),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_is_named_only_if_the_name_reads_back_the_same() {
+        let is_named = |id: &str| KeyCopy::of(id).who(&[KeyPart::User], 64).is_some();
+        assert_eq!(["bob", "bob\u{a0}", "\u{a0}", ""].map(is_named), [true, false, false, false]);
     }
 }

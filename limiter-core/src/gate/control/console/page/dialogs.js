@@ -92,7 +92,7 @@ async function lookUp(fields) {
   const left = key.limit === null ? "is unlimited" : `has ${count(key.remaining)} of ${count(key.limit)} left, and is full in ${span(key.reset_seconds)}`;
   const wait = key.retry_after_seconds === null ? "" : ` for ${span(key.retry_after_seconds)}`;
   const verdict = key.allowed ? "Its next request would pass." : `It is refused as ${key.reason}${wait}.`;
-  byId("key-result").replaceChildren(element("strong.key", key.label), ` ${left}. ${verdict} `, key.note ? element("small", `Note: ${key.note}.`) : "");
+  byId("key-result").replaceChildren(element("strong.key", key.label), ` ${left}. ${verdict} `, ...[key.caveat, key.note].filter(Boolean).map((note) => element("small", `Note: ${note}. `)));
 }
 
 export function openKey(values) {
