@@ -1,6 +1,8 @@
 //! What takes the place of `steering/` without the cargo feature `console`: the same calls, on types that
 //! have no values.
 
+use std::net::IpAddr;
+
 use std::sync::Arc;
 
 use super::plans::{Allowed, PlanRule};
@@ -20,7 +22,7 @@ pub(crate) enum Steering {}
 
 #[rustfmt::skip]
 impl Steering {
-    pub(crate) fn is_console(&self, _: &impl RequestView) -> bool { match *self {} }
+    pub(crate) fn is_console(&self, _: &impl RequestView, _: impl FnOnce() -> Option<IpAddr>) -> bool { match *self {} }
     pub(crate) fn blocks(&self, _: &Caller<'_, impl RequestView>) -> bool { match *self {} }
     pub(crate) fn allows(&self, _: &Caller<'_, impl RequestView>) -> bool { match *self {} }
     pub(crate) fn count_admitted(&self) { match *self {} }
