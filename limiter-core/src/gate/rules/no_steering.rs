@@ -2,7 +2,6 @@
 //! have no values.
 
 use std::net::IpAddr;
-
 use std::sync::Arc;
 
 use super::plans::{Allowed, PlanRule};
