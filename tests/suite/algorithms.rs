@@ -180,9 +180,13 @@ async fn all_algorithms_share_one_round_trip(rig: &Rig) {
          limits.places = { algorithm = 'concurrency', in_flight = 9 }
          routes.'*'.limits = ['bucket', 'window', 'year', 'places']",
     );
-    rig.redis().run("CONFIG SET slowlog-log-slower-than 0");
+    // A server that does not know the script yet is sent the first call twice.
     assert_eq!(server.get("/").status().await, 200);
-    let log: Vec<limiter_testkit::redis::Value> = rig.redis().query("SLOWLOG GET 128");
+    rig.redis().run("CONFIG SET slowlog-max-len 100000");
+    rig.redis().run("CONFIG SET slowlog-log-slower-than 0");
+    rig.redis().run("SLOWLOG RESET");
+    assert_eq!(server.get("/").status().await, 200);
+    let log: Vec<limiter_testkit::redis::Value> = rig.redis().query("SLOWLOG GET 100000");
     let calls = log.iter().map(|entry| format!("{entry:?}"));
     let kinds = [
         ":bucket:bucket:",
