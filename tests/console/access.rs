@@ -1,5 +1,8 @@
 //! Who gets what from the console.
 
+use std::thread;
+use std::time::Instant;
+
 use limiter_testkit::Logs;
 use limiter_tower::{Console, Gate};
 use serde_json::{Value, json};
@@ -128,6 +131,28 @@ fn no_block_limit_or_switch_locks_the_operator_out() {
         assert!((0..20).all(|_| replica.status("/ops/", &[]) == 200));
         changes.iter().for_each(|change| drop(replica.undo(change)));
         assert_eq!(replica.status_of(ANN), 200);
+    }
+}
+
+#[test]
+fn it_answers_while_the_gate_sheds() {
+    for framework in BOTH {
+        let replica = Replica::start(framework, "overload.shed = true");
+        let deadline = Instant::now() + PATIENCE;
+        let goes_on = || replica.gate.snapshot().overload.shed < 500 && Instant::now() < deadline;
+        thread::scope(|scope| {
+            for _ in 0..100 {
+                scope.spawn(|| {
+                    while goes_on() {
+                        replica.status("/busy", &[]);
+                    }
+                });
+            }
+            while goes_on() {
+                assert_eq!(replica.status("/ops/api/status", &[BEARER]), 200);
+            }
+        });
+        assert!(replica.gate.snapshot().overload.shed >= 500, "{framework:?}");
     }
 }
 

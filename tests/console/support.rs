@@ -161,6 +161,12 @@ impl Replica {
     }
 }
 
+/// Keeps its runtime from all other work, as a handler that computes does.
+async fn busy() -> &'static str {
+    thread::sleep(Duration::from_millis(20));
+    "app"
+}
+
 async fn serve(
     framework: Framework,
     gate: Gate,
@@ -178,6 +184,7 @@ async fn serve(
             };
             let routes = limiter_tower::console("/ops", &console);
             let app = if serves_console { routes } else { Router::new() }.fallback(async || "app");
+            let app = app.route("/busy", axum::routing::get(busy));
             let app = app.layer(GateLayer::new(&gate)).layer(middleware::map_request(identify));
             let listener = tokio::net::TcpListener::from_std(listener).unwrap();
             axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>())
@@ -198,6 +205,7 @@ async fn serve(
                         inner.call(request)
                     })
                     .configure(|app| _ = serves_console.then(|| _ = app.service(resource)))
+                    .route("/busy", web::get().to(busy))
                     .default_service(web::to(async || "app"))
             };
             HttpServer::new(app)

@@ -13,14 +13,14 @@ use limiter_tower::{Console, Gate, GateLayer};
 use tempfile::NamedTempFile;
 use tower::{Layer, ServiceExt};
 
-use super::Load;
-use super::tower::{handler, quoted};
-use crate::keys::{self, Cursor};
+use super::tower::{handler, unquoted};
+use crate::keys::{self, Cursor, Keys};
 use crate::row::{OURS, Row, Score, Target, Unit};
-use crate::timing;
+use crate::timing::{self, Contender};
 
 const TOKEN: &str = "a-token-of-enough-length";
-const RULES: &str = "limits.a = { rate = '1/60s', burst = 1000000 }\nroutes.'*'.limits = ['a']";
+const RULES: &str = "responses.headers = []
+limits.a = { rate = '1/60s', burst = 1000000 }\nroutes.'*'.limits = ['a']";
 const REPLICAS: usize = 20;
 const LINES: usize = 2_000_000;
 
@@ -31,37 +31,54 @@ pub(super) fn rows() -> Vec<Row> {
         })
     };
     vec![
-        row("time added, 100 clients", 15.0, || added(100)),
-        row("time added, 1,000,000 clients", 15.0, || added(1_000_000)),
+        row("top keys and charts, 100 clients", 15.0, || top_keys(100)),
+        row("top keys and charts, 1,000,000 clients", 15.0, || top_keys(1_000_000)),
+        Row::new("console: with its metrics, 100 clients", Unit::Nanoseconds, Target::None, || {
+            vec![Score::new(OURS, with_metrics())]
+        }),
         row("a change reaches 20 replicas, at worst", 1e9, slowest_change),
         row("replay of a line, combined format", 1e3, || replay(combined_line)),
         row("replay of a line, JSON", 1e3, || replay(json_line)),
     ]
 }
 
-/// The console's metrics are on for the whole process, so each turn with one has a console of its own.
-fn added(clients: u32) -> f64 {
-    let (gate, addresses) =
-        (Gate::from_toml(RULES).expect("a valid file"), keys::addresses(clients));
-    let turn = |at| {
-        let mut addresses = Cursor::new(addresses.clone(), at);
-        let service =
-            GateLayer::new(&gate).layer(handler()).map_request(move |mut request: Request| {
-                request
-                    .extensions_mut()
-                    .insert(ConnectInfo(SocketAddr::new(*addresses.advance(), 1)));
-                request
-            });
-        quoted(OURS, Load::ADMIT, service).turn()
-    };
-    let round = |number: usize| {
-        let (at, without) =
-            (number * 50_000 % addresses.len(), turn(number * 70_000 % addresses.len()));
-        let console = Console::new(&gate, TOKEN).expect("a valid token");
-        let routes: Router = limiter_tower::console("/_limiter", &console);
-        let with = turn(at);
-        drop((routes, console));
-        with - without
+/// A limit by address behind the tower layer, called by `clients` in turn.
+fn limited(gate: &Gate, clients: &Keys<IpAddr>) -> Contender {
+    let mut clients = Cursor::new(clients.clone(), 0);
+    let service = GateLayer::new(gate).layer(handler()).map_request(move |mut request: Request| {
+        if let Some(ConnectInfo(peer)) = request.extensions_mut().get_mut() {
+            *peer = SocketAddr::new(*clients.advance(), 1);
+        }
+        request
+    });
+    Contender::new(OURS, unquoted(service))
+}
+
+fn gate() -> Gate {
+    Gate::from_toml(RULES).expect("a valid file")
+}
+
+fn mount(gate: &Gate) -> Router {
+    limiter_tower::console("/_limiter", &Console::new(gate, TOKEN).expect("a valid token"))
+}
+
+/// A console's metrics are on for the whole process, and so for both sides.
+fn top_keys(clients: u32) -> f64 {
+    let (with, without, clients) = (gate(), gate(), keys::addresses(clients));
+    let _console = mount(&with);
+    let mut sides = [limited(&with, &clients), limited(&without, &clients)];
+    let turns = timing::alternate_for(201, &mut sides, Contender::turn);
+    timing::median(turns[0].iter().zip(&turns[1]).map(|(with, without)| with - without).collect())
+}
+
+/// Each round has a console of its own, whose first turn only warms it up.
+fn with_metrics() -> f64 {
+    let gate = gate();
+    let mut requests = limited(&gate, &keys::addresses(100));
+    let mut second_turn = || [requests.turn(), requests.turn()][1];
+    let round = |_| {
+        let (without, _console) = (second_turn(), mount(&gate));
+        second_turn() - without
     };
     timing::median((0..101).map(round).collect())
 }

@@ -173,7 +173,7 @@ pub(super) fn quoted<B: 'static>(
     Contender::new(name, http::requests(timing::runtime(), Tower(service), load, Headers::Quota))
 }
 
-fn unquoted<B: 'static>(service: impl HttpService<B>) -> impl Batch {
+pub(super) fn unquoted<B: 'static>(service: impl HttpService<B>) -> impl Batch {
     http::requests(timing::runtime(), Tower(service), Load::ADMIT, Headers::None)
 }
 

@@ -8,3 +8,7 @@ pub(super) fn is_on() -> bool {
 pub(super) fn recorder() -> &'static dyn metrics::Recorder {
     &metrics::NoopRecorder
 }
+
+pub(super) fn buffered(counter: metrics::Counter) -> metrics::Counter {
+    counter
+}

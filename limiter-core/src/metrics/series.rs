@@ -3,6 +3,7 @@
 //! Each version of the facade has a recorder of its own, and exporters are split between them.
 //! Neither version can remove a series, so one is registered only once it is in use.
 
+use std::convert::identity;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
@@ -133,7 +134,7 @@ pub(crate) trait Handles {
 }
 
 macro_rules! kinds {
-    ($($series:ident $handles:ident $describe:ident $register:ident $update:ident($value:ty);)+) => {$(
+    ($($series:ident $handles:ident $describe:ident $register:ident $update:ident($value:ty) $own:path;)+) => {$(
         pub(crate) type $series = Series<$handles>;
 
         pub(crate) struct $handles(metrics_0_24::$series, metrics::$series);
@@ -148,7 +149,7 @@ macro_rules! kinds {
             fn register_own(name: &'static str, help: &'static str, labels: &Labels) -> Self {
                 metrics::with_local_recorder(own::recorder(), || {
                     metrics::$describe!(name, help);
-                    Self(metrics_0_24::$series::noop(), metrics::$register!(name, &labels.0))
+                    Self(metrics_0_24::$series::noop(), $own(metrics::$register!(name, &labels.0)))
                 })
             }
         }
@@ -166,7 +167,7 @@ macro_rules! kinds {
 }
 
 kinds! {
-    Counter CounterHandles describe_counter counter increment(u64);
-    Gauge GaugeHandles describe_gauge gauge set(f64);
-    Histogram HistogramHandles describe_histogram histogram record(Duration);
+    Counter CounterHandles describe_counter counter increment(u64) own::buffered;
+    Gauge GaugeHandles describe_gauge gauge set(f64) identity;
+    Histogram HistogramHandles describe_histogram histogram record(Duration) identity;
 }

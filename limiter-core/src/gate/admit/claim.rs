@@ -3,7 +3,9 @@
 use crate::gate::identity::{Caller, Client, Identity, RequestKey, RequestView};
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::{Matches, RouteId};
-use crate::gate::rules::{Allowed, BroughtPlans, Cost, LimitCounters, LimitRule, PlanRule, Rules};
+use crate::gate::rules::{
+    Allowed, BroughtPlans, Cost, LimitCounters, LimitRule, PlanRule, Rules, Salt,
+};
 use crate::limit::{Charge, Digest, Reservation, Terms};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
@@ -34,7 +36,11 @@ impl<'r> Claim<'r> {
     /// What stands for `key` in memory, under this claim's quota.
     #[inline(always)]
     pub(super) fn digest(&self, key: impl Key) -> Digest {
-        self.limit.store.digest((key, self.plan.salt))
+        match self.limit.steering {
+            // The top keys have hashed it already.
+            Some(_) if self.plan.salt == Salt::NONE => self.seen,
+            _ => self.limit.store.digest((key, self.plan.salt)),
+        }
     }
 
     /// The attempt to take the cost at once from the key with this `digest`.

@@ -126,14 +126,8 @@ pub(super) fn sweep(action: &Action, state: &State) -> Option<String> {
             if key.is_some() && !keys.are_shared() {
                 return None;
             }
-            let of_all = |change: &Change| match &change.action {
-                Action::Quota { limit: own, rate, burst, key: None } if own == limit => {
-                    allowance(&settings, own, rate, *burst).ok()
-                }
-                _ => None,
-            };
             let in_file = Allowed::Quota(keys.limit.plans.base.tier.quota);
-            let now = state.changes().iter().rev().find_map(of_all).unwrap_or(in_file);
+            let now = keys.limit.steering.as_ref().and_then(|own| own.base()).unwrap_or(in_file);
             let how = match (now, allowance(&settings, limit, rate, *burst).ok()?) {
                 (_, Allowed::Unlimited) => format!("this lifts {limit}"),
                 (_, Allowed::Blocked) => format!("this refuses what {limit} applies to"),

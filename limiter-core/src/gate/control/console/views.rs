@@ -9,7 +9,7 @@ use super::ledger::Change;
 use super::report::{Report, merged_top};
 use super::state::{HISTORY, State};
 use crate::gate::rules::Allowed;
-use crate::gate::rules::steering::{Action, Overlay, Totals, allowance};
+use crate::gate::rules::steering::{Action, Overlay, Totals, allowance, find_limit};
 
 const TOP_KEYS: usize = 20;
 /// The latest seconds are left out of the charts, as not every replica has reported them.
@@ -78,7 +78,7 @@ pub(super) fn change(state: &State, change: &Change) -> Value {
 /// Why what is shown of a key of `limit` may not hold for it: only a request tells its plan.
 pub(super) fn plan_caveat(state: &State, limit: &str, plan: Option<&str>) -> Option<String> {
     let settings = state.settings();
-    let plans = &settings.limits.iter().find(|(name, _)| name.eq_ignore_ascii_case(limit))?.1.plans;
+    let plans = &find_limit(&settings, limit).ok()?.1.plans;
     let names = Vec::from_iter(plans.iter().map(|(name, _)| name.as_str())).join(", ");
     match plan.map(str::trim) {
         Some(plan) if plans.iter().any(|(name, _)| name.eq_ignore_ascii_case(plan)) => None,
@@ -93,7 +93,7 @@ pub(super) fn plan_caveat(state: &State, limit: &str, plan: Option<&str>) -> Opt
 pub(super) fn preview_caveat(state: &State, action: &Action) -> Option<&'static str> {
     let Action::Quota { limit, key: None, .. } = action else { return None };
     let settings = state.settings();
-    let (_, own) = settings.limits.iter().find(|(name, _)| name.eq_ignore_ascii_case(limit))?;
+    let (_, own) = find_limit(&settings, limit).ok()?;
     let caveat = "a key with a plan or an override keeps that, even if it is listed";
     (!own.plans.is_empty() || !own.overrides.is_empty()).then_some(caveat)
 }

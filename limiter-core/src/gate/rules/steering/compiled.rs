@@ -2,7 +2,6 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use ahash::{AHashMap, AHashSet};
 
@@ -72,7 +71,7 @@ impl Overlay {
                 allowance(settings, limit, rate, *burst).map(drop)
             }
             Action::Shadow { limit } | Action::Reset { limit, .. } => {
-                position("limit", &settings.limits, limit).map(drop)
+                find_limit(settings, limit).map(drop)
             }
             Action::Degrade { route } => route_position(settings, route).map(drop),
             Action::Breaker { backend, .. } => {
@@ -112,7 +111,7 @@ impl Draft {
             Action::Allow { who } => self.allowed.push(who.clone()),
             Action::Quota { limit: name, rate, burst, key } => {
                 let allowed = allowance(settings, name, rate, *burst)?;
-                let limit = &settings.limits[position("limit", &settings.limits, name)?].1;
+                let limit = &find_limit(settings, name)?.1;
                 let rule = || allowed.map(|own| rule(*own, id, limit, key.is_some()));
                 let quotas = self.quotas.entry(name.to_ascii_lowercase()).or_default();
                 match key {
@@ -155,6 +154,14 @@ fn position<T>(kind: &str, entries: &[(String, T)], name: &str) -> Result<usize,
     entries.iter().position(|(own, _)| own.eq_ignore_ascii_case(name.trim())).ok_or_else(unknown)
 }
 
+/// The limit that an operator has `typed`, with its name as the settings spell it.
+pub(crate) fn find_limit<'s>(
+    settings: &'s Settings,
+    typed: &str,
+) -> Result<&'s (String, Limit), ConfigError> {
+    Ok(&settings.limits[position("limit", &settings.limits, typed)?])
+}
+
 fn route_position(settings: &Settings, typed: &str) -> Result<usize, ConfigError> {
     let text = typed.parse::<Pattern>().map_err(|error| error.within("route"))?.text;
     let patterns = || settings.routes.iter().map(|(own, _)| own.as_str());
@@ -169,7 +176,7 @@ pub(crate) fn allowance(
     rate: &str,
     burst: Option<u64>,
 ) -> Result<Allowed<Quota>, ConfigError> {
-    let (name, limit) = &settings.limits[position("limit", &settings.limits, name)?];
+    let (name, limit) = find_limit(settings, name)?;
     let words = [("blocked", Allowed::Blocked), ("unlimited", Allowed::Unlimited)];
     if let Some((word, allowed)) =
         words.into_iter().find(|(word, _)| rate.trim().eq_ignore_ascii_case(word))
@@ -250,7 +257,7 @@ impl Steering {
     ) -> bool {
         let path = request.path();
         path.len() >= self.shortest_path
-            && path.as_bytes().starts_with(&self.common_start)
+            && path.bytes().zip(&self.common_start).all(|(own, common)| own == *common)
             && self.paths.contains(path)
             && (self.pass)(request.header("authorization"), client())
     }
@@ -267,12 +274,11 @@ impl Steering {
 
     #[inline(always)]
     pub(crate) fn count_admitted(&self) {
-        self.traffic.admitted.fetch_add(1, Relaxed);
+        self.traffic.admitted.add(1);
     }
 
     pub(crate) fn count_unserved(&self, is_degraded: bool) {
-        if is_degraded { &self.traffic.degraded } else { &self.traffic.refused }
-            .fetch_add(1, Relaxed);
+        if is_degraded { &self.traffic.degraded } else { &self.traffic.refused }.add(1);
     }
 
     pub(crate) fn forced(&self, backend: &str) -> Option<bool> {
@@ -304,6 +310,11 @@ impl LimitSteering {
     #[inline(always)]
     pub(crate) fn has_quotas(&self) -> bool {
         self.quotas.base.is_some() || !self.quotas.by_key.is_empty()
+    }
+
+    /// What an operator has put in place of the base quota.
+    pub(crate) fn base(&self) -> Option<Allowed<Quota>> {
+        Some(self.quotas.base.as_ref()?.map(|rule| rule.tier.quota))
     }
 
     #[inline(always)]

@@ -122,10 +122,16 @@ impl TopKeys {
     /// Takes the lightest slot, and returns its way if it was free.
     #[inline]
     fn displace(&self, digest: Digest) -> Option<usize> {
-        let slots = self.sets[Self::set_of(digest)].0.iter().enumerate();
-        let (way, slot) = slots.min_by_key(|(_, slot)| {
-            Counts::of(slot.counts.load(Relaxed)).total() + u64::from(slot.key.load(Relaxed) != 0)
-        })?;
+        let slots = &self.sets[Self::set_of(digest)].0;
+        // The weight with the way below it, so that the least is found without a branch.
+        let rank = |way: usize| {
+            let Slot { key, counts } = &slots[way];
+            let weight =
+                Counts::of(counts.load(Relaxed)).total() + u64::from(key.load(Relaxed) != 0);
+            weight * WAYS as u64 + way as u64
+        };
+        let way = (0..WAYS).map(rank).fold(u64::MAX, u64::min) as usize % WAYS;
+        let slot = &slots[way];
         let was_free = slot.key.load(Relaxed) == 0;
         slot.key.store(digest.0 & !COPIED, Relaxed);
         slot.counts.store(0, Relaxed);

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::top::{PERIOD, TopKeys};
+use crate::metrics::own::ThreadCounter;
 
 /// Requests by what became of them. One that failed in its handler was admitted too.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,9 +30,9 @@ impl AddAssign for Totals {
 
 #[derive(Default)]
 pub(crate) struct Traffic {
-    pub(super) admitted: AtomicU64,
-    pub(super) refused: AtomicU64,
-    pub(super) degraded: AtomicU64,
+    pub(super) admitted: ThreadCounter,
+    pub(super) refused: ThreadCounter,
+    pub(super) degraded: ThreadCounter,
     /// By the name of the limit, in lower case. Each lives while some rules use it.
     tops: Mutex<HashMap<String, Weak<TopKeys>>>,
     /// The number of the period that is running.
@@ -52,7 +53,7 @@ impl Traffic {
     /// What has been counted since this was last called.
     pub(crate) fn take_totals(&self) -> Totals {
         let [admitted, refused, degraded] =
-            [&self.admitted, &self.refused, &self.degraded].map(|own| own.swap(0, Relaxed));
+            [&self.admitted, &self.refused, &self.degraded].map(ThreadCounter::take);
         Totals { admitted, refused, degraded }
     }
 

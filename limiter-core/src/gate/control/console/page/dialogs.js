@@ -56,7 +56,7 @@ changeForm.oninput = changeForm.elements.action.onchange = () => {
 };
 
 async function preview(order) {
-  const { hits_everyone: everyone, would_refuse: keys } = await call("preview", order);
+  const { hits_everyone: everyone, would_refuse: keys, caveat } = await call("preview", order);
   const columns = [
     ["Key", (key) => element("span.key", key.label)],
     ["Requests", (key) => count(key.admitted + key.refused), "number"],
@@ -65,6 +65,7 @@ async function preview(order) {
   const refused = keys.length
     ? [element("p", "At their pace of the last minute, it would refuse these top keys:"), table(keys, columns)]
     : [element("p.good", "At their pace of the last minute, it would refuse none of the top keys.")];
+  if (caveat) refused.push(element("small", `Note: ${caveat}.`));
   const warning = everyone ? [element("p.bad", `Careful: ${everyone}.`)] : [];
   byId("preview").replaceChildren(...warning, ...(order.action === "quota" ? refused : []));
   setSubmit(everyone ? "Apply to everyone" : "Apply", everyone);
