@@ -2,7 +2,7 @@
 //!
 //! - `cargo run -p limiter-examples --bin playground` serves a configuration file, to try with curl.
 //! - `cargo run --release -p limiter-examples --bin avalanche` shows what the cache saves a database.
-//! - `cargo run -p limiter-examples --example axum`, or `actix` or `api`, runs a short program to copy.
+//! - `cargo run -p limiter-examples --example axum`, or `actix`, `api` or `llm`, runs a short program to copy.
 //!
 //! The code samples of the README and the manual are this crate's doctests.
 
@@ -26,6 +26,7 @@ pages! {
     operations "../../docs/operations.md"
     degrading "../../docs/degrading.md"
     overload "../../docs/overload.md"
+    outgoing "../../docs/outgoing.md"
     redis "../../docs/redis.md"
     hosted "../../docs/hosted.md"
     filters "../../docs/filters.md"

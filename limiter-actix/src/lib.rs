@@ -29,8 +29,8 @@ pub use limiter_core::{
     CalendarUnit, CallError, ClientConfig, Clock, Concurrency, Config, ConfigError, Decision, Gate,
     GateBuilder, Identity, Key, KeyPart, KeyWriter, Limit, LimitSnapshot, Limiter, LimiterBuilder,
     Load, ManualClock, NamedLimit, Outcome, OverloadSnapshot, Peer, Permit, Plan, Priority,
-    Problem, Quota, QuotaHeaders, Reason, Refusal, Reply, RequestHead, RequestView, Route,
-    Snapshot, StoreError, StoreErrorKind, StoreSnapshot, parse_duration,
+    Problem, Quota, QuotaHeaders, Reason, Refusal, Reply, RequestHead, RequestView, Retry,
+    RetryConfig, Route, Snapshot, StoreError, StoreErrorKind, StoreSnapshot, parse_duration,
 };
 #[cfg(feature = "cache")]
 pub use limiter_core::{Cache, CacheBuilder, CacheError, WarmUp};
@@ -40,6 +40,8 @@ pub use limiter_core::{
 };
 #[cfg(feature = "filters")]
 pub use limiter_core::{Filter, FilterError, FilterState};
+#[cfg(feature = "reqwest")]
+pub use limiter_tower::BackendMiddleware;
 
 pub use self::body::GateBody;
 pub use self::extract::{ClientAddress, Decisions, Rejection, Usage};

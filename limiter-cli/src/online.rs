@@ -206,6 +206,7 @@ fn status(status: &Value) -> String {
         let columns = [
             ("BACKEND", "/name"),
             ("BREAKER HERE", "/breaker"),
+            ("PAUSED (S)", "/paused_seconds"),
             ("IN FLIGHT", "/in_flight"),
             ("SLOTS", "/limit"),
         ];

@@ -47,8 +47,9 @@ mod config;
 mod gate;
 
 pub use algorithms::breaker::{BreakerConfig, BreakerState, Outcome};
+pub use algorithms::retry::RetryConfig;
 pub use algorithms::slots::{Concurrency, Priority};
-pub use backend::{Backend, BackendConfig, CallError, Load};
+pub use backend::{Backend, BackendConfig, CallError, Load, Retry};
 #[cfg(feature = "cache")]
 pub use cache::{Cache, CacheBuilder, CacheError, WarmUp};
 pub use config::{

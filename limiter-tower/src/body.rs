@@ -9,7 +9,7 @@ use limiter_core::adapter::{BodyShape, BodyWatch};
 use pin_project_lite::pin_project;
 
 pin_project! {
-    /// The service's response body, or one of the gate's own.
+    /// The response body of a service or a client, or one of the gate's own.
     #[derive(Debug)]
     pub struct GateBody<B> {
         #[pin]

@@ -21,6 +21,7 @@
 //! `SocketAddr` or a [`Peer`] in each request's extensions.
 
 mod body;
+mod client;
 #[cfg(feature = "console")]
 mod console;
 mod extract;
@@ -37,8 +38,8 @@ pub use limiter_core::{
     CalendarUnit, CallError, ClientConfig, Clock, Concurrency, Config, ConfigError, Decision, Gate,
     GateBuilder, Identity, Key, KeyPart, KeyWriter, Limit, LimitSnapshot, Limiter, LimiterBuilder,
     Load, ManualClock, NamedLimit, Outcome, OverloadSnapshot, Peer, Permit, Plan, Priority,
-    Problem, Quota, QuotaHeaders, Reason, Refusal, Reply, RequestHead, RequestView, Route,
-    Snapshot, StoreError, StoreErrorKind, StoreSnapshot, parse_duration,
+    Problem, Quota, QuotaHeaders, Reason, Refusal, Reply, RequestHead, RequestView, Retry,
+    RetryConfig, Route, Snapshot, StoreError, StoreErrorKind, StoreSnapshot, parse_duration,
 };
 #[cfg(feature = "cache")]
 pub use limiter_core::{Cache, CacheBuilder, CacheError, WarmUp};
@@ -50,6 +51,9 @@ pub use limiter_core::{
 pub use limiter_core::{Filter, FilterError, FilterState};
 
 pub use self::body::GateBody;
+#[cfg(feature = "reqwest")]
+pub use self::client::BackendMiddleware;
+pub use self::client::{BackendLayer, BackendService};
 pub use self::extract::{ClientAddress, Decisions, Rejection, Usage};
 pub use self::request::extension;
 pub use self::response::respond;

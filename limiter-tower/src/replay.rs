@@ -1,15 +1,15 @@
-//! A request body that the gate reads first, and the handler after it.
+//! A request body that is read twice: by the gate and then the handler, or by two attempts of a client.
 
 use std::any::Any;
 use std::collections::VecDeque;
 use std::error::Error;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::combinators::UnsyncBoxBody;
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Empty, Full};
 
 type BoxError = Box<dyn Error + Send + Sync>;
 type BoxBody = UnsyncBoxBody<Bytes, BoxError>;
@@ -69,6 +69,35 @@ impl Replay {
             *body = self.boxed_unsync();
         }
     }
+}
+
+/// A copy of `body`, if it is whole in memory and of a type that is known here.
+pub(crate) fn copy<B: Body + 'static>(body: &mut B) -> Option<B> {
+    fn cast<B: 'static>(body: impl Any) -> Option<B> {
+        (&mut Some(body) as &mut dyn Any).downcast_mut::<Option<B>>()?.take()
+    }
+    fn clone<T: Any + Clone, B: Any>(body: &B) -> Option<B> {
+        cast((body as &dyn Any).downcast_ref::<T>()?.clone())
+    }
+    let plain = clone::<Full<Bytes>, B>(body)
+        .or_else(|| clone::<Empty<Bytes>, B>(body))
+        .or_else(|| clone::<String, B>(body));
+    if plain.is_some() {
+        return plain;
+    }
+    // A box does not tell what it holds. A body in memory knows its size, and gives it all at once.
+    let mut replay = body.size_hint().exact().and_then(|_| Replay::take(body))?;
+    let first = match replay.poll_data(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(Some(Ok(chunk))) => Some(chunk),
+        _ => None,
+    };
+    let whole = replay.is_end_stream().then(|| Full::new(first.clone().unwrap_or_default()));
+    replay.put_back(first.into_iter().collect(), body);
+    #[cfg(feature = "axum")]
+    if let Some(copy) = cast(axum::body::Body::new(whole.clone()?)) {
+        return Some(copy);
+    }
+    cast::<B>(Replay::of(whole?).boxed_unsync())
 }
 
 impl Body for Replay {

@@ -94,6 +94,18 @@ pub(crate) async fn run<R: Fn() -> String>(install: impl FnOnce() -> R) {
     );
     assert!(render().contains("\nlimiter_lag_seconds "));
 
+    let rules = "limits.q.rate = '99/day'
+        backends.vendor = { limits = 'q', retry = { attempts = 2, backoff = '1ms' } }";
+    let vendor = Gate::from_toml(rules).unwrap().backend("vendor").unwrap();
+    assert!(vendor.retry(|| async { Err::<(), _>(()) }).await.is_err());
+    vendor.pause(Duration::from_secs(60));
+    let page = render();
+    assert!(page.contains(r#"limiter_retries_total{backend="vendor",outcome="granted"}"#));
+    assert!(
+        page.contains(r#"limiter_decisions_total{limit="q",route="backend",outcome="allowed"}"#)
+    );
+    assert_shows(&page, &[r#"limiter_pauses_total{backend="vendor"} 1"#]);
+
     // Routes and limits that no request uses leave nothing behind.
     for round in 0..4 {
         let route = |n| format!("routes.'/r{round}/{n}'.limits = ['r{round}']\n");

@@ -5,6 +5,7 @@ mod harness;
 
 mod algorithms;
 mod auto;
+mod backend_limits;
 mod bad_bodies;
 mod bans;
 mod body_keys;

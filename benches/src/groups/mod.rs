@@ -10,6 +10,7 @@ mod gate;
 mod http;
 mod keyed;
 pub(crate) mod memory;
+mod outgoing;
 pub(crate) mod overload;
 mod policy;
 mod redis;
@@ -37,6 +38,7 @@ pub(crate) fn all(heap: &Path) -> impl IntoIterator<Item = Row> {
         redis::rows(),
         cache::rows(),
         console::rows(),
+        outgoing::rows(),
     ]
     .into_iter()
     .flatten()

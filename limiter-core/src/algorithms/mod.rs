@@ -12,6 +12,8 @@ pub(crate) mod filter;
 pub(crate) mod lag;
 #[cfg(feature = "redis")]
 pub(crate) mod lease;
+pub(crate) mod pause;
+pub(crate) mod retry;
 pub(crate) mod slots;
 pub(crate) mod tally;
 pub(crate) mod turns;

@@ -12,6 +12,7 @@ use super::upload::Upload;
 use crate::algorithms::breaker::{Outcome, Permit, Report};
 use crate::algorithms::fair::CallerId;
 use crate::algorithms::slots::Ending;
+use crate::limit::Charges;
 use crate::values::refusal::{Reason, Refusal};
 use crate::values::time::{Moment, Timer};
 
@@ -25,6 +26,8 @@ pub(crate) struct Call<B: Borrow<BackendState>> {
     /// Taken when the call is judged.
     permit: Option<Permit>,
     slot: Option<Slot>,
+    /// Its places in flight under the backend's limits.
+    pub(crate) places: Option<Box<Charges>>,
     started: Moment,
     /// The deadlines follow the backend's settings as they were when the call started.
     timeout_at: Option<Moment>,
@@ -49,7 +52,7 @@ enum Stage {
 
 impl<B: Borrow<BackendState>> Call<B> {
     #[inline(always)]
-    pub(crate) fn start(
+    pub(super) fn start(
         backend: B,
         caller: CallerId,
         mut slot: Option<Slot>,
@@ -66,6 +69,7 @@ impl<B: Borrow<BackendState>> Call<B> {
             backend,
             permit,
             slot,
+            places: None,
             started,
             timeout_at,
             slow_at,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::algorithms::adaptive::MAX_SLOTS;
 use crate::algorithms::breaker::BreakerConfig;
+use crate::algorithms::retry::RetryConfig;
 use crate::algorithms::slots::{Concurrency, PoolSettings, QueueSize};
 use crate::values::error::{ConfigError, require, require_span};
 use crate::values::key_part::KeyPart;
@@ -23,9 +24,14 @@ pub struct BackendConfig {
     pub(crate) max_wait: Option<Duration>,
     pub(crate) warm_up: Option<Duration>,
     pub(crate) share_by: Vec<KeyPart>,
+    pub(crate) limits: Vec<String>,
+    pub(crate) retry: Option<RetryConfig>,
+    pub(crate) max_pause: Option<Duration>,
 }
 
 impl BackendConfig {
+    pub(super) const USUAL_MAX_PAUSE: Duration = Duration::from_secs(300);
+
     /// The default breaker, no timeout and no limit on concurrency.
     pub fn new() -> Self {
         Self {
@@ -37,6 +43,9 @@ impl BackendConfig {
             max_wait: None,
             warm_up: None,
             share_by: vec![KeyPart::User],
+            limits: Vec::new(),
+            retry: None,
+            max_pause: None,
         }
     }
 
@@ -82,6 +91,28 @@ impl BackendConfig {
         Self { share_by: share_by.into_iter().collect(), ..self }
     }
 
+    /// The names of the gate's limits to which each call is charged, retries too. Default none.
+    pub fn limits(self, limits: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { limits: limits.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// How [`Backend::retry`](crate::Backend::retry) and the adapters for HTTP clients retry. Nothing else
+    /// does. Default [`RetryConfig::new`].
+    pub fn retry(self, retry: RetryConfig) -> Self {
+        Self { retry: Some(retry), ..self }
+    }
+
+    /// The longest that one [pause](crate::Backend::pause) lasts. Default 5 minutes.
+    pub fn max_pause(self, max_pause: Duration) -> Self {
+        Self { max_pause: Some(max_pause), ..self }
+    }
+
+    /// Whether it has a setting for calls that go out, and so is likely to be paused.
+    #[inline]
+    pub(crate) fn is_outgoing(&self) -> bool {
+        !self.limits.is_empty() || self.retry.is_some() || self.max_pause.is_some()
+    }
+
     /// `None` if concurrency is not limited.
     pub(super) fn pool(&self) -> Option<PoolSettings> {
         let queue = (self.queue.is_some() || self.max_wait.is_some()).then(|| QueueSize {
@@ -112,6 +143,8 @@ impl BackendConfig {
             span.map_or(Ok(()), |span| has_slots(field).and(require_span(span, field)))?;
         }
         require_span(self.max_hold, "max_hold")?;
+        self.max_pause.map_or(Ok(()), |max| require_span(max, "max_pause"))?;
+        self.retry.map_or(Ok(()), |retry| retry.validate().map_err(|e| e.within("retry")))?;
         self.timeout.map_or(Ok(()), |timeout| require_span(timeout, "timeout"))?;
         self.breaker.map_or(Ok(()), |breaker| breaker.validate().map_err(|e| e.within("breaker")))
     }
@@ -129,7 +162,12 @@ impl BackendConfig {
         let warm_up = self.warm_up.map(|warm_up| format!(", warm-up {}", Span(warm_up)));
         let parts: Vec<_> = self.share_by.iter().map(KeyPart::to_string).collect();
         let shared = (parts != ["user"]).then(|| format!(", shared by {}", parts.join(" + ")));
-        let settings = [concurrency, queue, warm_up, shared, timeout];
+        let retry = self.retry.map(|RetryConfig { attempts, budget, backoff }| match attempts {
+            1 => ", no retries".to_owned(),
+            _ => format!(", {attempts} attempts, budget {budget}, backoff {}", Span(backoff)),
+        });
+        let max_pause = self.max_pause.map(|max| format!(", pauses up to {}", Span(max)));
+        let settings = [concurrency, queue, warm_up, shared, timeout, retry, max_pause];
         breaker.to_owned() + &String::from_iter(settings.into_iter().flatten())
     }
 }

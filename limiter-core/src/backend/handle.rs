@@ -2,9 +2,11 @@
 
 use std::future::Future;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::call::Call;
+use super::attempts::{Attempts, Retry};
 use super::config::BackendConfig;
+use super::entry::Entry;
 use super::slots::Load;
 use super::state::BackendState;
 use crate::algorithms::breaker::{BreakerState, Outcome};
@@ -12,12 +14,12 @@ use crate::algorithms::fair::CallerId;
 use crate::algorithms::slots::{Priority, SlotRequest};
 use crate::metrics::Labels;
 use crate::store::memory::Digester;
-use crate::values::error::ConfigError;
+use crate::values::error::{ConfigError, require};
 use crate::values::key::Key;
 use crate::values::refusal::Refusal;
 use crate::values::time::{Clock, Moment};
 
-/// Why [`Backend::call`] gave no value.
+/// Why [`Backend::call`] or [`Backend::retry`] gave no value.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum CallError<E> {
     /// The call was not made, or was cancelled at the timeout.
@@ -51,7 +53,7 @@ impl Backend {
     ///
     /// # Errors
     ///
-    /// If a setting is out of range.
+    /// If a setting is out of range, or `config` names limits, which only a gate has.
     pub fn new(name: &str, config: BackendConfig) -> Result<Self, ConfigError> {
         Self::with_clock(name, config, Clock::system())
     }
@@ -60,15 +62,17 @@ impl Backend {
     ///
     /// # Errors
     ///
-    /// If a setting is out of range.
+    /// As for [`new`](Self::new).
     pub fn with_clock(
         name: &str,
         config: BackendConfig,
         clock: Clock,
     ) -> Result<Self, ConfigError> {
         config.validate()?;
+        let in_gate = "only a gate has limits; define both there, and use `gate.backend(name)`";
+        require(config.limits.is_empty(), "limits", in_gate)?;
         let state = BackendState::new(name, Labels::NONE, clock);
-        state.configure(&config);
+        state.configure(&config, None);
         Ok(Self::of(state))
     }
 
@@ -80,10 +84,11 @@ impl Backend {
     /// the breaker are shared fairly between callers. Calls that name none all count as one caller's.
     #[must_use]
     pub fn for_caller(&self, caller: impl Key) -> Self {
-        Self { state: self.state.clone(), caller: CallerId(Digester::new().digest(caller).0) }
+        Self { caller: CallerId(Digester::new().digest(caller).0), ..self.clone() }
     }
 
-    /// Runs `future` unless the breaker is open or no slot is free. An `Err`, a panic, a timeout and a call past
+    /// Runs `future` unless the backend is paused, over its limits, out of slots or has an open breaker.
+    /// An `Err`, a panic, a timeout and a call past
     /// `slow_call` are failures. Needs a Tokio runtime with timers.
     ///
     /// # Errors
@@ -115,12 +120,72 @@ impl Backend {
         judge: impl FnOnce(&Result<T, E>) -> Outcome,
     ) -> Result<T, CallError<E>> {
         let request = SlotRequest { priority, caller: self.caller };
-        let (slot, now) = self.state.take_slot(request).await.map_err(CallError::Refused)?;
-        let mut call =
-            Call::start(&*self.state, self.caller, slot, now).map_err(CallError::Refused)?;
+        let entry = Entry::new(request);
+        let mut call = entry.start(&*self.state).await.map_err(CallError::Refused)?;
         let result = call.guard(std::pin::pin!(future)).await.map_err(CallError::Refused)?;
         call.finish(judge(&result));
         result.map_err(CallError::Failed)
+    }
+
+    /// Like [`call`](Self::call), and after an `Err` calls `attempt` again, as far as the backend's
+    /// [`RetryConfig`](crate::RetryConfig) allows. Use it only for work that is safe to repeat.
+    ///
+    /// A refusal is never retried, and no retry outlasts the backend's timeout, counted from the start.
+    ///
+    /// # Errors
+    ///
+    /// The last attempt's own error, or its refusal.
+    pub async fn retry<T, E, F: Future<Output = Result<T, E>>>(
+        &self,
+        attempt: impl FnMut() -> F,
+    ) -> Result<T, CallError<E>> {
+        let judge = |result: &Result<T, E>| match result {
+            Ok(_) => Retry::Never(Outcome::Success),
+            Err(_) => Retry::Soon,
+        };
+        self.retry_as(Priority::Normal, attempt, judge).await
+    }
+
+    /// Like [`retry`](Self::retry), at a `priority`, and with `judge` saying which results are final and
+    /// which ask for a wait.
+    ///
+    /// # Errors
+    ///
+    /// The last attempt's own error, or its refusal.
+    pub async fn retry_as<T, E, F: Future<Output = Result<T, E>>>(
+        &self,
+        priority: Priority,
+        mut attempt: impl FnMut() -> F,
+        mut judge: impl FnMut(&Result<T, E>) -> Retry,
+    ) -> Result<T, CallError<E>> {
+        let mut attempts = self.attempts(priority);
+        loop {
+            let result = attempts.make(&mut attempt).await.map_err(CallError::Refused)?;
+            if !attempts.judge(judge(&result)) {
+                return result.map_err(CallError::Failed);
+            }
+        }
+    }
+
+    pub(crate) fn attempts(&self, priority: Priority) -> Attempts<'_> {
+        let request = SlotRequest { priority, caller: self.caller };
+        Attempts::new(&self.state, request)
+    }
+
+    /// Refuses calls for `length`, or for the backend's `max_pause` if that is shorter, on every replica that
+    /// shares the gate's store. They then resume gradually. It never shortens a pause that is running.
+    pub fn pause(&self, length: Duration) {
+        self.state.pause_for(length);
+    }
+
+    /// What is left of a pause that this replica knows of.
+    pub fn paused_for(&self) -> Option<Duration> {
+        let left = self.state.pause.current().until.since(self.state.clock.now());
+        Some(left).filter(|left| !left.is_zero())
+    }
+
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.state.clock
     }
 
     /// The name that it was given.

@@ -1,17 +1,43 @@
 //! What all handles and routes of one backend share. It outlasts reloads.
 
+use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
+
+use arc_swap::ArcSwapOption;
+use futures_util::future::BoxFuture;
 
 use super::circuit::Circuit;
 use super::config::BackendConfig;
+use super::pause::PauseState;
+use super::retries::Retries;
+use super::shared_pause::SharedPause;
 use super::slots::{Slot, SlotOffer, Slots};
+use crate::algorithms::fair::CallerId;
+use crate::algorithms::pause::{Pause, RampPoint};
 use crate::algorithms::slots::SlotRequest;
+use crate::limit::Charges;
 use crate::metrics::Labels;
+use crate::store::redis::Redis;
 use crate::values::refusal::Refusal;
 use crate::values::time::{Clock, Moment, nanos};
+
+/// The charge of one call to its backend's limits, and the wait for its turn. Dropping the result gives
+/// that back.
+pub(crate) type Charging = BoxFuture<'static, Result<Box<Charges>, Refusal>>;
+
+/// A backend's limits. They belong to its gate, which knows how to charge them.
+pub(crate) trait CallLimits: Send + Sync {
+    fn charge(self: Arc<Self>, caller: CallerId) -> Charging;
+}
+
+impl fmt::Debug for dyn CallLimits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("CallLimits")
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct BackendState {
@@ -23,6 +49,34 @@ pub(crate) struct BackendState {
     pub(super) timeout: OptionalSpan,
     /// `None` while the breaker is off.
     pub(super) slow_call: OptionalSpan,
+    pub(super) retries: Retries,
+    pub(super) pause: Arc<PauseState>,
+    /// Set while the gate has a store.
+    shared_pause: Optional<SharedPause>,
+    limits: Optional<Arc<dyn CallLimits>>,
+}
+
+/// A part that a reload can replace. Calls find out that there is none with one plain load.
+#[derive(Debug)]
+struct Optional<T> {
+    is_set: AtomicBool,
+    part: ArcSwapOption<T>,
+}
+
+impl<T> Optional<T> {
+    fn none() -> Self {
+        Self { is_set: false.into(), part: ArcSwapOption::empty() }
+    }
+
+    #[inline]
+    fn with<R>(&self, read: impl FnOnce(&Arc<T>) -> Option<R>) -> Option<R> {
+        read(self.is_set.load(Relaxed).then(|| self.part.load())?.as_ref()?)
+    }
+
+    fn set(&self, part: Option<Arc<T>>) {
+        self.is_set.store(part.is_some(), Relaxed);
+        self.part.store(part);
+    }
 }
 
 /// A setting that calls read without a lock. Zero stands for `None`, and is never a valid span.
@@ -51,6 +105,10 @@ impl BackendState {
         Arc::new(Self {
             circuit: Circuit::new(name.clone(), labels, slots.clone()),
             slots,
+            retries: Retries::new(labels),
+            pause: PauseState::new(name.clone(), labels, clock.clone()),
+            shared_pause: Optional::none(),
+            limits: Optional::none(),
             name,
             clock,
             timeout: OptionalSpan::default(),
@@ -59,11 +117,43 @@ impl BackendState {
     }
 
     /// Puts valid settings in force. The breaker keeps its state, and calls their slots.
-    pub(crate) fn configure(&self, config: &BackendConfig) {
+    pub(crate) fn configure(&self, config: &BackendConfig, redis: Option<&Redis>) {
         self.timeout.set(config.timeout);
         self.slow_call.set(config.breaker.map(|breaker| breaker.slow_call));
         self.circuit.configure(config.breaker, self.clock.now());
         self.slots.configure(config.pool());
+        self.retries.configure(config.retry.unwrap_or_default());
+        self.pause.set_max(config.max_pause.unwrap_or(BackendConfig::USUAL_MAX_PAUSE));
+        self.shared_pause.set(redis.map(|redis| {
+            let known = self.shared_pause.with(|known| known.is_on(redis).then(|| known.clone()));
+            known.unwrap_or_else(|| SharedPause::new(redis, &self.name, self.pause.clone()))
+        }));
+    }
+
+    pub(crate) fn set_limits(&self, limits: Option<Arc<dyn CallLimits>>) {
+        self.limits.set(limits.map(Arc::new));
+    }
+
+    #[inline]
+    pub(super) fn limits(&self) -> Option<Arc<dyn CallLimits>> {
+        self.limits.with(|limits| Some(Arc::clone(&**limits)))
+    }
+
+    /// Pauses calls here at once, and then on the other replicas.
+    pub(super) fn pause_for(&self, length: Duration) {
+        if !length.is_zero() {
+            self.pause.add(Pause::of(length, self.clock.now()));
+            self.shared_pause.part.load().iter().for_each(|shared| shared.tell());
+        }
+    }
+
+    /// Keeps this replica informed of the fleet's pause. If it has fallen behind, a call that `waits` is given
+    /// the wait for Redis's answer.
+    #[inline]
+    pub(super) fn ask_fleet(&self, waits: bool) -> Option<BoxFuture<'static, ()>> {
+        let shared =
+            self.shared_pause.with(|own| (own.is_outdated() && waits).then(|| own.clone()))?;
+        Some(Box::pin(shared.catch_up()))
     }
 
     /// Holds the breaker open or closed, or with `None` lets it judge for itself again.
@@ -74,6 +164,7 @@ impl BackendState {
     /// Whether a call would be let through, without taking a slot or a permit.
     #[inline]
     pub(crate) fn check(&self, request: SlotRequest, now: Moment) -> Result<(), Refusal> {
+        self.pause.check(|| RampPoint::START, now)?;
         self.circuit.check(request.caller, now)?;
         self.slots.check(request, now)
     }
@@ -81,11 +172,11 @@ impl BackendState {
     /// Takes a slot, after a wait if the request is allowed one; `None` if concurrency is not
     /// limited. Also gives the time at which the call can start.
     #[inline]
-    pub(crate) async fn take_slot(
+    pub(super) async fn take_slot(
         &self,
         request: SlotRequest,
+        now: Moment,
     ) -> Result<(Option<Slot>, Moment), Refusal> {
-        let now = self.clock.now();
         if !self.slots.are_limited() {
             return Ok((None, now));
         }

@@ -13,6 +13,7 @@ use super::route::{Route, Stale};
 use super::tree::Value;
 use super::{store, words};
 use crate::algorithms::breaker::BreakerConfig;
+use crate::algorithms::retry::RetryConfig;
 use crate::algorithms::slots::Concurrency;
 use crate::backend::BackendConfig;
 use crate::values::error::{ConfigError, require};
@@ -108,7 +109,9 @@ fn limit(item: &Item<'_>) -> Result<Limit> {
     let algorithm = table.get("algorithm", |item| item.choice(words::ALGORITHMS))?;
     let algorithm = algorithm.unwrap_or(Algorithm::TokenBucket);
     let mut limit = Limit { size: size(&table, algorithm)?, algorithm, ..Limit::token_bucket("") };
-    table.set("key", &mut limit.key, key)?;
+    if let Some(parts) = table.get("key", key)? {
+        limit = limit.key(parts);
+    }
     table.set("max_keys", &mut limit.max_keys, Item::count)?;
     table.set("store", &mut limit.in_memory, |item| item.choice(&[("memory", true)]))?;
     table.set("except", &mut limit.except, Item::texts)?;
@@ -217,7 +220,23 @@ fn backend(item: &Item<'_>) -> Result<BackendConfig> {
     table.set("queue", &mut backend.queue, Item::count)?;
     table.set("max_wait", &mut backend.max_wait, Item::duration)?;
     table.set("warm_up", &mut backend.warm_up, Item::duration)?;
+    table.set("limits", &mut backend.limits, Item::texts)?;
+    table.set("retry", &mut backend.retry, retry)?;
+    table.set("max_pause", &mut backend.max_pause, Item::duration)?;
     Ok(backend)
+}
+
+fn retry(item: &Item<'_>) -> Result<RetryConfig> {
+    let mut retry = RetryConfig::new();
+    if let Ok(is_on) = item.flag() {
+        return Ok(if is_on { retry } else { retry.attempts(1) });
+    }
+    item.require_table("{ attempts = 3 }, or false")?;
+    let table = item.table(words::RETRY)?;
+    table.set("attempts", &mut retry.attempts, Item::count)?;
+    table.set("budget", &mut retry.budget, Item::ratio)?;
+    table.set("backoff", &mut retry.backoff, Item::duration)?;
+    Ok(retry)
 }
 
 fn concurrency(item: &Item<'_>) -> Result<Concurrency> {

@@ -16,6 +16,8 @@ pub struct Limit {
     pub(crate) size: Size,
     pub(crate) algorithm: Algorithm,
     pub(crate) key: Vec<KeyPart>,
+    /// False while `key` is only the default.
+    pub(crate) has_own_key: bool,
     pub(crate) max_keys: u64,
     pub(crate) in_memory: bool,
     pub(crate) except: Vec<String>,
@@ -131,6 +133,7 @@ impl Limit {
             size: Size { rate: Some(rate.into()), ..Size::default() },
             algorithm: Algorithm::TokenBucket,
             key: vec![KeyPart::Ip],
+            has_own_key: false,
             max_keys: DEFAULT_MAX_KEYS,
             in_memory: false,
             except: Vec::new(),
@@ -201,7 +204,7 @@ impl Limit {
 
     /// What a bucket is kept for. Default [`KeyPart::Ip`].
     pub fn key(self, parts: impl IntoIterator<Item = KeyPart>) -> Self {
-        Self { key: parts.into_iter().collect(), ..self }
+        Self { key: parts.into_iter().collect(), has_own_key: true, ..self }
     }
 
     /// The cap on keys in memory, at which those that have spent least make room. Default 1,000,000.

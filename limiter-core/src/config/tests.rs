@@ -16,6 +16,7 @@ fn tables() -> BTreeMap<String, BTreeSet<String>> {
         ("", ROOT), ("store", STORE), ("sentinel", SENTINEL), ("tls", TLS), ("client", CLIENT),
         ("responses", RESPONSES), ("overload", OVERLOAD), ("limit", LIMIT), ("plan", PLAN),
         ("ban", BAN), ("condition", CONDITION), ("backend", BACKEND), ("breaker", BREAKER),
+        ("retry", RETRY),
         ("route", ROUTE), ("charge", CHARGE), ("fallback", FALLBACK), ("stale", STALE),
     ];
     let owned = |keys: &[&str]| keys.iter().map(|key| key.to_string()).collect();
@@ -44,7 +45,8 @@ fn samples() -> Vec<Value> {
     });
     let backend = json!({
         "timeout": "1s", "concurrency": 2, "max_hold": "3s", "share_by": ["ip"], "queue": 4,
-        "max_wait": "5s", "warm_up": "6s", "breaker": breaker,
+        "max_wait": "5s", "warm_up": "6s", "breaker": breaker, "limits": ["b"], "max_pause": "7s",
+        "retry": { "attempts": 2, "budget": 0.5, "backoff": "8s" },
     });
     let route = json!({
         "limits": ["a", { "name": "b", "cost": 2 }], "backend": "a", "priority": "high",
@@ -163,7 +165,7 @@ fn every_key_is_written_as_it_was_read() {
 #[test]
 fn a_default_in_the_schema_is_what_a_missing_key_means() {
     // The model keeps these as not given, and their defaults are applied later.
-    let unresolved = ["/client/header", "/limits/a/status", "/limits/a/time_zone"];
+    let unresolved = ["/client/header", "/limits/a/key", "/limits/a/status", "/limits/a/time_zone"];
     let (root, sample) = (schema(), samples().remove(0));
     let mut checked = 0;
     for Setting { pointer, schema, .. } in settings(&root, &sample) {

@@ -59,8 +59,20 @@ pub(super) const PLAN: Keys = &["rate", "in_flight", "burst", "queue", "max_wait
 pub(super) const BAN: Keys = &["for", "max"];
 pub(super) const CONDITION: Keys =
     &["user", "plan", "method", "host", "ip", "header", "query", "cookie", "param"];
-pub(super) const BACKEND: Keys =
-    &["timeout", "concurrency", "max_hold", "share_by", "queue", "max_wait", "warm_up", "breaker"];
+pub(super) const BACKEND: Keys = &[
+    "timeout",
+    "concurrency",
+    "max_hold",
+    "share_by",
+    "queue",
+    "max_wait",
+    "warm_up",
+    "breaker",
+    "limits",
+    "retry",
+    "max_pause",
+];
+pub(super) const RETRY: Keys = &["attempts", "budget", "backoff"];
 pub(super) const BREAKER: Keys = &[
     "failure_ratio",
     "min_calls",

@@ -12,6 +12,7 @@ use super::route::{Route, Stale};
 use super::tree::Value;
 use super::words;
 use crate::algorithms::breaker::BreakerConfig;
+use crate::algorithms::retry::RetryConfig;
 use crate::algorithms::slots::{Concurrency, Priority};
 use crate::backend::BackendConfig;
 use crate::values::error::require;
@@ -56,6 +57,7 @@ impl Write for Limit {
             size,
             algorithm,
             key,
+            has_own_key,
             max_keys,
             in_memory,
             except,
@@ -75,7 +77,7 @@ impl Write for Limit {
         let usual = Self::token_bucket("");
         with_size(Fields::new().changed("algorithm", algorithm, &usual.algorithm), size)
             .set("time_zone", time_zone)
-            .changed("key", key, &usual.key)
+            .set("key", &has_own_key.then_some(key))
             .changed("max_keys", max_keys, &usual.max_keys)
             .set("store", &in_memory.then_some("memory"))
             .set("on_outage", on_outage)
@@ -160,8 +162,19 @@ impl Write for Expected {
 
 impl Write for BackendConfig {
     fn write(&self) -> Result<Value> {
-        let Self { timeout, breaker, concurrency, max_hold, queue, max_wait, warm_up, share_by } =
-            self;
+        let Self {
+            timeout,
+            breaker,
+            concurrency,
+            max_hold,
+            queue,
+            max_wait,
+            warm_up,
+            share_by,
+            limits,
+            retry,
+            max_pause,
+        } = self;
         let usual = Self::new();
         let breaker = match breaker {
             None => false.write(),
@@ -176,6 +189,20 @@ impl Write for BackendConfig {
             .set("max_wait", max_wait)
             .set("warm_up", warm_up)
             .put("breaker", breaker)
+            .changed("limits", limits, &usual.limits)
+            .set("retry", retry)
+            .set("max_pause", max_pause)
+            .finish()
+    }
+}
+
+impl Write for RetryConfig {
+    fn write(&self) -> Result<Value> {
+        let Self { attempts, budget, backoff } = self;
+        Fields::new()
+            .set("attempts", attempts)
+            .set("budget", budget)
+            .set("backoff", backoff)
             .finish()
     }
 }

@@ -36,7 +36,8 @@ pub mod adapter {
     pub use super::control::{serve, start_worker};
     pub use super::respond::{Field, FieldValue, digits};
     pub use super::serve::{
-        Adapter, BodyShape, BodyWatch, Drain, GateFuture, Guarded, Missing, ReplyTo, client_address,
+        Adapter, BodyShape, BodyWatch, Drain, GateFuture, Guarded, Missing, Outgoing, ReplyTo,
+        client_address,
     };
     pub use crate::backend::Upload;
     pub use crate::overload::Ticker;

@@ -52,6 +52,13 @@ impl Charges {
         self.charges.iter_mut()
     }
 
+    /// Makes every charge final. The result holds their places in flight, if they have any.
+    pub(crate) fn keep(mut self: Box<Self>) -> Option<Box<Self>> {
+        self.iter_mut().for_each(Charge::keep);
+        Some(self)
+            .filter(|all| all.charges.iter().any(|own| own.local().tier.quota.is_concurrency()))
+    }
+
     /// Makes the charge at `index` final at `cost`.
     #[inline]
     pub(crate) fn settle(&mut self, index: usize, cost: u64) {

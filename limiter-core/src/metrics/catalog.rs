@@ -33,6 +33,8 @@ catalog! {
     SLOTS_LIMIT: Gauge "slots_limit" "The slots that a backend has.";
     SLOTS_QUEUED: Gauge "slots_queued" "Calls that are waiting for a slot.";
     SLOTS_EXPIRED: Counter "slots_expired_total" "Slots taken back at max_hold.";
+    RETRIES: Counter "retries_total" "Retries that a backend's budget granted or denied.";
+    PAUSES: Counter "pauses_total" "Times that a backend was paused.";
 
     STORE_LATENCY: Histogram "store_latency_seconds" "Round trips to Redis.";
     STORE_UP: Gauge "store_up" "Whether a Redis server is in use: 1, or 0 during an outage.";

@@ -107,6 +107,8 @@ fn detail(reason: Reason) -> &'static str {
         Reason::Blocked => "This client is blocked.",
         Reason::BreakerOpen => "The backend is failing, and is being given time to recover.",
         Reason::Overloaded => "The backend is too busy.",
+        Reason::Paused => "The backend has asked for a pause.",
+        Reason::BackendLimited => "The backend's own quota is used up for now.",
         Reason::SwitchedOff => "This is switched off for now.",
         Reason::StoreUnavailable => "The rate limit cannot be checked just now.",
         Reason::Timeout => "The backend did not answer in time.",

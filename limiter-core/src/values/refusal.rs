@@ -24,6 +24,10 @@ pub enum Reason {
     BreakerOpen,
     /// The backend has no free slot, or the process is behind with its work: 503.
     Overloaded,
+    /// The backend is paused, as when its vendor has sent `Retry-After`: 503.
+    Paused,
+    /// One of the backend's own limits has nothing left: 503.
+    BackendLimited,
     /// The route has `degraded = true`: 503.
     SwitchedOff,
     /// Redis is unreachable and `on_outage` is `"refuse"`: 503.
@@ -64,6 +68,8 @@ impl Reason {
             Self::Blocked => "blocked",
             Self::BreakerOpen => "breaker_open",
             Self::Overloaded => "overloaded",
+            Self::Paused => "paused",
+            Self::BackendLimited => "backend_limited",
             Self::SwitchedOff => "switched_off",
             Self::StoreUnavailable => "store_unavailable",
             Self::Timeout => "timeout",
@@ -95,9 +101,12 @@ impl Reason {
             Self::CompressedBody | Self::UnsupportedBody => 415,
             Self::RateLimited | Self::CostTooHigh | Self::Banned => 429,
             Self::HandlerFailed | Self::UnreadableBody | Self::NoClientAddress => 500,
-            Self::BreakerOpen | Self::Overloaded | Self::SwitchedOff | Self::StoreUnavailable => {
-                503
-            }
+            Self::BreakerOpen
+            | Self::Overloaded
+            | Self::Paused
+            | Self::BackendLimited
+            | Self::SwitchedOff
+            | Self::StoreUnavailable => 503,
             Self::Timeout => 504,
         }
     }
@@ -157,6 +166,21 @@ impl Refusal {
     /// A limit's own `status` stands in for 429, and for nothing else.
     pub(crate) fn with_limit_status(self, status: u16) -> Self {
         if self.status == 429 { Self { status, ..self } } else { self }
+    }
+
+    /// This refusal by a limit, restated for a backend's own.
+    pub(crate) fn for_backend(self) -> Self {
+        let reason = if self.reason == Reason::StoreUnavailable {
+            self.reason
+        } else {
+            Reason::BackendLimited
+        };
+        Self {
+            reason,
+            status: reason.status(),
+            retry_after: self.retry_after.or(Some(Self::SOON)),
+            ..self
+        }
     }
 
     pub(crate) fn over_share(self, is_over_share: bool) -> Self {

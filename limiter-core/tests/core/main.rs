@@ -3,6 +3,7 @@
 mod adaptive;
 mod adaptive_onset;
 mod backend;
+mod backend_limits;
 mod buckets;
 mod calendars;
 mod config;
@@ -10,6 +11,7 @@ mod config_policy;
 mod config_serde;
 mod fuzz;
 mod keys;
+mod pauses;
 mod places;
 mod properties;
 mod quota_errors;
@@ -30,6 +32,8 @@ mod redis_limiter;
 #[cfg(feature = "redis")]
 mod redis_outage;
 #[cfg(feature = "redis")]
+mod redis_pauses;
+#[cfg(feature = "redis")]
 mod redis_runtimes;
 #[cfg(feature = "redis")]
 mod redis_sharing;
@@ -37,6 +41,7 @@ mod redis_sharing;
 mod redis_tallies;
 mod reloads;
 mod request;
+mod retries;
 mod simulation;
 mod stress;
 mod support;

@@ -1,10 +1,13 @@
 //! Short spellings of times, quotas and limiters, and futures that a test polls by hand.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use limiter_core::{Key, Limiter, ManualClock, Quota};
+use limiter_core::{
+    Backend, CallError, Clock, Config, Gate, Key, Limiter, ManualClock, Quota, Refusal,
+};
 
 pub(crate) const NANO: Duration = Duration::from_nanos(1);
 pub(crate) const SECOND: Duration = Duration::from_secs(1);
@@ -117,4 +120,22 @@ pub(crate) mod shared {
     pub(crate) fn bucket_keys(server: &RedisServer) -> Vec<String> {
         server.connection().keys("*:bucket:*").unwrap()
     }
+}
+
+/// The backend `vendor` of a gate on Tokio's clock, which the handle outlives.
+pub(crate) fn vendor(rules: &str) -> Backend {
+    gate_on_tokio(rules).backend("vendor").unwrap()
+}
+
+pub(crate) fn gate_on_tokio(rules: &str) -> Gate {
+    let config = Config::from_toml(rules).unwrap();
+    Gate::builder().config(config).clock(Clock::tokio()).build().unwrap()
+}
+
+/// Makes a call that succeeds at once, unless the backend refuses it.
+pub(crate) async fn try_call(backend: &Backend) -> Result<(), Refusal> {
+    backend.call(async { Ok::<_, Infallible>(()) }).await.map_err(|error| {
+        let CallError::Refused(refusal) = error;
+        refusal
+    })
 }

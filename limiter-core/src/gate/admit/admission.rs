@@ -7,14 +7,14 @@ use std::time::Duration;
 use super::claim::{Arrival, Claim, Denial, Tightest};
 use super::grant::Grant;
 use super::settlement::{ChargeRef, Settlement, ShadowCharge};
-use super::turns::Claims;
+use super::turns::{Asker, Claims, Reserved};
 use super::usage::{Decisions, Usage};
 use crate::algorithms::fair::CallerId;
 use crate::algorithms::slots::SlotRequest;
-use crate::backend::Call;
+use crate::backend::Entry;
 use crate::gate::identity::{Caller, RequestView};
 use crate::gate::rules::{BroughtPlans, Cost, RouteOptions, RoutePolicy, Rules};
-use crate::limit::{Appeal, Charge, Charges};
+use crate::limit::{Charge, Charges};
 use crate::overload::{self, Ticker};
 use crate::values::key::Key;
 use crate::values::refusal::{Reason, Refusal};
@@ -24,14 +24,6 @@ use crate::values::time::Moment;
 const MAX_CHARGES: usize = 128;
 /// The `Retry-After` under `degraded = true`. It is long, because only an operator turns that off.
 const SWITCHED_OFF_WAIT: Duration = Duration::from_secs(5);
-
-/// The outcome of charges that have been made, and can still be given back.
-#[derive(Clone, Copy)]
-pub(super) struct Reserved<'r> {
-    pub(super) tightest: Option<Tightest<'r>>,
-    /// Whether Redis was unreachable, so that the request gets its degraded answer.
-    pub(super) outage: bool,
-}
 
 /// Collects what one request asks of its limits and its backend, and then asks for it.
 pub(crate) struct Admission<'r> {
@@ -216,40 +208,12 @@ impl<'r> Admission<'r> {
 
     /// Reserves what has been claimed, and waits for its turns. `tightest` is from earlier claims.
     #[inline]
-    pub(super) async fn reserve(
+    pub(super) fn reserve(
         &mut self,
-        mut tightest: Option<Tightest<'r>>,
-    ) -> Result<Reserved<'r>, Denial<'r>> {
-        let mut is_over_share = false;
-        let outage = loop {
-            let outage = self.claimed.charges.reserve(self.degrades_in_outage).await.is_err();
-            if !self.claimed.charges.is_refused() {
-                break outage;
-            }
-            // Each appeal that is granted takes a claim out, so this ends.
-            if let Err(denied) = self.claimed.appeal(self.caller) {
-                is_over_share = matches!(denied, Appeal::Denied { is_over_share: true });
-                self.claimed.charges.start_bans();
-                break outage;
-            }
-        };
-        let taken = !self.claimed.charges.is_refused() && (!outage || self.degrades_in_outage);
-        for (claim, decision) in self.claimed.claims.iter().zip(self.claimed.charges.decisions()) {
-            let Some(decision) = decision else { continue };
-            claim.count(decision.is_allowed(), taken && self.deferred.is_empty());
-            tightest = Some(Tightest::of(tightest, claim, decision));
-        }
-        if let Some(refusal) = tightest.and_then(Tightest::refusal) {
-            return Err(Denial { tightest, ..refusal.over_share(is_over_share).into() });
-        }
-        if !taken {
-            return Err(Refusal::store_unavailable().into());
-        }
-
-        if self.claimed.must_wait() {
-            tightest = Box::pin(self.claimed.wait(self.caller, tightest)).await?;
-        }
-        Ok(Reserved { tightest, outage })
+        tightest: Option<Tightest<'r>>,
+    ) -> impl Future<Output = Result<Reserved<'r>, Denial<'r>>> {
+        let (despite_outage, is_last) = (self.degrades_in_outage, self.deferred.is_empty());
+        self.claimed.reserve(Asker { caller: self.caller, despite_outage, is_last }, tightest)
     }
 
     /// Commits the charges, and takes the backend's slot and permit.
@@ -268,9 +232,13 @@ impl<'r> Admission<'r> {
         self.unavailable.take().map_or(Ok(()), Err).map_err(deny)?;
         let mut call = None;
         if let Some(backend) = self.rules.backend(&self.options) {
-            let (slot, now) = backend.state.take_slot(self.slot_request()).await.map_err(deny)?;
-            let call = call
-                .insert(Call::start(backend.state.clone(), self.caller, slot, now).map_err(deny)?);
+            let entry = Entry {
+                is_free: self.is_preflight,
+                // A request for a backend that nobody is likely to pause does not wait for Redis.
+                awaits_fleet: backend.config.is_outgoing(),
+                ..Entry::new(self.slot_request())
+            };
+            let call = call.insert(entry.start(backend.state.clone()).await.map_err(deny)?);
             // A CORS layer answers a preflight, and its success would hide the failures that follow.
             if self.is_preflight {
                 call.disregard();

@@ -33,6 +33,12 @@ pub(crate) struct Claim<'r> {
 }
 
 impl<'r> Claim<'r> {
+    /// A claim that comes from a handler, and not from a route.
+    pub(crate) fn new(limit: &'r LimitRule, plan: &'r PlanRule, cost: u64) -> Self {
+        let (counters, seen) = (&limit.handler_counters, Digest::default());
+        Self { limit, plan, cost, counters, has_identity: None, seen }
+    }
+
     /// What stands for `key` in memory, under this claim's quota.
     #[inline(always)]
     pub(super) fn digest(&self, key: impl Key) -> Digest {

@@ -5,10 +5,10 @@
 
 use std::mem;
 
-use super::admission::{Admission, Reserved};
+use super::admission::Admission;
 use super::claim::{Arrival, Denial};
 use super::grant::Grant;
-use super::turns::Claims;
+use super::turns::{Claims, Reserved};
 use crate::gate::identity::{BodyFields, RequestView};
 use crate::gate::rules::Cost;
 use crate::values::refusal::{Reason, Refusal};

@@ -1,7 +1,7 @@
 //! The pipeline from a request to a [`Grant`] or a [`Denial`]. It knows no framework.
 //!
 //! ```text
-//! resolve (claim.rs) -> reserve -> wait -> slot and permit (admission.rs) -> Grant
+//! resolve (claim.rs) -> reserve -> wait (turns.rs) -> slot and permit (admission.rs) -> Grant
 //! ```
 //!
 //! Limits that answer at once from memory need only the first two steps. The *short path* takes those
@@ -10,6 +10,7 @@
 //! `deferred.rs`.
 
 mod admission;
+mod backend_limits;
 mod claim;
 mod deferred;
 mod grant;

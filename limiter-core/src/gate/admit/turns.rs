@@ -1,4 +1,4 @@
-//! The step "wait": a request's turns in the leaky buckets that delay it.
+//! The steps "reserve" and "wait": a request's charges, and its turns in the leaky buckets that delay it.
 
 use futures_util::future::try_join_all;
 use smallvec::SmallVec;
@@ -19,6 +19,23 @@ pub(super) struct Claims<'r> {
     queued: Vec<SetAside<'r>>,
 }
 
+/// On whose behalf, and how, claims are reserved.
+pub(super) struct Asker {
+    pub(super) caller: CallerId,
+    /// Whether the other charges stand when Redis is unreachable and one of its limits refuses for that.
+    pub(super) despite_outage: bool,
+    /// False if further claims of the request follow, which may still refuse it.
+    pub(super) is_last: bool,
+}
+
+/// The outcome of charges that have been made, and can still be given back.
+#[derive(Clone, Copy)]
+pub(super) struct Reserved<'r> {
+    pub(super) tightest: Option<Tightest<'r>>,
+    /// Whether Redis was unreachable, so that the request gets its degraded answer.
+    pub(super) outage: bool,
+}
+
 struct SetAside<'r> {
     claim: Claim<'r>,
     charge: Charge,
@@ -27,10 +44,49 @@ struct SetAside<'r> {
 }
 
 impl<'r> Claims<'r> {
+    /// Makes all charges or none, and waits for their turns. `tightest` is from earlier claims.
+    #[inline]
+    pub(super) async fn reserve(
+        &mut self,
+        Asker { caller, despite_outage, is_last }: Asker,
+        mut tightest: Option<Tightest<'r>>,
+    ) -> Result<Reserved<'r>, Denial<'r>> {
+        let mut is_over_share = false;
+        let outage = loop {
+            let outage = self.charges.reserve(despite_outage).await.is_err();
+            if !self.charges.is_refused() {
+                break outage;
+            }
+            // Each appeal that is granted takes a claim out, so this ends.
+            if let Err(denied) = self.appeal(caller) {
+                is_over_share = matches!(denied, Appeal::Denied { is_over_share: true });
+                self.charges.start_bans();
+                break outage;
+            }
+        };
+        let taken = !self.charges.is_refused() && (!outage || despite_outage);
+        for (claim, decision) in self.claims.iter().zip(self.charges.decisions()) {
+            let Some(decision) = decision else { continue };
+            claim.count(decision.is_allowed(), taken && is_last);
+            tightest = Some(Tightest::of(tightest, claim, decision));
+        }
+        if let Some(refusal) = tightest.and_then(Tightest::refusal) {
+            return Err(Denial { tightest, ..refusal.over_share(is_over_share).into() });
+        }
+        if !taken {
+            return Err(Refusal::store_unavailable().into());
+        }
+
+        if self.must_wait() {
+            tightest = Box::pin(self.wait(caller, tightest)).await?;
+        }
+        Ok(Reserved { tightest, outage })
+    }
+
     /// After a refusal: if it came only from leaky buckets whose lines each have a turn for the caller,
     /// sets those claims aside, so that the rest can be reserved again.
     #[cold]
-    pub(super) fn appeal(&mut self, caller: CallerId) -> Result<(), Appeal> {
+    fn appeal(&mut self, caller: CallerId) -> Result<(), Appeal> {
         let mut granted = Vec::new();
         for (at, (claim, charge)) in self.claims.iter().zip(self.charges.iter_mut()).enumerate() {
             if charge.is_refused() {
@@ -51,12 +107,12 @@ impl<'r> Claims<'r> {
 
     /// Whether a request whose charges have been made must wait.
     #[inline]
-    pub(super) fn must_wait(&mut self) -> bool {
+    fn must_wait(&mut self) -> bool {
         !self.queued.is_empty() || self.charges.iter_mut().any(|charge| charge.delay().is_some())
     }
 
     /// Waits for every turn, and returns the tightest limit. Dropping the future frees the turns.
-    pub(super) async fn wait(
+    async fn wait(
         &mut self,
         caller: CallerId,
         mut tightest: Option<Tightest<'r>>,

@@ -65,7 +65,7 @@ impl Gate {
         }
     }
 
-    /// The backend `name`, to guard other calls with the breaker and the slots that its routes use.
+    /// The backend `name`, to guard other calls with the breaker, slots and limits that its routes use.
     /// It follows the settings in force, and keeps the last ones while a reload has removed it.
     pub fn backend(&self, name: &str) -> Option<Backend> {
         Some(Backend::of(self.0.rules.load().backend_named(name)?.state.clone()))

@@ -7,7 +7,6 @@ use super::reload::Rulebook;
 use crate::gate::admit::{Admission, Claim};
 use crate::gate::identity::{HandlerKey, Identity};
 use crate::gate::rules::{Allowed, BroughtPlans, LimitRule, PlanRule, Rules};
-use crate::limit::Digest;
 use crate::values::decision::Decision;
 use crate::values::key::Key;
 use crate::values::permit::Permit;
@@ -78,7 +77,7 @@ impl NamedLimit {
         let (limit, mut admission) = (self.limit(&rules), Admission::new(&rules, &brought));
         let key = respell(&rules, limit, key, false);
         let seen = limit.see(&key);
-        let claim = |plan| Claim { seen, ..claim(limit, plan, cost) };
+        let claim = |plan| Claim { seen, ..Claim::new(limit, plan, cost) };
         let claim = match self.allowed(limit, &key, &brought) {
             Allowed::Quota(plan) => claim(plan),
             Allowed::Blocked
@@ -127,7 +126,7 @@ impl NamedLimit {
     ) -> Result<Decision, StoreError> {
         let brought = BroughtPlans::default();
         let charge = match self.allowed(limit, &key, &brought) {
-            Allowed::Quota(plan) => claim(limit, plan, 1).charge(key, false),
+            Allowed::Quota(plan) => Claim::new(limit, plan, 1).charge(key, false),
             Allowed::Unlimited => return Ok(Decision::UNLIMITED),
             Allowed::Blocked => return Ok(Decision::BLOCKED),
         };
@@ -177,22 +176,11 @@ pub(super) async fn reset_as_is(limit: &LimitRule, key: impl Key) -> Result<(), 
         _ => None,
     };
     for charge in Vec::from_iter(
-        [base].into_iter().chain(raised).map(|plan| claim(limit, plan, 1).charge(&key, false)),
+        [base].into_iter().chain(raised).map(|plan| Claim::new(limit, plan, 1).charge(&key, false)),
     ) {
         charge.reset().await?;
     }
     Ok(())
-}
-
-fn claim<'r>(limit: &'r LimitRule, plan: &'r PlanRule, cost: u64) -> Claim<'r> {
-    Claim {
-        limit,
-        plan,
-        cost,
-        counters: &limit.handler_counters,
-        has_identity: None,
-        seen: Digest::default(),
-    }
 }
 
 pub(super) fn respell<'r, K>(

@@ -8,6 +8,7 @@ use super::handle::Gate;
 use crate::algorithms::breaker::BreakerState;
 use crate::backend::{Backend, Load};
 use crate::overload;
+use crate::values::time::seconds_up;
 
 /// A gate's state at one moment, from [`Gate::snapshot`]. It holds no key, user or password.
 #[derive(Debug, Clone, Serialize)]
@@ -61,6 +62,8 @@ pub struct BackendSnapshot {
     pub breaker: BreakerState,
     /// The callers that the breaker has cut off while it serves the others.
     pub cut_off: usize,
+    /// What is left of a pause that this replica knows of, in seconds, rounded up.
+    pub paused_seconds: u64,
     /// The use of the backend's slots.
     #[serde(flatten)]
     pub load: Load,
@@ -113,6 +116,7 @@ impl Gate {
                     name: backend.name().to_owned(),
                     breaker: backend.breaker_state(),
                     cut_off: backend.cut_off(),
+                    paused_seconds: backend.paused_for().map_or(0, seconds_up),
                     load: backend.load(),
                 }
             });

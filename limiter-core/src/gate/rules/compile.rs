@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 
-use super::backend::BackendRule;
+use super::backend::{BackendLimit, BackendRule, MAX_LIMITS, apply_default_keys};
 use super::context::Context;
 use super::counters::{LimitCounters, RouteCounters};
 use super::limit::LimitRule;
@@ -22,7 +22,6 @@ use crate::values::key_part::KeyPart;
 
 const MAX_NAMES: usize = 1_000;
 const MAX_ROUTES: usize = 10_000;
-const MAX_LIMITS_PER_REQUEST: usize = 64;
 
 const CREDENTIALS: [&str; 4] = ["authorization", "proxy-authorization", "cookie", "x-api-key"];
 
@@ -38,7 +37,7 @@ impl<'a> Names<'a> {
     fn build<C, T>(
         kind: &'static str,
         entries: &'a [(String, C)],
-        mut build: impl FnMut(&str, &C) -> Result<T, ConfigError>,
+        mut build: impl FnMut(&str, &'a C) -> Result<T, ConfigError>,
     ) -> Result<(Self, Vec<T>), ConfigError> {
         let table = format!("{kind}s");
         require(entries.len() <= MAX_NAMES, &table, "must have at most 1,000 entries")?;
@@ -74,11 +73,16 @@ impl Rules {
         version: u64,
     ) -> Result<Self, ConfigError> {
         let (mut settings, mut draft) = (Cow::Borrowed(settings), registry.draft(context));
+        apply_default_keys(&mut settings);
         let steering = overlay.map(|overlay| overlay.lay_over(settings.to_mut()));
         let rules = Self::check(&settings, steering, context, &mut draft, version)?;
         *registry = draft.finish();
         rules.limits.iter().for_each(|limit| limit.activate());
-        rules.backends.iter().for_each(|backend| backend.state.configure(&backend.config));
+        for backend in &rules.backends {
+            backend.state.configure(&backend.config, rules.redis.as_ref());
+            let limits = Some(&backend.limits).filter(|limits| !limits.0.is_empty());
+            backend.state.set_limits(limits.map(|limits| limits.clone() as _));
+        }
         rules.stale.iter().for_each(|stale| stale.cache.set_max_bytes(stale.max_bytes));
         Ok(rules)
     }
@@ -103,7 +107,7 @@ impl Rules {
                 steering.as_ref(),
                 registry,
             )
-            .map(Arc::new)
+            .map(|rule| (Arc::new(rule), limit))
         })?;
         context
             .hooks
@@ -112,7 +116,12 @@ impl Rules {
             .try_for_each(|name| limit_names.find("cost_fn", name).map(drop))?;
         let (backend_names, backends) =
             Names::build("backend", &settings.backends, |name, config| {
-                BackendRule::new(name, config, &settings.routes, context, registry)
+                let named = config.limits.iter().map(|name| {
+                    let (rule, limit) = &limits[limit_names.find("limits", name)?];
+                    BackendLimit::new(rule, limit)
+                });
+                let named = named.collect::<Result<_, _>>()?;
+                BackendRule::new(name, config, named, &settings.routes, context, registry)
             })?;
         let mut rules = Self {
             version,
@@ -121,7 +130,7 @@ impl Rules {
             clients,
             header_styles: HeaderStyles::new(settings.headers()),
             shed: if context.clock.is_system() { settings.shed } else { Some(false) },
-            limits,
+            limits: limits.into_iter().map(|(rule, _)| rule).collect(),
             backends,
             steering,
             router: Router::default(),
@@ -130,7 +139,9 @@ impl Rules {
             stale: stale_policy(settings, &client.credential_headers, registry)?,
         };
         let none = r#"there are none, so nothing would be limited; add one, such as [routes."*"]"#;
-        let needs_none = settings.shed == Some(true) || !rules.clients.deny.is_empty();
+        let needs_none = settings.shed == Some(true)
+            || !rules.clients.deny.is_empty()
+            || rules.backends.iter().any(|backend| backend.config.is_outgoing());
         require(!settings.routes.is_empty() || needs_none, "routes", none)?;
         require(settings.routes.len() <= MAX_ROUTES, "routes", "must have at most 10,000 entries")?;
         for (pattern, route) in &settings.routes {
@@ -139,11 +150,7 @@ impl Rules {
         }
         let limits_of = |id| rules.route(id).policy.costs.iter().map(|cost| cost.limit);
         let most = rules.limits.len().min(rules.router.max_per_request(&limits_of));
-        require(
-            most <= MAX_LIMITS_PER_REQUEST,
-            "routes",
-            "one request may be charged to at most 64 limits",
-        )?;
+        require(most <= MAX_LIMITS, "routes", "one request may be charged to at most 64 limits")?;
         rules.check_params()?;
         rules.check_tested_params()?;
         rules.check_fallback_fns()?;

@@ -1,7 +1,9 @@
 //! The rules in words.
 
+use std::collections::HashSet;
 use std::fmt::{self, Display};
 
+use super::backend::BackendRule;
 use super::route::{Cost, RoutePolicy};
 use super::set::Rules;
 use crate::gate::routes::{Matches, RouteId};
@@ -21,11 +23,28 @@ impl Display for Rules {
         let mut unused: Vec<_> = self.limits.iter().map(Some).collect();
         let costs = self.routes.iter().flat_map(|route| &route.policy.costs);
         costs.for_each(|cost| unused[cost.limit as usize] = None);
+        let is_routed = |at: usize| {
+            self.routes.iter().any(|route| route.policy.options.backend == Some(at as u16))
+        };
+        for (at, backend) in self.backends.iter().enumerate() {
+            if backend.config.is_outgoing() && !is_routed(at) {
+                writeln!(f, "calls that go out")?;
+                describe_backend(backend, f)?;
+            }
+        }
+        let of_backends: HashSet<_> =
+            self.backends.iter().flat_map(|own| &own.limits.0).map(|own| own.rule.name()).collect();
         unused
             .into_iter()
             .flatten()
+            .filter(|limit| !of_backends.contains(limit.name()))
             .try_for_each(|limit| writeln!(f, "named by no route: limit {limit}"))
     }
+}
+
+fn describe_backend(backend: &BackendRule, f: &mut impl fmt::Write) -> fmt::Result {
+    writeln!(f, "  backend {}: {}", backend.state.name, backend.config.describe())?;
+    backend.limits.0.iter().try_for_each(|limit| writeln!(f, "    each call: limit {}", limit.rule))
 }
 
 impl Rules {
@@ -79,7 +98,7 @@ impl Rules {
             if *tokens == 1 { writeln!(f) } else { writeln!(f, ", cost {tokens}") }?;
         }
         if let Some(backend) = self.backend(options) {
-            writeln!(f, "  backend {}: {}", backend.state.name, backend.config.describe())?;
+            describe_backend(backend, f)?;
         }
         if let Some(priority) = options.priority {
             writeln!(f, "  priority {}", format!("{priority:?}").to_lowercase())?;

@@ -16,6 +16,7 @@ mod statuses;
 #[cfg_attr(not(feature = "console"), path = "no_steering.rs")]
 pub(super) mod steering;
 
+pub(super) use self::backend::{BackendLimit, BackendLimits};
 pub use self::context::Answer;
 pub(super) use self::context::{Context, FallbackFn, Hooks};
 pub(super) use self::counters::LimitCounters;

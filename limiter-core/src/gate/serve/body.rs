@@ -6,6 +6,7 @@ use std::sync::Arc;
 use crate::backend::{BackendState, Call, Slot};
 use crate::gate::admit::Settlement;
 use crate::gate::respond::{Capture, grpc};
+use crate::limit::Charges;
 
 /// What is known of a response body before it is read.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -21,6 +22,8 @@ pub enum BodyShape {
 /// Follows a response body to its end. Dropping it earlier means that the client left.
 pub struct BodyWatch {
     slot: Option<Slot>,
+    /// The call's places under its backend's limits, which last as long as the slot.
+    places: Option<Box<Charges>>,
     capture: Option<Box<Capture>>,
     settlement: Option<Box<Settlement>>,
     /// The breaker's permit, kept while the body can still break or its trailers tell of a failure.
@@ -41,6 +44,7 @@ impl BodyWatch {
         let slot = call.as_mut().and_then(Call::take_slot);
         Self {
             slot,
+            places: call.as_mut().and_then(|call| call.places.take()),
             capture,
             settlement,
             call: call.filter(Call::is_unjudged),
@@ -61,7 +65,7 @@ impl BodyWatch {
                 return None;
             }
             BodyShape::Sized(..=SMALL) => {
-                self.slot = None;
+                (self.slot, self.places) = (None, None);
                 self.call.take_if(|call| !call.is_deferred());
             }
             BodyShape::Sized(_) | BodyShape::Stream => self.call.iter_mut().for_each(Call::stream),
@@ -75,6 +79,7 @@ impl BodyWatch {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.slot.is_none()
+            && self.places.is_none()
             && self.capture.is_none()
             && self.settlement.is_none()
             && self.call.is_none()
@@ -123,8 +128,7 @@ impl BodyWatch {
         if let Some(trailers) = self.web_trailers.take() {
             return self.trailers(trailers.status());
         }
-        self.slot = None;
-        self.call = None;
+        (self.slot, self.places, self.call) = (None, None, None);
         if let Some(mut settlement) = self.settlement.take() {
             settlement.end();
         }

@@ -10,6 +10,7 @@ mod future;
 mod guarded;
 mod handler;
 mod judge;
+mod outgoing;
 mod read;
 mod response;
 
@@ -20,3 +21,4 @@ pub use self::extract::{Missing, client_address};
 pub use self::future::GateFuture;
 pub(super) use self::future::serve;
 pub use self::guarded::Guarded;
+pub use self::outgoing::Outgoing;

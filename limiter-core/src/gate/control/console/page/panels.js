@@ -107,7 +107,7 @@ export function showBackends({ gate: { backends } }) {
   const hold = ({ name, breaker }) =>
     button("Hold", `Hold the breaker of ${name}`, () => openChange({ action: "breaker", backend: name, state: breaker === "closed" ? "open" : "closed" }));
   const columns = [
-    ["Backend", (own) => own.name],
+    ["Backend", (own) => [own.name, " ", own.paused_seconds > 0 && chip(`paused for ${span(own.paused_seconds)}`, "warn")]],
     ["Breaker", (own) => chip(...states[own.breaker])],
     ["Slots", (own) => (own.limit ? `${count(own.in_flight)} of ${count(own.limit)}` : "–"), "number"],
     ["Waiting", (own) => count(own.queued), "number"],

@@ -1,0 +1,19 @@
+//! What takes the place of `shared_pause.rs` without the cargo feature `redis`: the same calls, on a type
+//! that has no values.
+
+use std::sync::Arc;
+
+use super::pause::PauseState;
+use crate::store::redis::Redis;
+
+#[derive(Debug)]
+pub(super) enum SharedPause {}
+
+#[rustfmt::skip]
+impl SharedPause {
+    pub(super) fn new(redis: &Redis, _: &str, _: Arc<PauseState>) -> Arc<Self> { match *redis {} }
+    pub(super) fn is_on(&self, _: &Redis) -> bool { match *self {} }
+    pub(super) fn tell(&self) { match *self {} }
+    pub(super) fn is_outdated(&self) -> bool { match *self {} }
+    pub(super) async fn catch_up(self: Arc<Self>) { match *self {} }
+}
