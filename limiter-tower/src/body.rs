@@ -29,7 +29,12 @@ pin_project! {
 impl<B> GateBody<B> {
     #[inline]
     pub(crate) fn inner(body: B) -> Self {
-        Self { kind: Kind::Inner { body, watch: None } }
+        Self::followed(body, None)
+    }
+
+    #[inline]
+    pub(crate) fn followed(body: B, watch: Option<Box<BodyWatch>>) -> Self {
+        Self { kind: Kind::Inner { body, watch } }
     }
 
     #[inline]
@@ -51,7 +56,7 @@ impl<B: Body> GateBody<B> {
             Some(size) => BodyShape::Sized(size),
             None => BodyShape::Stream,
         };
-        Self { kind: Kind::Inner { body, watch: watch.follow(shape) } }
+        Self::followed(body, watch.follow(shape))
     }
 }
 

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, OptionFuture, select};
 
 use super::call::Call;
 use super::entry::Entry;
@@ -90,7 +90,10 @@ impl<'b> Attempts<'b> {
         }
         let point = self.next.map(|plan| plan.point);
         let entry = Entry { point, ..Entry::new(request) };
-        let mut call = entry.start(state.clone()).await?;
+        let mut call = Call::new(state.clone());
+        if let Some(wait) = entry.start(&mut call)? {
+            wait.await?;
+        }
         if self.made == 0 {
             state.retries.count_call(state.clock.now());
         }
@@ -137,9 +140,7 @@ impl<'b> Attempts<'b> {
 async fn wait(state: &BackendState, Plan { mut at, point, latest }: Plan) {
     while at < latest && state.clock.now() < at {
         state.clock.timer(at).await;
-        if let Some(answer) = state.ask_fleet(true) {
-            answer.await;
-        }
+        OptionFuture::from(state.ask_fleet(true)).await;
         at = at.max(state.pause.current().resumes_at(point));
     }
 }

@@ -25,9 +25,9 @@ pub(crate) struct Call<B: Borrow<BackendState>> {
     backend: B,
     /// Taken when the call is judged.
     permit: Option<Permit>,
-    slot: Option<Slot>,
-    /// Its places in flight under the backend's limits.
-    pub(crate) places: Option<Box<Charges>>,
+    pub(super) slot: Option<Slot>,
+    /// Those to the backend's limits. Once the call has started, they are kept only for their places in flight.
+    pub(crate) charges: Option<Box<Charges>>,
     started: Moment,
     /// The deadlines follow the backend's settings as they were when the call started.
     timeout_at: Option<Moment>,
@@ -51,32 +51,38 @@ enum Stage {
 }
 
 impl<B: Borrow<BackendState>> Call<B> {
+    /// A call that holds nothing yet. An [`Entry`](super::Entry) starts it.
     #[inline(always)]
-    pub(super) fn start(
-        backend: B,
-        caller: CallerId,
-        mut slot: Option<Slot>,
-        started: Moment,
-    ) -> Result<Self, Refusal> {
-        let state = backend.borrow();
-        let (timeout_at, slow_at) = (state.timeout.after(started), state.slow_call.after(started));
-        let permit = state.circuit.admit(caller, started)?;
-        let permit = Some(permit).filter(|permit| permit.probing || slow_at.is_some());
-        if let Some(slot) = &mut slot {
-            slot.ending = Ending::GaveUp;
-        }
-        Ok(Self {
+    pub(crate) fn new(backend: B) -> Self {
+        Self {
             backend,
-            permit,
-            slot,
-            places: None,
-            started,
-            timeout_at,
-            slow_at,
+            permit: None,
+            slot: None,
+            charges: None,
+            started: Moment::default(),
+            timeout_at: None,
+            slow_at: None,
             stage: Stage::Waiting,
             is_disregarded: false,
             upload: None,
-        })
+        }
+    }
+
+    /// Takes the breaker's permit, and makes the charges final.
+    #[inline(always)]
+    pub(super) fn start(&mut self, caller: CallerId, now: Moment) -> Result<(), Refusal> {
+        let state = self.backend.borrow();
+        let permit = state.circuit.admit(caller, now)?;
+        (self.started, self.timeout_at, self.slow_at) =
+            (now, state.timeout.after(now), state.slow_call.after(now));
+        self.permit = Some(permit).filter(|permit| permit.probing || self.slow_at.is_some());
+        if let Some(slot) = &mut self.slot {
+            slot.ending = Ending::GaveUp;
+        }
+        if let Some(charges) = self.charges.take() {
+            self.charges = charges.keep();
+        }
+        Ok(())
     }
 
     /// Puts off the verdict on a call whose answer has begun, but can still fail. The call no longer

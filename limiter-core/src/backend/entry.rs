@@ -2,13 +2,17 @@
 //! breaker's permit.
 
 use std::borrow::Borrow;
+use std::sync::Arc;
+
+use futures_util::future::{BoxFuture, OptionFuture};
 
 use super::call::Call;
-use super::state::BackendState;
+use super::slots::SlotOffer;
+use super::state::{BackendState, CallLimits};
 use crate::algorithms::pause::RampPoint;
 use crate::algorithms::slots::SlotRequest;
-use crate::limit::Charges;
 use crate::values::refusal::Refusal;
+use crate::values::time::Moment;
 
 /// What one call asks of its backend.
 #[derive(Clone, Copy)]
@@ -28,36 +32,69 @@ impl Entry {
         Self { request, is_free: false, awaits_fleet: true, point: None }
     }
 
-    /// Starts the call once nothing keeps it out. A call that is refused is charged nothing.
-    #[inline]
-    pub(crate) async fn start<B: Borrow<BackendState>>(
+    /// Starts `call`, or returns the wait that will. A call that is refused is charged nothing.
+    ///
+    /// This is no `async fn`, and fills `call` in where it lies: moving that takes as long as all the checks.
+    #[inline(always)]
+    pub(crate) fn start<B: Borrow<BackendState> + Send>(
         self,
-        backend: B,
-    ) -> Result<Call<B>, Refusal> {
-        let Self { request, is_free, awaits_fleet, point } = self;
-        let state = backend.borrow();
-        if let Some(answer) = state.ask_fleet(awaits_fleet) {
-            answer.await;
+        call: &mut Call<B>,
+    ) -> Result<Option<Wait<'_>>, Refusal> {
+        let state = call.backend();
+        let (answer, limits) =
+            (state.ask_fleet(self.awaits_fleet), state.limits().filter(|_| !self.is_free));
+        if answer.is_some() || limits.is_some() {
+            return Ok(Some(Box::pin(self.start_slowly(call, answer, limits))));
         }
-        let (asked, mut charges) = (state.clock.now(), None);
-        state.pause.check(|| point.unwrap_or_else(RampPoint::random), asked)?;
-        let mut now = asked;
-        if let Some(limits) = state.limits().filter(|_| !is_free) {
-            state.check(request, now)?;
-            charges = Some(limits.charge(request.caller).await?);
-            now = state.clock.now();
+        let now = state.clock.now();
+        self.check_pause(state, now)?;
+        match state.offer_slot(self.request, now)? {
+            None => {}
+            Some(SlotOffer::Now(slot)) => call.slot = Some(slot),
+            queued => return Ok(Some(Box::pin(self.start_with(call, queued)))),
         }
-        let (slot, mut now) = state.take_slot(request, now).await?;
+        call.start(self.request.caller, now).map(|()| None)
+    }
+
+    #[inline(always)]
+    fn check_pause(self, state: &BackendState, now: Moment) -> Result<(), Refusal> {
+        state.pause.check(|| self.point.unwrap_or_else(RampPoint::random), now)
+    }
+
+    async fn start_slowly<B: Borrow<BackendState>>(
+        self,
+        call: &mut Call<B>,
+        fleets_answer: Option<BoxFuture<'static, ()>>,
+        limits: Option<Arc<dyn CallLimits>>,
+    ) -> Result<(), Refusal> {
+        OptionFuture::from(fleets_answer).await;
+        let now = call.backend().clock.now();
+        self.check_pause(call.backend(), now)?;
+        if let Some(limits) = limits {
+            call.backend().check(self.request, now)?;
+            call.charges = Some(limits.charge(self.request.caller).await?);
+        }
+        let offer = call.backend().offer_slot(self.request, call.backend().clock.now())?;
+        self.start_with(call, offer).await
+    }
+
+    async fn start_with<B: Borrow<BackendState>>(
+        self,
+        call: &mut Call<B>,
+        offer: Option<SlotOffer>,
+    ) -> Result<(), Refusal> {
+        call.slot = match offer {
+            Some(SlotOffer::Queued(queued)) => Some(queued.slot().await?),
+            Some(SlotOffer::Now(slot)) => Some(slot),
+            None => None,
+        };
         // A pause may have begun while the call was waiting.
-        if now != asked {
-            if let Some(answer) = state.ask_fleet(awaits_fleet) {
-                answer.await;
-                now = state.clock.now();
-            }
-            state.pause.check(|| RampPoint::START, now)?;
-        }
-        let mut call = Call::start(backend, request.caller, slot, now)?;
-        call.places = charges.and_then(Charges::keep);
-        Ok(call)
+        OptionFuture::from(call.backend().ask_fleet(self.awaits_fleet)).await;
+        let now = call.backend().clock.now();
+        call.backend().pause.check(|| RampPoint::START, now)?;
+        call.start(self.request.caller, now)
     }
 }
+
+/// The steps of a call that cannot start at once.
+type Wait<'c> = BoxFuture<'c, Result<(), Refusal>>;

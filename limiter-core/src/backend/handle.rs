@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::attempts::{Attempts, Retry};
+use super::call::Call;
 use super::config::BackendConfig;
 use super::entry::Entry;
 use super::slots::Load;
@@ -120,8 +121,10 @@ impl Backend {
         judge: impl FnOnce(&Result<T, E>) -> Outcome,
     ) -> Result<T, CallError<E>> {
         let request = SlotRequest { priority, caller: self.caller };
-        let entry = Entry::new(request);
-        let mut call = entry.start(&*self.state).await.map_err(CallError::Refused)?;
+        let mut call = Call::new(&*self.state);
+        if let Some(wait) = Entry::new(request).start(&mut call).map_err(CallError::Refused)? {
+            wait.await.map_err(CallError::Refused)?;
+        }
         let result = call.guard(std::pin::pin!(future)).await.map_err(CallError::Refused)?;
         call.finish(judge(&result));
         result.map_err(CallError::Failed)

@@ -14,7 +14,7 @@ use super::config::BackendConfig;
 use super::pause::PauseState;
 use super::retries::Retries;
 use super::shared_pause::SharedPause;
-use super::slots::{Slot, SlotOffer, Slots};
+use super::slots::{SlotOffer, Slots};
 use crate::algorithms::fair::CallerId;
 use crate::algorithms::pause::{Pause, RampPoint};
 use crate::algorithms::slots::SlotRequest;
@@ -169,23 +169,17 @@ impl BackendState {
         self.slots.check(request, now)
     }
 
-    /// Takes a slot, after a wait if the request is allowed one; `None` if concurrency is not
-    /// limited. Also gives the time at which the call can start.
-    #[inline]
-    pub(super) async fn take_slot(
+    /// A slot, or a place in the queue for one; `None` if concurrency is not limited.
+    #[inline(always)]
+    pub(super) fn offer_slot(
         &self,
         request: SlotRequest,
         now: Moment,
-    ) -> Result<(Option<Slot>, Moment), Refusal> {
+    ) -> Result<Option<SlotOffer>, Refusal> {
         if !self.slots.are_limited() {
-            return Ok((None, now));
+            return Ok(None);
         }
         self.circuit.check(request.caller, now)?;
-        match self.slots.enter(request, now)? {
-            SlotOffer::Now(slot) => Ok((Some(slot), now)),
-            SlotOffer::Queued(queued) => {
-                Ok((Some(Box::pin(queued.slot()).await?), self.clock.now()))
-            }
-        }
+        self.slots.enter(request, now).map(Some)
     }
 }

@@ -1,7 +1,7 @@
 //! A backend as middleware for reqwest.
 
 use http::Extensions;
-use limiter_core::adapter::BodyWatch;
+use limiter_core::adapter::{BodyShape, BodyWatch};
 use limiter_core::{Backend, Refusal};
 use reqwest::{Body, Request, Response, ResponseBuilderExt};
 use reqwest_middleware::{Error, Middleware, Next};
@@ -70,11 +70,13 @@ fn is_ours(error: &Error) -> bool {
 }
 
 fn watched(response: Response, watch: BodyWatch) -> Result<Response, Error> {
+    let shape = response.content_length().map_or(BodyShape::Stream, BodyShape::Sized);
+    let Some(watch) = watch.follow(shape) else { return Ok(response) };
     // reqwest keeps a converted response's URL only in an extension that its builder sets.
     let with_url = http::Response::builder().url(response.url().clone()).body(());
     let mut response = http::Response::<Body>::from(response);
     response
         .extensions_mut()
         .extend(with_url.map_err(Error::middleware)?.into_parts().0.extensions);
-    Ok(response.map(|body| Body::wrap(GateBody::inner(body).watched(watch))).into())
+    Ok(response.map(|body| Body::wrap(GateBody::followed(body, Some(watch)))).into())
 }

@@ -11,7 +11,7 @@ use super::turns::{Asker, Claims, Reserved};
 use super::usage::{Decisions, Usage};
 use crate::algorithms::fair::CallerId;
 use crate::algorithms::slots::SlotRequest;
-use crate::backend::Entry;
+use crate::backend::{Call, Entry};
 use crate::gate::identity::{Caller, RequestView};
 use crate::gate::rules::{BroughtPlans, Cost, RouteOptions, RoutePolicy, Rules};
 use crate::limit::{Charge, Charges};
@@ -238,7 +238,10 @@ impl<'r> Admission<'r> {
                 awaits_fleet: backend.config.is_outgoing(),
                 ..Entry::new(self.slot_request())
             };
-            let call = call.insert(entry.start(backend.state.clone()).await.map_err(deny)?);
+            let call = call.insert(Call::new(backend.state.clone()));
+            if let Some(wait) = entry.start(call).map_err(deny)? {
+                wait.await.map_err(deny)?;
+            }
             // A CORS layer answers a preflight, and its success would hide the failures that follow.
             if self.is_preflight {
                 call.disregard();

@@ -44,7 +44,7 @@ impl BodyWatch {
         let slot = call.as_mut().and_then(Call::take_slot);
         Self {
             slot,
-            places: call.as_mut().and_then(|call| call.places.take()),
+            places: call.as_mut().and_then(|call| call.charges.take()),
             capture,
             settlement,
             call: call.filter(Call::is_unjudged),
