@@ -25,7 +25,7 @@ use tokio::net::TcpListener;
 
 const LIMITS: &str = r#"
     [limits.tokens]         # the tenant's own quota: 429
-    algorithm = "calendar"
+    algorithm = "sliding_window"
     rate = "10000/day"
     key = "user"
     metered = true

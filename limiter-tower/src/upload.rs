@@ -36,8 +36,12 @@ fn drain_of<B: 'static>(request: &Request<B>) -> Option<Drain> {
 pub(crate) fn watch<B: Body + 'static>(request: &mut Request<B>, upload: Upload) {
     let progress = UploadWatch { drain: drain_of(request), upload };
     let body: &mut dyn Any = request.body_mut();
-    let unwatched = Axum::watch(body, progress).and_then(|progress| Tonic::watch(body, progress));
-    if let Some(progress) = unwatched.filter(|_| !body.is::<String>()) {
+    if let Some(progress) = attach(progress, body).filter(|_| !body.is::<String>()) {
         progress.upload.assume_waiting();
     }
+}
+
+/// Has `body` report to `progress` if its type allows, and otherwise hands that back.
+pub(crate) fn attach(progress: UploadWatch, body: &mut dyn Any) -> Option<UploadWatch> {
+    Axum::watch(body, progress).and_then(|progress| Tonic::watch(body, progress))
 }

@@ -1,6 +1,6 @@
 //! A request body that reports its progress.
 
-#![allow(dead_code, reason = "only the cargo features `axum` and `tonic` watch a body")]
+#![allow(dead_code, reason = "only the cargo features `axum`, `tonic` and `reqwest` watch a body")]
 
 use std::pin::Pin;
 use std::task::{Context, Poll};

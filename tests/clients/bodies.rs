@@ -63,6 +63,30 @@ async fn a_stream_that_breaks_is_a_failure_and_is_not_retried() {
 }
 
 #[tokio::test]
+async fn so_is_a_small_answer_of_known_length_which_holds_its_slot_meanwhile() {
+    for kind in BOTH {
+        let rig =
+            Rig::new(kind, "concurrency = 1\nbreaker = { min_calls = 1, open_for = '1h' }").await;
+        let (sender, body) = open_stream();
+        rig.will_answer([Response::builder().header("content-length", 100).body(body).unwrap()]);
+        let response = rig.send(Request::get("/"), Payload::Text("")).await.unwrap();
+        assert_eq!(rig.get().await, Err(Failure::Refused(Reason::Overloaded)));
+        sender.send(Err(io::Error::other("gone"))).unwrap();
+        assert!(response.into_body().collect().await.is_err());
+        assert_eq!(rig.backend.breaker_state(), BreakerState::Open);
+    }
+}
+
+#[tokio::test]
+async fn a_broken_upload_is_not_the_vendors_failure() {
+    for kind in BOTH {
+        let rig = Rig::new(kind, "breaker = { min_calls = 1, open_for = '1h' }").await;
+        assert_eq!(rig.status(Request::post("/"), Payload::Broken).await, Err(Failure::NoAnswer));
+        assert_eq!(rig.backend.breaker_state(), BreakerState::Closed, "{kind:?}");
+    }
+}
+
+#[tokio::test]
 async fn an_identity_makes_a_caller_whose_failures_cut_off_nobody_else() {
     for kind in BOTH {
         let rig =

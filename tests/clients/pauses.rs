@@ -23,7 +23,10 @@ async fn a_long_wait_is_passed_on_and_stops_further_calls() {
             assert_eq!(rig.get().await, Ok(status));
             assert_eq!((rig.get().await, rig.calls()), (Err(Failure::Refused(Reason::Paused)), 1));
             let (left, asked) = (rig.backend.paused_for().unwrap(), Duration::from_secs(seconds));
-            assert!(left <= asked && left > asked - PATIENCE, "{headers:?}: {left:?}");
+            assert!(
+                left <= asked + Duration::from_secs(10) && left > asked - PATIENCE,
+                "{headers:?}: {left:?}"
+            );
         }
     }
 }

@@ -82,9 +82,7 @@ async fn retries_are_charged_to_the_backends_limits() {
     for kind in BOTH {
         let rig = Rig::new(kind, "limits = 'quota'\n[limits.quota]\nrate = '2/day'").await;
         rig.will_say([500; 3]);
-        assert_eq!(
-            (rig.get().await, rig.calls()),
-            (Err(Failure::Refused(Reason::BackendLimited)), 2)
-        );
+        assert_eq!((rig.get().await, rig.calls()), (Ok(500), 2));
+        assert_eq!(rig.get().await, Err(Failure::Refused(Reason::BackendLimited)));
     }
 }

@@ -45,6 +45,8 @@ pub(crate) const BOTH: [Kind; 2] = [Kind::Tower, Kind::Reqwest];
 pub(crate) enum Payload {
     Text(&'static str),
     Stream(&'static str),
+    /// A stream that ends in an error.
+    Broken,
 }
 
 #[derive(Debug, PartialEq)]
@@ -76,7 +78,7 @@ impl Rig {
             (format!("http://{}/v1?q=1", listener.local_addr().unwrap()), script.clone());
         let vendor = Router::new().fallback(async move |request: Request| {
             let (head, body) = request.into_parts();
-            let body = body.collect().await.unwrap().to_bytes();
+            let body = body.collect().await.unwrap_or_default().to_bytes();
             let mut script = own.lock();
             script.requests.push((head, body));
             let response = script.answers.pop_front().unwrap_or_else(|| answer(200, &[]));
@@ -113,12 +115,13 @@ impl Rig {
 
     pub(crate) async fn send(&self, head: Builder, payload: Payload) -> Result<Response, Failure> {
         let head = head.uri(&self.url);
-        let chunks = |text| stream::iter([io::Result::Ok(text)]);
+        let chunks = |text: Option<_>| stream::iter([text.ok_or(io::Error::other("broken"))]);
         match self.kind {
             Kind::Tower => {
                 let body = match payload {
                     Payload::Text(text) => Body::from(text),
-                    Payload::Stream(text) => Body::from_stream(chunks(text)),
+                    Payload::Stream(text) => Body::from_stream(chunks(Some(text))),
+                    Payload::Broken => Body::from_stream(chunks(None)),
                 };
                 let client =
                     hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build_http();
@@ -132,7 +135,8 @@ impl Rig {
             Kind::Reqwest => {
                 let body = match payload {
                     Payload::Text(text) => reqwest::Body::from(text),
-                    Payload::Stream(text) => reqwest::Body::wrap_stream(chunks(text)),
+                    Payload::Stream(text) => reqwest::Body::wrap_stream(chunks(Some(text))),
+                    Payload::Broken => reqwest::Body::wrap_stream(chunks(None)),
                 };
                 let client = reqwest::Client::builder().no_proxy().build().unwrap();
                 let client = reqwest_middleware::ClientBuilder::new(client);

@@ -22,6 +22,10 @@ async fn the_backends_quota_is_a_503_and_not_in_the_clients_headers(rig: &Rig) {
     let refused = server.get("/").await;
     refused.assert_problem(503, "backend_limited");
     assert!(refused.number("retry-after") > 3_600);
+    let preflight = server
+        .request(axum::http::Method::OPTIONS, "/")
+        .header("access-control-request-method", "GET");
+    assert_eq!(preflight.status().await, 503);
     server.get("/soft").await.assert_degraded("backend_limited", "later");
     assert_eq!(server.handler.runs(), 2);
 }

@@ -13,7 +13,7 @@ use crate::algorithms::breaker::Outcome;
 use crate::algorithms::pause::RampPoint;
 use crate::algorithms::retry::MAX_WAIT;
 use crate::algorithms::slots::SlotRequest;
-use crate::values::refusal::{Reason, Refusal};
+use crate::values::refusal::Refusal;
 use crate::values::time::Moment;
 
 /// What the result of one attempt calls for. See [`Backend::retry_as`](crate::Backend::retry_as).
@@ -39,16 +39,15 @@ impl Retry {
     }
 }
 
-/// Its user calls [`Self::make`] and [`Self::judge`] in turn, for as long as the latter says so.
+/// Its user calls [`Self::run`] and [`Self::again`] in turn, for as long as the latter says so.
 pub(crate) struct Attempts<'b> {
     state: &'b Arc<BackendState>,
     request: SlotRequest,
     made: u64,
     /// When the backend's `timeout` ends, counted from before the first attempt.
     deadline: Option<Moment>,
-    next: Option<Plan>,
-    /// The latest attempt.
-    call: Option<Call<Arc<BackendState>>>,
+    /// The latest attempt. It holds nothing once a retry has been planned.
+    pub(crate) call: Call<Arc<BackendState>>,
 }
 
 /// When a retry is to be made.
@@ -56,64 +55,51 @@ pub(crate) struct Attempts<'b> {
 struct Plan {
     at: Moment,
     point: RampPoint,
-    /// It does not wait beyond this for a pause that grows meanwhile.
+    /// It does not wait beyond this, for a pause that grows, a turn or a slot.
     latest: Moment,
 }
 
 impl<'b> Attempts<'b> {
-    pub(super) fn new(state: &'b Arc<BackendState>, request: SlotRequest) -> Self {
-        let deadline = state.timeout.after(state.clock.now());
-        Self { state, request, made: 0, deadline, next: None, call: None }
-    }
-
-    /// Makes the next attempt, when its time has come. `begin` is called only if the backend lets it through.
-    pub(crate) async fn make<F: Future>(
-        &mut self,
-        begin: impl FnOnce() -> F,
-    ) -> Result<F::Output, Refusal> {
-        let (state, deadline) = (self.state, self.next.and(self.deadline));
-        let attempt = pin!(self.wait_and_make(begin));
-        let Some(deadline) = deadline else { return attempt.await };
-        match select(attempt, Box::pin(state.clock.timer(deadline))).await {
-            Either::Left((result, _)) => result,
-            Either::Right(_) => Err(Refusal::new(Reason::Timeout).by(&state.name)),
-        }
-    }
-
-    async fn wait_and_make<F: Future>(
-        &mut self,
-        begin: impl FnOnce() -> F,
-    ) -> Result<F::Output, Refusal> {
-        let (state, request) = (self.state, self.request);
-        if let Some(plan) = self.next {
-            Box::pin(wait(state, plan)).await;
-        }
-        let point = self.next.map(|plan| plan.point);
-        let entry = Entry { point, ..Entry::new(request) };
-        let mut call = Call::new(state.clone());
-        if let Some(wait) = entry.start(&mut call)? {
+    /// Starts the first attempt, unless the backend refuses it.
+    pub(super) async fn start(
+        state: &'b Arc<BackendState>,
+        request: SlotRequest,
+    ) -> Result<Self, Refusal> {
+        let (deadline, mut call) =
+            (state.timeout.after(state.clock.now()), Call::new(state.clone()));
+        if let Some(wait) = Entry::new(request).start(&mut call)? {
             wait.await?;
         }
-        if self.made == 0 {
-            state.retries.count_call(state.clock.now());
-        }
-        self.made += 1;
-        let output = call.guard(pin!(begin())).await?;
-        self.call = Some(call);
-        Ok(output)
+        state.retries.count_call(state.clock.now());
+        Ok(Self { state, request, made: 1, deadline, call })
     }
 
-    /// Reports the attempt that has just been made. Returns whether another is to follow.
-    pub(crate) fn judge(&mut self, retry: Retry) -> bool {
-        self.call.iter_mut().for_each(|call| call.answer(retry.outcome()));
-        self.next = match retry {
+    /// Drives the attempt that has been started, until it ends or times out.
+    pub(crate) async fn run<F: Future>(&mut self, attempt: F) -> Result<F::Output, Refusal> {
+        self.call.guard(pin!(attempt)).await
+    }
+
+    /// Reports the attempt that has ended. If it is to be retried, waits for that, and returns whether the next
+    /// one has been started. Otherwise its result stands.
+    pub(crate) async fn again(&mut self, retry: Retry) -> bool {
+        self.call.answer(retry.outcome());
+        let plan = match retry {
             Retry::Never(_) => None,
             Retry::Soon => self.plan(Duration::ZERO),
             Retry::After(wait) => self.plan(wait),
         };
+        let Some(plan) = plan else { return false };
         // No slot is held during the wait.
-        self.call.take_if(|_| self.next.is_some());
-        self.next.is_some()
+        self.call = Call::new(self.state.clone());
+        let too_late = Box::pin(self.state.clock.timer(plan.latest));
+        let Either::Right((Some(call), _)) =
+            select(too_late, Box::pin(self.start_retry(plan))).await
+        else {
+            return false;
+        };
+        (self.call, self.made) = (call, self.made + 1);
+        self.deadline.iter().for_each(|deadline| self.call.time_out_by(*deadline));
+        true
     }
 
     /// `None` if a retry would come too late, or be refused by the breaker or the budget.
@@ -130,17 +116,24 @@ impl<'b> Attempts<'b> {
         may_retry.then_some(Plan { at, point, latest })
     }
 
-    /// The last attempt, for an answer whose body is still to come.
-    pub(crate) fn into_call(self) -> Option<Call<Arc<BackendState>>> {
-        self.call
-    }
-}
-
-/// Waits for the time of a retry. The answers to other calls may lengthen a pause meanwhile.
-async fn wait(state: &BackendState, Plan { mut at, point, latest }: Plan) {
-    while at < latest && state.clock.now() < at {
-        state.clock.timer(at).await;
-        OptionFuture::from(state.ask_fleet(true)).await;
-        at = at.max(state.pause.current().resumes_at(point));
+    /// `None` if the backend refuses the retry, or its time has passed.
+    async fn start_retry(
+        &self,
+        Plan { mut at, point, latest }: Plan,
+    ) -> Option<Call<Arc<BackendState>>> {
+        let BackendState { clock, pause, .. } = &**self.state;
+        // The answers to other calls may lengthen a pause meanwhile.
+        while at < latest && clock.now() < at {
+            clock.timer(at).await;
+            OptionFuture::from(self.state.ask_fleet(true)).await;
+            at = at.max(pause.current().resumes_at(point));
+        }
+        // A runtime that is behind may not have fired the timer for `latest` yet.
+        let mut call = (clock.now() < latest).then(|| Call::new(self.state.clone()))?;
+        let entry = Entry { point: Some(point), ..Entry::new(self.request) };
+        if let Some(wait) = entry.start(&mut call).ok()? {
+            wait.await.ok()?;
+        }
+        Some(call)
     }
 }

@@ -85,6 +85,11 @@ impl<B: Borrow<BackendState>> Call<B> {
         Ok(())
     }
 
+    /// Shortens the timeout of a call that has started.
+    pub(super) fn time_out_by(&mut self, deadline: Moment) {
+        self.timeout_at = Some(self.timeout_at.map_or(deadline, |own| own.min(deadline)));
+    }
+
     /// Puts off the verdict on a call whose answer has begun, but can still fail. The call no longer
     /// holds a probe's place, and is not slow however long it goes on.
     pub(crate) fn defer(&mut self) {

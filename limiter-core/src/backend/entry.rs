@@ -18,8 +18,6 @@ use crate::values::time::Moment;
 #[derive(Clone, Copy)]
 pub(crate) struct Entry {
     pub(crate) request: SlotRequest,
-    /// Whether the backend's limits are not charged.
-    pub(crate) is_free: bool,
     /// Whether the call waits to hear of a pause on another replica, if this one has not asked lately.
     pub(crate) awaits_fleet: bool,
     /// For a retry, the point on a pause's ramp that it has waited for.
@@ -29,7 +27,7 @@ pub(crate) struct Entry {
 impl Entry {
     #[inline]
     pub(crate) fn new(request: SlotRequest) -> Self {
-        Self { request, is_free: false, awaits_fleet: true, point: None }
+        Self { request, awaits_fleet: true, point: None }
     }
 
     /// Starts `call`, or returns the wait that will. A call that is refused is charged nothing.
@@ -41,8 +39,7 @@ impl Entry {
         call: &mut Call<B>,
     ) -> Result<Option<Wait<'_>>, Refusal> {
         let state = call.backend();
-        let (answer, limits) =
-            (state.ask_fleet(self.awaits_fleet), state.limits().filter(|_| !self.is_free));
+        let (answer, limits) = (state.ask_fleet(self.awaits_fleet), state.limits());
         if answer.is_some() || limits.is_some() {
             return Ok(Some(Box::pin(self.start_slowly(call, answer, limits))));
         }
@@ -70,11 +67,25 @@ impl Entry {
         OptionFuture::from(fleets_answer).await;
         let now = call.backend().clock.now();
         self.check_pause(call.backend(), now)?;
+        call.backend().check(self.request, now)?;
+        let mut offer = call.backend().offer_slot(self.request, now)?;
+        // The charge is the last wait before the call. Calls that queued for a slot after their turns would
+        // leave together.
         if let Some(limits) = limits {
-            call.backend().check(self.request, now)?;
-            call.charges = Some(limits.charge(self.request.caller).await?);
+            if !matches!(offer, Some(SlotOffer::Queued(_))) {
+                drop(offer);
+                call.charges = Some(limits.clone().charge(self.request.caller).await?);
+                offer = call.backend().offer_slot(self.request, call.backend().clock.now())?;
+            }
+            if let Some(SlotOffer::Queued(queued)) = offer {
+                call.charges = None;
+                let mut slot = queued.slot().await?;
+                slot.await_client();
+                call.charges = Some(limits.charge(self.request.caller).await?);
+                slot.resume();
+                offer = Some(SlotOffer::Now(slot));
+            }
         }
-        let offer = call.backend().offer_slot(self.request, call.backend().clock.now())?;
         self.start_with(call, offer).await
     }
 

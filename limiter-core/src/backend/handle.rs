@@ -12,6 +12,7 @@ use super::slots::Load;
 use super::state::BackendState;
 use crate::algorithms::breaker::{BreakerState, Outcome};
 use crate::algorithms::fair::CallerId;
+use crate::algorithms::pause::RampPoint;
 use crate::algorithms::slots::{Priority, SlotRequest};
 use crate::metrics::Labels;
 use crate::store::memory::Digester;
@@ -137,7 +138,7 @@ impl Backend {
     ///
     /// # Errors
     ///
-    /// The last attempt's own error, or its refusal.
+    /// The last attempt's own error, the first one's refusal, or the timeout.
     pub async fn retry<T, E, F: Future<Output = Result<T, E>>>(
         &self,
         attempt: impl FnMut() -> F,
@@ -154,25 +155,26 @@ impl Backend {
     ///
     /// # Errors
     ///
-    /// The last attempt's own error, or its refusal.
+    /// The last attempt's own error, the first one's refusal, or the timeout.
     pub async fn retry_as<T, E, F: Future<Output = Result<T, E>>>(
         &self,
         priority: Priority,
         mut attempt: impl FnMut() -> F,
         mut judge: impl FnMut(&Result<T, E>) -> Retry,
     ) -> Result<T, CallError<E>> {
-        let mut attempts = self.attempts(priority);
+        let mut attempts = self.attempts(priority).await.map_err(CallError::Refused)?;
         loop {
-            let result = attempts.make(&mut attempt).await.map_err(CallError::Refused)?;
-            if !attempts.judge(judge(&result)) {
+            let result = attempts.run(attempt()).await.map_err(CallError::Refused)?;
+            let retry = judge(&result);
+            if !attempts.again(retry).await {
                 return result.map_err(CallError::Failed);
             }
         }
     }
 
-    pub(crate) fn attempts(&self, priority: Priority) -> Attempts<'_> {
+    pub(crate) async fn attempts(&self, priority: Priority) -> Result<Attempts<'_>, Refusal> {
         let request = SlotRequest { priority, caller: self.caller };
-        Attempts::new(&self.state, request)
+        Attempts::start(&self.state, request).await
     }
 
     /// Refuses calls for `length`, or for the backend's `max_pause` if that is shorter, on every replica that
@@ -181,9 +183,10 @@ impl Backend {
         self.state.pause_for(length);
     }
 
-    /// What is left of a pause that this replica knows of.
+    /// The time until every call passes again, if this replica knows of a pause.
     pub fn paused_for(&self) -> Option<Duration> {
-        let left = self.state.pause.current().until.since(self.state.clock.now());
+        let left =
+            self.state.pause.current().resumes_at(RampPoint::END).since(self.state.clock.now());
         Some(left).filter(|left| !left.is_zero())
     }
 

@@ -2,6 +2,9 @@
 //! that has no values.
 
 use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
 
 use super::pause::PauseState;
 use crate::store::redis::Redis;
@@ -14,6 +17,6 @@ impl SharedPause {
     pub(super) fn new(redis: &Redis, _: &str, _: Arc<PauseState>) -> Arc<Self> { match *redis {} }
     pub(super) fn is_on(&self, _: &Redis) -> bool { match *self {} }
     pub(super) fn tell(&self) { match *self {} }
-    pub(super) fn is_outdated(&self) -> bool { match *self {} }
-    pub(super) async fn catch_up(self: Arc<Self>) { match *self {} }
+    pub(super) fn cut(&self, _: Duration) { match *self {} }
+    pub(super) fn refresh(&self, _: bool) -> Option<BoxFuture<'static, ()>> { match *self {} }
 }

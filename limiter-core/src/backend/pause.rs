@@ -36,9 +36,11 @@ impl PauseState {
     }
 
     /// This also cuts a pause that is running, which is how an operator ends one.
-    pub(super) fn set_max(&self, max: Duration) {
-        self.known.lock().max = max;
+    /// Returns whether `max` is shorter than before.
+    pub(super) fn set_max(&self, max: Duration) -> bool {
+        let before = std::mem::replace(&mut self.known.lock().max, max);
         self.add(Pause::default());
+        max < before
     }
 
     pub(super) fn current(&self) -> Pause {

@@ -3,18 +3,21 @@
 //! A replica asks Redis only when it is about to make a call, so an idle backend costs nothing. A busy one
 //! asks ahead of need, and its calls never wait.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::pause::PauseState;
 use crate::algorithms::pause::Pause;
-use crate::store::redis::{Redis, Script};
+use crate::store::redis::{ExitTasks, Redis, Script};
 use crate::values::store_error::StoreError;
 use crate::values::time::{Clock, Moment, millis};
 
@@ -27,8 +30,14 @@ const TRUST_FOR: Duration = Duration::from_millis(200);
 /// How long calls wait for one answer. After that they go by what this replica knows.
 const PATIENCE: Duration = Duration::from_millis(100);
 
-#[derive(Debug)]
+/// A backend's end of the exchange. Dropping it waits briefly for a pause that is still on its way to Redis.
 pub(super) struct SharedPause {
+    link: Arc<Link>,
+    exit: ExitTasks,
+}
+
+/// What the task that calls Redis shares with the backend.
+struct Link {
     redis: Redis,
     key: String,
     pause: Arc<PauseState>,
@@ -44,6 +53,9 @@ struct Exchange {
     began: Option<Moment>,
     /// Whether this replica has a pause that Redis has yet to hear of.
     is_untold: bool,
+    /// A shorter `max_pause` that the stored pause is yet to be cut to. Otherwise that would come back on a replica
+    /// that starts, and hide shorter pauses from the fleet.
+    cut_to: Option<Duration>,
     /// The end of the last pause that was read, on Redis's clock. Each is taken over only once, so that
     /// `max_pause` does not start anew with every reading.
     last_end: i64,
@@ -53,35 +65,64 @@ impl SharedPause {
     pub(super) fn new(redis: &Redis, name: &str, pause: Arc<PauseState>) -> Arc<Self> {
         let (heard, on_heard, exchange) = Default::default();
         let (redis, key) = (redis.detached(), redis.stem("pause", name) + "{pause}");
-        Arc::new(Self { redis, key, pause, heard, on_heard, exchange })
+        let exit = ExitTasks::new(redis.background().clone());
+        Arc::new(Self {
+            link: Arc::new(Link { redis, key, pause, heard, on_heard, exchange }),
+            exit,
+        })
     }
 
     pub(super) fn is_on(&self, redis: &Redis) -> bool {
-        self.redis.config() == redis.config()
+        self.link.redis.config() == redis.config()
     }
 
     /// Sends this replica's pause to the fleet, now or when Redis is back.
-    pub(super) fn tell(self: &Arc<Self>) {
-        self.exchange.lock().is_untold = true;
-        self.ask();
-    }
-
-    /// Has Redis asked if that is due. Returns whether its last answer is too old to go by.
-    #[inline]
-    pub(super) fn is_outdated(self: &Arc<Self>) -> bool {
-        let age = self.age();
-        if age >= ASK_AFTER {
-            self.ask();
+    pub(super) fn tell(&self) {
+        let was_untold = std::mem::replace(&mut self.link.exchange.lock().is_untold, true);
+        self.link.ask();
+        if !was_untold {
+            self.exit.spawn(self.link.clone().until_told());
         }
-        age >= TRUST_FOR
     }
 
-    /// Waits for the answer that [`Self::is_outdated`] has asked for.
-    pub(super) async fn catch_up(self: Arc<Self>) {
+    /// Cuts the fleet's pause to `max`, if Redis can be reached now.
+    pub(super) fn cut(&self, max: Duration) {
+        self.link.exchange.lock().cut_to = Some(max);
+        self.link.ask();
+    }
+
+    /// Has Redis asked if that is due. If its last answer is too old to go by, a call that `waits` is given the
+    /// wait for the next.
+    #[inline]
+    pub(super) fn refresh(&self, waits: bool) -> Option<BoxFuture<'static, ()>> {
+        let age = self.link.age();
+        if age >= ASK_AFTER {
+            self.link.ask();
+        }
+        (waits && age >= TRUST_FOR).then(|| self.link.clone().catch_up().boxed())
+    }
+}
+
+impl fmt::Debug for SharedPause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedPause").field(&self.link.key).finish()
+    }
+}
+
+impl Link {
+    async fn catch_up(self: Arc<Self>) {
         let (heard, began) = (self.on_heard.notified(), self.exchange.lock().began);
         let left = began.map(|began| (began + PATIENCE).since(Clock::system().now()));
         if let Some(left) = left.filter(|left| !left.is_zero() && self.age() >= TRUST_FOR) {
             drop(timeout(left, heard).await);
+        }
+    }
+
+    /// The first answer may be to a call that left before the pause began, so this takes up to two.
+    async fn until_told(self: Arc<Self>) {
+        for _ in 0..2 {
+            let (heard, began) = (self.on_heard.notified(), self.exchange.lock().began);
+            OptionFuture::from(began.map(|_| heard)).await;
         }
     }
 
@@ -104,18 +145,24 @@ impl SharedPause {
     /// This ends with the pause at the latest.
     async fn exchange_until_told(self: Arc<Self>) {
         loop {
-            let is_untold = std::mem::take(&mut self.exchange.lock().is_untold);
+            let (is_untold, cut_to) = {
+                let mut exchange = self.exchange.lock();
+                (std::mem::take(&mut exchange.is_untold), exchange.cut_to.take())
+            };
             let own = Some(self.pause.current())
                 .filter(|own| is_untold && own.until > self.pause.clock.now());
-            let has_failed = self.exchange(own.unwrap_or_default()).await.is_err();
+            let has_failed =
+                self.exchange(own.unwrap_or_default(), cut_to.unwrap_or_default()).await.is_err();
             self.heard.store(Clock::system().now().0, Relaxed);
-            self.on_heard.notify_waiters();
-            {
+            let is_done = {
                 let mut exchange = self.exchange.lock();
                 exchange.is_untold |= has_failed && own.is_some();
-                if !exchange.is_untold {
-                    return exchange.began = None;
-                }
+                let is_done = !exchange.is_untold && exchange.cut_to.is_none();
+                exchange.began.take_if(|_| is_done).is_some()
+            };
+            self.on_heard.notify_waiters();
+            if is_done {
+                return;
             }
             if has_failed {
                 sleep(ASK_AFTER).await;
@@ -123,11 +170,12 @@ impl SharedPause {
         }
     }
 
-    async fn exchange(&self, own: Pause) -> Result<(), StoreError> {
+    async fn exchange(&self, own: Pause, cut_to: Duration) -> Result<(), StoreError> {
         let clock = &self.pause.clock;
-        let call = SCRIPT.call(&[&self.key]).arg(millis(own.until.since(clock.now())));
+        let most = Pause::of(cut_to, clock.now());
+        let spans = [cut_to, most.ramp, own.until.since(clock.now()), own.ramp].map(millis);
         let (end, left, ramp): (i64, i64, u64) =
-            self.redis.call(call.arg(millis(own.ramp))).await?;
+            self.redis.call(SCRIPT.call(&[&self.key]).arg(&spans)).await?;
         if std::mem::replace(&mut self.exchange.lock().last_end, end) != end && end != 0 {
             let until = Moment(clock.now().0.saturating_add_signed(left.saturating_mul(1_000_000)));
             self.pause.add(Pause { until, ramp: Duration::from_millis(ramp) });

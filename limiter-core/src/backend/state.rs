@@ -123,11 +123,14 @@ impl BackendState {
         self.circuit.configure(config.breaker, self.clock.now());
         self.slots.configure(config.pool());
         self.retries.configure(config.retry.unwrap_or_default());
-        self.pause.set_max(config.max_pause.unwrap_or(BackendConfig::USUAL_MAX_PAUSE));
         self.shared_pause.set(redis.map(|redis| {
             let known = self.shared_pause.with(|known| known.is_on(redis).then(|| known.clone()));
             known.unwrap_or_else(|| SharedPause::new(redis, &self.name, self.pause.clone()))
         }));
+        let max_pause = config.max_pause.unwrap_or(BackendConfig::USUAL_MAX_PAUSE);
+        if self.pause.set_max(max_pause) {
+            self.shared_pause.part.load().iter().for_each(|shared| shared.cut(max_pause));
+        }
     }
 
     pub(crate) fn set_limits(&self, limits: Option<Arc<dyn CallLimits>>) {
@@ -147,13 +150,10 @@ impl BackendState {
         }
     }
 
-    /// Keeps this replica informed of the fleet's pause. If it has fallen behind, a call that `waits` is given
-    /// the wait for Redis's answer.
+    /// See [`SharedPause::refresh`].
     #[inline]
     pub(super) fn ask_fleet(&self, waits: bool) -> Option<BoxFuture<'static, ()>> {
-        let shared =
-            self.shared_pause.with(|own| (own.is_outdated() && waits).then(|| own.clone()))?;
-        Some(Box::pin(shared.catch_up()))
+        self.shared_pause.with(|shared| shared.refresh(waits))
     }
 
     /// Holds the breaker open or closed, or with `None` lets it judge for itself again.

@@ -28,7 +28,8 @@ async fn every_attempt_is_charged_and_the_refusal_is_a_503() {
         let made = Cell::new(0);
         let attempt = || async { Err::<(), _>(made.replace(made.get() + 1)) };
         assert_eq!(vendor.for_caller("ann").retry(attempt).await, Err(CallError::Failed(2)));
-        let Err(CallError::Refused(refusal)) = vendor.retry(attempt).await else { panic!() };
+        assert_eq!(vendor.retry(attempt).await, Err(CallError::Failed(4)));
+        let refusal = try_call(&vendor).await.unwrap_err();
         assert_eq!((made.get(), refusal.name()), (5, Some("quota")));
         assert_eq!((refusal.reason(), refusal.status()), (Reason::BackendLimited, 503));
         assert!(refusal.retry_after().is_some());
@@ -70,6 +71,23 @@ async fn a_leaky_bucket_spaces_the_calls() {
         Vec::from_iter(join_all((0..6).map(call)).await.into_iter().flatten()),
         [0, 1, 2, 3]
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_have_queued_for_a_slot_are_spaced_too() {
+    let limit = "algorithm = 'leaky_bucket', rate = '10/s', queue = 50";
+    let (vendor, start) = (vendor(&rules(limit, "concurrency = 2, queue = 50")), Instant::now());
+    let call = |number| {
+        vendor.call(async move {
+            let began = start.elapsed();
+            tokio::time::sleep(if number < 2 { 2 * SECOND } else { ms(1) }).await;
+            Ok::<_, ()>(began)
+        })
+    };
+    let mut times =
+        Vec::from_iter(join_all((0..20).map(call)).await.into_iter().map(Result::unwrap));
+    times.sort();
+    assert!(times.windows(2).all(|pair| pair[1] - pair[0] >= ms(99)), "{times:?}");
 }
 
 #[tokio::test(start_paused = true)]

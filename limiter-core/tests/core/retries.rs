@@ -87,17 +87,34 @@ async fn no_retry_outlasts_the_timeout() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn nor_does_its_wait_for_a_limit() {
+async fn a_retry_that_hangs_is_a_failure() {
+    let (vendor, made) =
+        (backend("timeout = '2s', breaker.consecutive_failures = 1"), Cell::new(false));
+    let attempt = || async { if made.replace(true) { pending().await } else { Err::<(), ()>(()) } };
+    let result = vendor.retry_as(Priority::Normal, attempt, |_| Retry::After(Duration::ZERO)).await;
+    assert_eq!(
+        (reason(&result.unwrap_err()), vendor.breaker_state()),
+        (Some(Reason::Timeout), BreakerState::Open)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_that_wakes_after_the_timeout_is_not_made() {
+    let vendor = backend("timeout = '2s'");
+    let ((error, _), ()) =
+        tokio::join!(biased; fail(&vendor, Retry::After(SECOND)), tokio::time::advance(3 * SECOND));
+    assert_eq!(error, CallError::Failed(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_waits_for_a_limit_only_until_the_timeout() {
     let vendor = vendor(
         "limits.slow = { algorithm = 'leaky_bucket', rate = '1/5s', queue = 2 }
          backends.vendor = { limits = 'slow', timeout = '2s' }",
     );
     let start = Instant::now();
     let (error, times) = fail(&vendor, Retry::Soon).await;
-    assert_eq!(
-        (reason(&error), times.len(), start.elapsed()),
-        (Some(Reason::Timeout), 1, 2 * SECOND)
-    );
+    assert_eq!((reason(&error), times.len(), start.elapsed()), (None, 1, 2 * SECOND));
 }
 
 #[tokio::test(start_paused = true)]

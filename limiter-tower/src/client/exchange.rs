@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use http::{Extensions, HeaderMap, Method, StatusCode};
 use limiter_core::adapter::Outgoing;
-use limiter_core::{Backend, Identity};
+use limiter_core::{Backend, Identity, Priority, Retry};
 
 /// The handle for the user that a request's extensions name, if they do.
 pub(super) fn for_user<'b>(backend: &'b Backend, extensions: &Extensions) -> Cow<'b, Backend> {
@@ -12,8 +12,8 @@ pub(super) fn for_user<'b>(backend: &'b Backend, extensions: &Extensions) -> Cow
     own.map_or(Cow::Borrowed(backend), Cow::Owned)
 }
 
-pub(super) fn start<'b>(backend: &'b Backend, extensions: &Extensions) -> Outgoing<'b> {
-    Outgoing::new(backend, extensions.get().copied().unwrap_or_default())
+pub(super) fn priority(extensions: &Extensions) -> Priority {
+    extensions.get().copied().unwrap_or_default()
 }
 
 pub(super) fn is_idempotent(method: &Method, headers: &HeaderMap) -> bool {
@@ -23,14 +23,9 @@ pub(super) fn is_idempotent(method: &Method, headers: &HeaderMap) -> bool {
     )
 }
 
-/// See [`Outgoing::answered`].
-pub(super) fn answered(
-    outgoing: &mut Outgoing<'_>,
-    status: StatusCode,
-    headers: &HeaderMap,
-    may_repeat: bool,
-) -> bool {
+/// See [`Outgoing::judge`].
+pub(super) fn judge(outgoing: &Outgoing<'_>, status: StatusCode, headers: &HeaderMap) -> Retry {
     let lines =
         |name: &str| headers.get_all(name).into_iter().filter_map(|line| line.to_str().ok());
-    outgoing.answered(status.as_u16(), lines, may_repeat)
+    outgoing.judge(status.as_u16(), lines)
 }

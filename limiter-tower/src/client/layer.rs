@@ -6,13 +6,15 @@ use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use http_body::Body;
-use limiter_core::{Backend, CallError};
+use limiter_core::adapter::Outgoing;
+use limiter_core::{Backend, CallError, Retry};
 use tower_layer::Layer;
 use tower_service::Service;
 
 use super::exchange;
 use crate::body::GateBody;
-use crate::replay;
+use crate::watched::UploadWatch;
+use crate::{replay, upload};
 
 /// Sends an HTTP client's requests through a [`Backend`].
 ///
@@ -79,45 +81,37 @@ where
         let backend = exchange::for_user(&self.backend, request.extensions()).into_owned();
         let mut inner = self.inner.clone();
         Box::pin(async move {
-            let mut outgoing = exchange::start(&backend, request.extensions());
+            let started = Outgoing::start(&backend, exchange::priority(request.extensions()));
+            let mut outgoing = started.await.map_err(CallError::Refused)?;
             let is_idempotent = exchange::is_idempotent(request.method(), request.headers());
             loop {
                 let (head, mut body) = request.into_parts();
                 let copy = is_idempotent.then(|| replay::copy(&mut body)).flatten();
-                let copy = copy.map(|body| Request::from_parts(head.clone(), body));
-                let inner = &mut inner;
-                let send = || async move {
-                    poll_fn(|cx| inner.poll_ready(cx)).await.map_err(Failure::Unready)?;
-                    inner.call(Request::from_parts(head, body)).await.map_err(Failure::Call)
+                let mut copy = copy.map(|body| Request::from_parts(head.clone(), body));
+                if copy.is_none() && !body.is_end_stream() {
+                    upload::attach(
+                        UploadWatch { upload: outgoing.watch_upload(), drain: None },
+                        &mut body,
+                    );
+                }
+                let attempt = async {
+                    // A service that has failed to become ready must not be called again.
+                    poll_fn(|cx| inner.poll_ready(cx)).await.inspect_err(|_| copy = None)?;
+                    inner.call(Request::from_parts(head, body)).await
                 };
-                let result = outgoing.attempt(send).await.map_err(CallError::Refused)?;
-                let goes_on = match &result {
-                    Ok(own) => exchange::answered(
-                        &mut outgoing,
-                        own.status(),
-                        own.headers(),
-                        copy.is_some(),
-                    ),
-                    Err(Failure::Call(_)) => outgoing.failed(false, copy.is_some()),
-                    Err(Failure::Unready(_)) => outgoing.failed(false, false),
-                };
-                request = match (copy.filter(|_| goes_on), result) {
-                    (Some(copy), _) => copy,
-                    (None, Ok(response)) => {
-                        return Ok(response
-                            .map(|body| GateBody::inner(body).watched(outgoing.into_watch())));
+                let result = outgoing.run(attempt).await.map_err(CallError::Refused)?;
+                let judge =
+                    |own: &Response<Out>| exchange::judge(&outgoing, own.status(), own.headers());
+                let retry = result.as_ref().map_or(Retry::Soon, judge);
+                match (outgoing.again(retry, copy.is_some()).await, copy) {
+                    (true, Some(copy)) => request = copy,
+                    _ => {
+                        let response = result.map_err(CallError::Failed)?;
+                        let watch = outgoing.into_watch(response.body().is_end_stream());
+                        return Ok(response.map(|body| GateBody::followed(body, watch)));
                     }
-                    (None, Err(Failure::Unready(error) | Failure::Call(error))) => {
-                        return Err(CallError::Failed(error));
-                    }
-                };
+                }
             }
         })
     }
-}
-
-enum Failure<E> {
-    /// After this a service must not be called again.
-    Unready(E),
-    Call(E),
 }

@@ -1,13 +1,14 @@
 //! A backend as middleware for reqwest.
 
 use http::Extensions;
-use limiter_core::adapter::{BodyShape, BodyWatch};
-use limiter_core::{Backend, Refusal};
+use limiter_core::adapter::Outgoing;
+use limiter_core::{Backend, Outcome, Refusal, Retry};
 use reqwest::{Body, Request, Response, ResponseBuilderExt};
 use reqwest_middleware::{Error, Middleware, Next};
 
 use super::exchange;
 use crate::body::GateBody;
+use crate::watched::UploadWatch;
 
 /// Sends the requests of a `reqwest_middleware` client through a [`Backend`].
 ///
@@ -44,34 +45,39 @@ impl Middleware for BackendMiddleware {
         next: Next<'_>,
     ) -> Result<Response, Error> {
         let backend = exchange::for_user(&self.0, extensions);
-        let mut outgoing = exchange::start(&backend, extensions);
+        let started = Outgoing::start(&backend, exchange::priority(extensions));
+        let mut outgoing = started.await.map_err(Error::middleware)?;
         let is_idempotent = exchange::is_idempotent(request.method(), request.headers());
+        if let Some(stream) = request.body_mut().as_mut().filter(|body| body.as_bytes().is_none()) {
+            *stream =
+                Body::wrap(UploadWatch { upload: outgoing.watch_upload(), drain: None }.of(stream));
+        }
         loop {
             let copy = is_idempotent.then(|| request.try_clone()).flatten();
-            let (next, extensions) = (next.clone(), &mut *extensions);
-            let send = move || next.run(request, extensions);
-            let result = outgoing.attempt(send).await.map_err(Error::middleware)?;
-            let goes_on = match &result {
-                Ok(own) => {
-                    exchange::answered(&mut outgoing, own.status(), own.headers(), copy.is_some())
-                }
-                Err(error) => outgoing.failed(is_ours(error), copy.is_some()),
+            let attempt = next.clone().run(request, extensions);
+            let result = outgoing.run(attempt).await.map_err(Error::middleware)?;
+            let retry = match &result {
+                Ok(response) => exchange::judge(&outgoing, response.status(), response.headers()),
+                Err(error) if is_ours(error) => Retry::Never(Outcome::Ignore),
+                Err(_) => Retry::Soon,
             };
-            match copy.filter(|_| goes_on) {
-                Some(copy) => request = copy,
-                None => return result.and_then(|own| watched(own, outgoing.into_watch())),
+            match (outgoing.again(retry, copy.is_some()).await, copy) {
+                (true, Some(copy)) => request = copy,
+                _ => return watched(result?, outgoing),
             }
         }
     }
 }
 
+/// Whether `error` is a mistake on this side, such as a bad URL, and says nothing about the backend.
 fn is_ours(error: &Error) -> bool {
     matches!(error, Error::Middleware(_)) || error.is_builder() || error.is_redirect()
 }
 
-fn watched(response: Response, watch: BodyWatch) -> Result<Response, Error> {
-    let shape = response.content_length().map_or(BodyShape::Stream, BodyShape::Sized);
-    let Some(watch) = watch.follow(shape) else { return Ok(response) };
+fn watched(response: Response, outgoing: Outgoing<'_>) -> Result<Response, Error> {
+    let Some(watch) = outgoing.into_watch(response.content_length() == Some(0)) else {
+        return Ok(response);
+    };
     // reqwest keeps a converted response's URL only in an extension that its builder sets.
     let with_url = http::Response::builder().url(response.url().clone()).body(());
     let mut response = http::Response::<Body>::from(response);

@@ -233,7 +233,6 @@ impl<'r> Admission<'r> {
         let mut call = None;
         if let Some(backend) = self.rules.backend(&self.options) {
             let entry = Entry {
-                is_free: self.is_preflight,
                 // A request for a backend that nobody is likely to pause does not wait for Redis.
                 awaits_fleet: backend.config.is_outgoing(),
                 ..Entry::new(self.slot_request())

@@ -33,7 +33,7 @@ pub(crate) struct Claim<'r> {
 }
 
 impl<'r> Claim<'r> {
-    /// A claim that comes from a handler, and not from a route.
+    /// A claim without a route, which is counted as a handler's.
     pub(crate) fn new(limit: &'r LimitRule, plan: &'r PlanRule, cost: u64) -> Self {
         let (counters, seen) = (&limit.handler_counters, Digest::default());
         Self { limit, plan, cost, counters, has_identity: None, seen }

@@ -62,7 +62,7 @@ pub struct BackendSnapshot {
     pub breaker: BreakerState,
     /// The callers that the breaker has cut off while it serves the others.
     pub cut_off: usize,
-    /// What is left of a pause that this replica knows of, in seconds, rounded up.
+    /// [`Backend::paused_for`] in seconds, rounded up; 0 without a pause.
     pub paused_seconds: u64,
     /// The use of the backend's slots.
     #[serde(flatten)]

@@ -138,7 +138,7 @@ impl Rules {
             limit_counters: Vec::new(),
             stale: stale_policy(settings, &client.credential_headers, registry)?,
         };
-        let none = r#"there are none, so nothing would be limited; add one, such as [routes."*"]"#;
+        let none = r#"there are none, so nothing would be limited; add one, such as [routes."*"], or give a backend whose calls go out a `retry`"#;
         let needs_none = settings.shed == Some(true)
             || !rules.clients.deny.is_empty()
             || rules.backends.iter().any(|backend| backend.config.is_outgoing());

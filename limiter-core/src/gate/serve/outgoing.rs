@@ -3,23 +3,26 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::body::BodyWatch;
+use super::body::{BodyShape, BodyWatch};
 use crate::algorithms::breaker::Outcome;
 use crate::algorithms::slots::Priority;
-use crate::backend::{Attempts, Backend, Retry, wait_asked_by};
+use crate::backend::{Attempts, Backend, Retry, Upload, wait_asked_by};
 use crate::values::refusal::Refusal;
 
-/// An adapter calls [`Self::attempt`] and then [`Self::answered`] or [`Self::failed`], for as long as those say
-/// that another attempt follows.
+/// An adapter calls [`Self::run`] and then [`Self::again`], for as long as that says so.
 pub struct Outgoing<'b> {
     backend: &'b Backend,
     attempts: Attempts<'b>,
 }
 
 impl<'b> Outgoing<'b> {
-    /// A request that is yet to be sent.
-    pub fn new(backend: &'b Backend, priority: Priority) -> Self {
-        Self { backend, attempts: backend.attempts(priority) }
+    /// Starts a request's first attempt.
+    ///
+    /// # Errors
+    ///
+    /// If the backend refuses it.
+    pub async fn start(backend: &'b Backend, priority: Priority) -> Result<Self, Refusal> {
+        Ok(Self { backend, attempts: backend.attempts(priority).await? })
     }
 
     /// Whether a request may be sent twice. Its body must allow that too.
@@ -28,53 +31,50 @@ impl<'b> Outgoing<'b> {
             || idempotency_key.is_some_and(|key| !key.trim_ascii().is_empty())
     }
 
-    /// Waits for the attempt's time, and calls `send`.
+    /// What a streamed request body reports to, so that its own delay or failure is not the backend's.
+    pub fn watch_upload(&mut self) -> Upload {
+        self.attempts.call.watch_upload()
+    }
+
+    /// Drives the attempt that has been started.
     ///
     /// # Errors
     ///
-    /// If the backend refuses the attempt, or its timeout passes.
-    pub async fn attempt<F: Future>(
-        &mut self,
-        send: impl FnOnce() -> F,
-    ) -> Result<F::Output, Refusal> {
-        self.attempts.make(send).await
+    /// If the backend's timeout passes.
+    pub async fn run<F: Future>(&mut self, attempt: F) -> Result<F::Output, Refusal> {
+        self.attempts.run(attempt).await
     }
 
-    /// Takes note of an answer, and pauses the backend if that asks for it. `lines` gives the lines of a
-    /// header. Returns whether another attempt follows, as it can only if the request `may_repeat`.
-    pub fn answered<'a, I: Iterator<Item = &'a str>>(
-        &mut self,
+    /// Judges an answer, and pauses the backend if that asks for it. `lines` gives the lines of a header.
+    pub fn judge<'a, I: Iterator<Item = &'a str>>(
+        &self,
         status: u16,
         lines: impl Fn(&str) -> I,
-        may_repeat: bool,
-    ) -> bool {
+    ) -> Retry {
         if let Some(wait) = wait_asked_by(status, lines, self.backend.clock().wall_time()) {
             self.backend.pause(wait);
         }
-        let retry = match status {
+        match status {
             // A retry waits for the pause by itself.
             408 | 429 => Retry::After(Duration::ZERO),
             // The server lacks a method or a version, and will the next time too.
             501 | 505 => Retry::Never(Outcome::Failure),
             500.. => Retry::Soon,
             _ => Retry::Never(Outcome::Success),
-        };
-        self.judge(retry, may_repeat)
+        }
     }
 
-    /// Like [`Self::answered`], for an attempt that got no answer. One that `is_ours` failed for a mistake on
-    /// this side, such as a bad URL, and says nothing about the backend.
-    pub fn failed(&mut self, is_ours: bool, may_repeat: bool) -> bool {
-        self.judge(if is_ours { Retry::Never(Outcome::Ignore) } else { Retry::Soon }, may_repeat)
+    /// Reports the attempt, and returns whether another has been started, as it can be only if the request
+    /// `may_repeat`.
+    pub async fn again(&mut self, retry: Retry, may_repeat: bool) -> bool {
+        self.attempts.again(if may_repeat { retry } else { Retry::Never(retry.outcome()) }).await
     }
 
-    fn judge(&mut self, retry: Retry, may_repeat: bool) -> bool {
-        self.attempts.judge(if may_repeat { retry } else { Retry::Never(retry.outcome()) })
-    }
-
-    /// What the last answer's body holds until it ends.
-    pub fn into_watch(self) -> BodyWatch {
-        BodyWatch::new(self.attempts.into_call(), None, None)
+    /// What the last answer's body holds until it ends, if anything. However small, that is still on the
+    /// network, and can stall or break.
+    pub fn into_watch(self, is_empty: bool) -> Option<Box<BodyWatch>> {
+        let shape = if is_empty { BodyShape::Empty } else { BodyShape::Stream };
+        BodyWatch::new(Some(self.attempts.call), None, None).follow(shape)
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::runtime::Handle;
 /// How long an exit waits for a task, counted from its start.
 const EXIT_WAIT: Duration = Duration::from_secs(1);
 
-/// Shared by a handle and those that were reconfigured from it. Dropping it waits for its tasks.
+/// Dropping it waits for its tasks. A handle shares its own with those that were reconfigured from it.
 pub(crate) struct ExitTasks {
     background: Handle,
     /// For each task, a channel that closes when it ends, and the time after which nobody waits.
@@ -21,11 +21,11 @@ pub(crate) struct ExitTasks {
 }
 
 impl ExitTasks {
-    pub(super) fn new(background: Handle) -> Self {
+    pub(crate) fn new(background: Handle) -> Self {
         Self { background, running: Mutex::default() }
     }
 
-    pub(super) fn spawn(&self, task: impl Future + Send + 'static) {
+    pub(crate) fn spawn(&self, task: impl Future + Send + 'static) {
         let ((done, ended), now) = (mpsc::channel(), Instant::now());
         self.background.spawn(async move {
             task.await;
