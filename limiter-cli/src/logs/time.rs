@@ -34,8 +34,10 @@ fn parse(text: &str) -> Option<SystemTime> {
             let text = format!("{civil} {}", zone.replace(':', ""));
             Timestamp::strptime("%d/%b/%Y:%H:%M:%S%.f %z", text).ok()?
         }
-        _ if let Ok(number) = text.parse() => return from_number(number),
         _ => {
+            if let Ok(number) = text.parse() {
+                return from_number(number);
+            }
             let in_utc = || TimeZone::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
             text.parse().ok().or_else(in_utc)?
         }

@@ -54,9 +54,8 @@ where
                 }
                 for _ in 0..RETRIES {
                     match self.get_or_load(key.clone(), loader.clone()).await {
-                        Err(CacheError::Refused(refusal))
-                            if let Some(wait) = refusal.retry_after() =>
-                        {
+                        Err(CacheError::Refused(refusal)) => {
+                            let Some(wait) = refusal.retry_after() else { return false };
                             // All keys in progress were told the same wait, so jitter separates
                             // them.
                             let pause = wait.mul_f64(1.0 + fastrand::f64() * AT_ONCE as f64);

@@ -172,7 +172,9 @@ impl Source {
     }
 
     fn arrivals(&mut self, clients: &Clients, tick: u32, random: &mut Rng) -> u32 {
-        while self.refusals.pop_front_if(|refused| *refused + 50 <= tick).is_some() {}
+        while self.refusals.front().is_some_and(|refused| *refused + 50 <= tick) {
+            self.refusals.pop_front();
+        }
         match *clients {
             Clients::Open(ref rate) => {
                 self.gap -= rate(f64::from(tick) / 1000.0) / 1000.0;

@@ -63,8 +63,10 @@ impl Cohorts {
 
     /// Takes back the holds that have reached `max_hold`.
     pub(super) fn expire(&mut self, max_hold: Duration, now: Moment) {
-        let over = |cohort: &mut Cohort| cohort.holds == 0 || now.since(cohort.latest) >= max_hold;
-        while let Some(cohort) = self.cohorts.pop_front_if(over) {
+        let over = |cohort: &Cohort| cohort.holds == 0 || now.since(cohort.latest) >= max_hold;
+        while self.cohorts.front().is_some_and(over)
+            && let Some(cohort) = self.cohorts.pop_front()
+        {
             self.first += 1;
             self.in_flight -= cohort.holds;
             self.expired += u64::from(cohort.holds);

@@ -78,17 +78,18 @@ impl NamedLimit {
         let key = respell(&rules, limit, key, false);
         let seen = limit.see(&key);
         let claim = |plan| Claim { seen, ..Claim::new(limit, plan, cost) };
+        let unlimited = || Permit::new(Decision::UNLIMITED, None::<()>);
         let claim = match self.allowed(limit, &key, &brought) {
             Allowed::Quota(plan) => claim(plan),
-            Allowed::Blocked
-                if let refusal = claim(&limit.plans.base).block()
-                    && !limit.shadow =>
-            {
-                return Err(rules.reply(&refusal, None));
+            Allowed::Blocked => {
+                let refusal = claim(&limit.plans.base).block();
+                return if limit.shadow {
+                    Ok(unlimited())
+                } else {
+                    Err(rules.reply(&refusal, None))
+                };
             }
-            Allowed::Unlimited | Allowed::Blocked => {
-                return Ok(Permit::new(Decision::UNLIMITED, None::<()>));
-            }
+            Allowed::Unlimited => return Ok(unlimited()),
         };
         admission.add(claim, key, false);
         match admission.admit().await {

@@ -57,8 +57,10 @@ impl Client {
     pub(crate) fn address(self, peer: impl FnOnce() -> Option<Peer>) -> Option<Address> {
         match self {
             Self::Resolved(address) => Some(Address::new(address)),
-            Self::Peer if let Some(Peer::Ip(peer)) = peer() => Some(Address::new(peer)),
-            Self::Peer => None,
+            Self::Peer => match peer()? {
+                Peer::Ip(peer) => Some(Address::new(peer)),
+                _ => None,
+            },
         }
     }
 }

@@ -334,20 +334,21 @@ impl<'a, S: Iterator<Item = &'a KeySource>, W: KeyWriter> KeyWriter for Respelle
         let network = || text.trim().parse::<ipnet::Ipv6Net>().ok().map(|net| net.addr().into());
         let with_port = || text.trim().parse::<SocketAddr>().ok().map(|socket| socket.ip());
         let address = || text.trim().parse().ok().or_else(with_port).or_else(network);
+        if (self.as_addresses || source.part == KeyPart::Ip)
+            && let Some(address) = address()
+        {
+            return self.out.address(self.clients.client(Address::new(address)).into());
+        }
         match &source.part {
-            part if (self.as_addresses || *part == KeyPart::Ip)
-                && let Some(address) = address() =>
-            {
-                self.out.address(self.clients.client(Address::new(address)).into());
-            }
             KeyPart::Host | KeyPart::Header(_) => self.out.bytes(&source.syntax.tidy(bytes)),
             KeyPart::Json(_) | KeyPart::Form(_) => self.out.bytes(spelling::field(text).as_bytes()),
             KeyPart::Param(_) | KeyPart::Query(_) => {
                 self.out.bytes(spelling::value(text.into()).as_bytes())
             }
-            KeyPart::Route if let Ok(pattern) = text.parse::<Pattern>() => {
-                self.out.bytes(pattern.text.as_bytes())
-            }
+            KeyPart::Route => match text.parse::<Pattern>() {
+                Ok(pattern) => self.out.bytes(pattern.text.as_bytes()),
+                Err(_) => self.out.bytes(bytes),
+            },
             _ => self.out.bytes(bytes),
         }
     }

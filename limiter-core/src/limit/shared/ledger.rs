@@ -291,8 +291,9 @@ impl Ledger {
     }
 
     pub(super) fn remove_key(&mut self, digest: Digest) {
-        let removed = self.entries.extract_if(ids_of(digest), |_, _| true);
-        removed.for_each(|(_, entry)| self.receipts.release(entry.receipt));
+        while let Some((&id, _)) = self.entries.range(ids_of(digest)).next() {
+            self.remove(id);
+        }
     }
 
     /// Drops all entries, and returns how many had not expired.

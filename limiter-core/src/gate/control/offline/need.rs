@@ -97,7 +97,10 @@ impl Needs {
                 ladder.get(overflowing as usize).copied().unwrap_or(u64::MAX)
             }
             Spent::Tally(slices, sum) => {
-                while let Some((_, tokens)) = slices.pop_front_if(|(expiry, _)| *expiry <= now) {
+                while let Some(&(expiry, tokens)) = slices.front()
+                    && expiry <= now
+                {
+                    slices.pop_front();
                     *sum -= tokens;
                 }
                 let length = nanos(quota.rate().period);

@@ -203,13 +203,12 @@ impl<R: Batchable> Pipeline<R> {
                 self.dialer.note_cross_slot();
                 return call.redirect(Redirect::CrossSlot);
             }
-            Err(error)
-                if self.health.endpoint.in_cluster()
-                    && let Some(to) = Redirect::of(&error) =>
-            {
-                return call.redirect(to);
+            Err(error) => {
+                match Redirect::of(&error).filter(|_| self.health.endpoint.in_cluster()) {
+                    Some(to) => return call.redirect(to),
+                    None => StoreError::from_redis(&error),
+                }
             }
-            Err(error) => StoreError::from_redis(&error),
         };
         if R::ERRORS_ARE_OUTAGES || error.is_transient() {
             self.health.failed(&error, sent);
@@ -246,7 +245,9 @@ impl<R: Batchable> Pipeline<R> {
         for waiter in sent.filter(|waiter| waiter.deadline <= now) {
             waiter.give_up(&error);
         }
-        while let Some(waiter) = self.queue.pop_front_if(|waiter| waiter.deadline <= now) {
+        while self.queue.front().is_some_and(|waiter| waiter.deadline <= now)
+            && let Some(waiter) = self.queue.pop_front()
+        {
             waiter.job.finish(Err(error.clone()));
         }
         if let (Link::Dialing { .. }, Some(began)) =
@@ -254,7 +255,9 @@ impl<R: Batchable> Pipeline<R> {
         {
             self.health.failed(&error, began);
         }
-        while let Some(own) = self.in_flight.pop_front_if(|own| own.deadline <= now) {
+        while self.in_flight.front().is_some_and(|own| own.deadline <= now)
+            && let Some(own) = self.in_flight.pop_front()
+        {
             self.health.failed(&error, own.sent);
             if let Link::Open { overdue, .. } = &mut self.link {
                 overdue.push(tokio::spawn(own.finish_late()));
