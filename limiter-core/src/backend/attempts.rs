@@ -122,9 +122,11 @@ impl<'b> Attempts<'b> {
         Plan { mut at, point, latest }: Plan,
     ) -> Option<Call<Arc<BackendState>>> {
         let BackendState { clock, pause, .. } = &**self.state;
+        let mut reached = clock.now();
         // The answers to other calls may lengthen a pause meanwhile.
-        while at < latest && clock.now() < at {
+        while reached < at && at < latest {
             clock.timer(at).await;
+            reached = at;
             OptionFuture::from(self.state.ask_fleet(true)).await;
             at = at.max(pause.current().resumes_at(point));
         }

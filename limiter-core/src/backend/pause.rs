@@ -50,7 +50,8 @@ impl PauseState {
     /// Puts `pause` in force beside any that is running.
     pub(super) fn add(&self, pause: Pause) {
         let (mut known, now) = (self.known.lock(), self.clock.now());
-        let (before, after) = (known.pause, known.pause.merged(pause).capped(known.max, now));
+        let (before, after) =
+            (known.pause, known.pause.capped(known.max, now).merged(pause.capped(known.max, now)));
         known.pause = after;
         self.over_at.store(after.resumes_at(RampPoint::END).0, Relaxed);
         drop(known);
