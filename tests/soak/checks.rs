@@ -1,17 +1,19 @@
 //! What is sampled during the run, and what must hold of it.
 
-use std::fs;
-use std::time::Instant;
+use std::ops::Range;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
 
-use limiter_tower::Gate;
+use limiter_tower::Load;
 use parking_lot::Mutex;
 
 use crate::Error;
 use crate::faults::Faults;
-use crate::load::{Client, Flow, Tally};
-use crate::service::{BURST, MAX_KEYS, RATE};
+use crate::flows::Bound;
+use crate::load::{ABUSER, Client, FLOOD, Flow, Tally};
+use crate::service::{MAX_KEYS, PLACES, Replica, SLOTS};
 
-/// How far the peak of the run's last third may lie above that of the third before, in KiB.
+/// How far the heap may stay above its level before the flood, in KiB.
 const MEMORY_SLACK: u64 = 2048;
 
 /// Everything in it was read between `from` and `to`.
@@ -20,35 +22,37 @@ pub(crate) struct Sample {
     to: Instant,
     tallies: Vec<Tally>,
     faults: Faults,
-    resident_kib: u64,
+    heap_kib: u64,
+    /// On the replica that has most.
     crowded_keys: usize,
+    leases: usize,
     store_up: bool,
 }
 
 impl Sample {
-    pub(crate) fn take(gate: &Gate, flows: &[Flow], faults: &Mutex<Faults>) -> Result<Self, Error> {
-        let snapshot = gate.snapshot();
-        let crowded = snapshot.limits.iter().find(|limit| limit.name == "crowded");
-        let resident_kib = resident_kib().ok_or("found no VmRSS in /proc/self/status")?;
+    pub(crate) fn take(
+        fleet: &[Replica],
+        flows: &[Flow],
+        faults: &Mutex<Faults>,
+        heap_kib: u64,
+    ) -> Self {
+        let snapshots = Vec::from_iter(fleet.iter().map(|replica| replica.gate.snapshot()));
+        let limits = || snapshots.iter().flat_map(|snapshot| &snapshot.limits);
+        let crowded = limits().filter(|limit| limit.name == "crowded").map(|limit| limit.keys);
         let from = Instant::now();
         let tallies = flows.iter().map(|flow| *flow.tally.lock()).collect();
         let faults = *faults.lock();
-        Ok(Self {
+        Self {
             from,
             to: Instant::now(),
             tallies,
             faults,
-            resident_kib,
-            crowded_keys: crowded.ok_or("a limit is missing")?.keys,
-            store_up: snapshot.store.is_some_and(|store| store.up),
-        })
+            heap_kib,
+            crowded_keys: crowded.max().unwrap_or(0),
+            leases: limits().map(|limit| limit.leases).sum(),
+            store_up: snapshots.iter().flat_map(|snapshot| &snapshot.store).all(|store| store.up),
+        }
     }
-}
-
-fn resident_kib() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
-    line.split_whitespace().next()?.parse().ok()
 }
 
 pub(crate) struct Check {
@@ -57,27 +61,29 @@ pub(crate) struct Check {
 }
 
 pub(crate) fn memory(samples: &[Sample]) -> Check {
-    let peaks = |parts: usize| -> Vec<u64> {
-        let part = |n: usize| &samples[n * samples.len() / parts..(n + 1) * samples.len() / parts];
-        (0..parts).map(|n| part(n).iter().map(|s| s.resident_kib).max().unwrap_or(0)).collect()
+    let peak = |part: Range<f64>| {
+        let [from, to] = [part.start, part.end].map(|own| (own * samples.len() as f64) as usize);
+        samples[from..to].iter().map(|sample| sample.heap_kib).max().unwrap_or(0)
     };
-    let thirds = peaks(3);
+    let [before, during, after] = [0.0..FLOOD.start - 0.01, FLOOD, 0.8..1.0].map(peak);
+    let tenths =
+        Vec::from_iter((0..10).map(|n| peak(f64::from(n) / 10.0..f64::from(n + 1) / 10.0)));
     Check {
-        holds: thirds[2] <= thirds[1] + MEMORY_SLACK,
+        // A flood that took no memory would prove nothing.
+        holds: during > before + MEMORY_SLACK && after <= before + MEMORY_SLACK,
         figures: format!(
-            "memory levels off: peak KiB by third {thirds:?}, by tenth {:?}",
-            peaks(10)
+            "heap: {before} KiB before the flood, {during} in it, {after} at the end; by tenth {tenths:?}"
         ),
     }
 }
 
-pub(crate) fn keys(samples: &[Sample], gate: &Gate) -> Check {
+pub(crate) fn keys(samples: &[Sample]) -> Check {
     let most = samples.iter().map(|sample| sample.crowded_keys).max().unwrap_or(0);
-    let overflowed: u64 = gate.snapshot().limits.iter().map(|limit| limit.overflowed).sum();
+    let leased = samples.iter().filter(|sample| sample.leases > 0).count();
     Check {
-        // A table that never filled would prove nothing.
-        holds: most == MAX_KEYS,
-        figures: format!("keys: at most {most} of {MAX_KEYS}; {overflowed} charges overflowed"),
+        // Nor would a table that never filled, or a key that was never leased.
+        holds: most == MAX_KEYS && leased > 0,
+        figures: format!("keys: at most {most} of {MAX_KEYS}; leases in {leased} samples"),
     }
 }
 
@@ -94,11 +100,42 @@ pub(crate) fn outages(samples: &[Sample]) -> Check {
     }
 }
 
+/// Once the clients have gone, a replica holds no slot and no place.
+pub(crate) async fn released(Replica { gate, work, .. }: &Replica) -> Result<Check, Error> {
+    let (backend, places) =
+        gate.backend("work").zip(gate.limit("places")).ok_or("a rule is missing")?;
+    // Well short of the times after which a leaked slot or place would be freed.
+    let deadline = Instant::now() + Duration::from_secs(2);
+    let mut held = u64::MAX;
+    while held > 0 && Instant::now() < deadline {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+        held =
+            u64::from(backend.load().in_flight) + PLACES - places.peek(ABUSER).await?.remaining();
+    }
+    let Load { expired, .. } = backend.load();
+    let [running, peak, hangs, streams] =
+        [&work.running, &work.peak, &work.hangs, &work.streams].map(|count| count.load(SeqCst));
+    Ok(Check {
+        // Beside hung calls, light callers may have as many slots again.
+        holds: held + expired + running as u64 == 0
+            && peak <= 2 * SLOTS
+            && hangs > 0
+            && streams > 0,
+        figures: format!(
+            "slots and places: {held} held and {running} handlers running at the end, {expired} expired, at most \
+             {peak} for {SLOTS} slots; {hangs} clients left mid-handler, {streams} mid-stream"
+        ),
+    })
+}
+
 /// Holds each greedy client to its bound between any two samples.
 pub(crate) fn bounds(samples: &[Sample], flows: &[Flow]) -> impl Iterator<Item = Check> {
-    let greedy = flows.iter().enumerate().filter(|(_, flow)| flow.client == Client::Greedy);
-    greedy.map(move |(index, flow)| {
-        let window = |start, end| Window::between(start, end, index, flow.path);
+    let greedy = flows.iter().enumerate().filter_map(|(index, flow)| match flow.client {
+        Client::Greedy(bound) => Some((index, flow, bound)),
+        _ => None,
+    });
+    greedy.map(move |(index, flow, bound)| {
+        let window = |start, end| Window::between(start, end, index, bound);
         let whole = window(&samples[0], &samples[samples.len() - 1]);
         let tightest = (0..samples.len())
             .flat_map(|n| samples[n + 1..].iter().map(move |end| window(&samples[n], end)))
@@ -119,22 +156,14 @@ struct Window {
 }
 
 impl Window {
-    fn between(start: &Sample, end: &Sample, flow: usize, path: &str) -> Self {
+    fn between(start: &Sample, end: &Sample, flow: usize, bound: Bound) -> Self {
         let seconds = (end.to - start.from).as_secs_f64();
         // Requests in flight at the start may have been charged before it, so they do not count.
         let earlier = start.tallies[flow].sent - start.tallies[flow].refused;
-        let at_once = match path {
-            "/leaky" => 1,
-            // An empty server gives one fresh burst.
-            _ if path.starts_with("/redis") => {
-                BURST * (1 + end.faults.kills - start.faults.restarts)
-            }
-            _ => BURST,
-        };
         Self {
             seconds,
             passed: end.tallies[flow].passed.saturating_sub(earlier),
-            bound: at_once as f64 + RATE as f64 * seconds,
+            bound: bound.over(seconds, end.faults.kills - start.faults.restarts),
         }
     }
 

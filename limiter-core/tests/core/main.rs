@@ -9,7 +9,6 @@ mod calendars;
 mod config;
 mod config_policy;
 mod config_serde;
-mod fuzz;
 mod keys;
 mod pauses;
 mod places;
@@ -19,6 +18,8 @@ mod quota_errors;
 mod redis_batching;
 #[cfg(feature = "redis")]
 mod redis_census;
+#[cfg(feature = "redis")]
+mod redis_damage;
 #[cfg(feature = "redis")]
 mod redis_debts;
 #[cfg(feature = "redis")]
@@ -43,6 +44,7 @@ mod reloads;
 mod request;
 mod retries;
 mod simulation;
+mod sizes;
 mod stress;
 mod support;
 mod waiting;

@@ -1,9 +1,14 @@
 //! The manual's size limits, and input that is extreme within them.
 
-use super::gate;
+use limiter_core::{Config, ConfigError, Gate, ManualClock};
+
 use crate::request::Request;
 
 const BASE: &str = "limits.a.rate = '9/s'\nroutes.'*'.limits = 'a'\n";
+
+fn gate(toml: &str) -> Result<Gate, ConfigError> {
+    Gate::builder().config(Config::from_toml(toml)?).clock(ManualClock::new().clock()).build()
+}
 
 fn each(count: usize, item: impl Fn(usize) -> String) -> String {
     (0..count).map(item).collect()
