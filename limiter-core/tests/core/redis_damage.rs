@@ -1,6 +1,6 @@
 //! Damaged replies from Redis, and damaged values in it. `scripts/fuzz` searches for more of the latter.
 
-use limiter_core::{OnOutage, Redis, RedisLimiter};
+use limiter_core::{CalendarUnit, OnOutage, Quota, Redis, RedisLimiter};
 use limiter_testkit::redis::Commands;
 use limiter_testkit::{Fault, RedisServer, eventually_async};
 
@@ -118,5 +118,35 @@ async fn foreign_data_in_a_filters_keys_counts_as_eviction() {
         }
         filter.rebuild(0..5_u64).await.expect(&damage);
         assert!(!filter.might_contain(1_000_u64).await, "{damage}");
+    }
+}
+
+#[tokio::test]
+async fn a_damaged_tally_fails_no_call_and_a_reset_mends_it() {
+    let server = RedisServer::start();
+    let (redis, mut raw) = (Redis::new(strict(server.url())).unwrap(), server.connection());
+    for quota in
+        [Quota::sliding_window(9, HOUR), Quota::calendar(9, CalendarUnit::Year)].map(Result::unwrap)
+    {
+        let limiter = RedisLimiter::new(&redis, "api", quota).unwrap();
+        limiter.check("ann").await.unwrap();
+        let key = server
+            .query::<Vec<String>>("KEYS *:api:*")
+            .into_iter()
+            .find(|key| key.contains(":window:") || key.contains(":calendar:"))
+            .unwrap();
+        let good: Vec<u8> = raw.get(&key).unwrap();
+        let twice = [&good[..16], &good].concat();
+        for junk in [
+            with_odd_numbers(&good, &[0, 8, 16, 24, 32]),
+            with_odd_numbers(&twice, &[0, 8, 16, 24, 32]),
+        ]
+        .concat()
+        {
+            let () = raw.set(&key, &junk).unwrap();
+            limiter.check("ann").await.unwrap_or_else(|error| panic!("{error}: {junk:?}"));
+            limiter.reset("ann").await.unwrap();
+            assert_eq!(limiter.peek("ann").await.unwrap().remaining(), 9);
+        }
     }
 }

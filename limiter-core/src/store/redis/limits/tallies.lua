@@ -91,6 +91,13 @@ local function restore_later(k)
   later[k], dirty[k] = nil, was_dirty
 end
 
+-- Whether key `k` has numbers that a reply or an expiry can be made from. Those of a damaged value would fail the
+-- call, and with it every other key's charge. Entries are not checked as they are read, so this is asked at each exit.
+local function is_sound(k)
+  local used, expiry = wholes[k], expiries[k]
+  return used > 0 and used < NEVER and expiry > now and expiry <= NEVER and used % 1 + expiry % 1 == 0
+end
+
 -- Returns the tokens that key `k` has spent now.
 local function open_tally(k, action)
   local size, value = action.size, stored[k]
@@ -108,6 +115,7 @@ local function open_tally(k, action)
   end
   if later[k] then restore_later(k) end
   if expiries[k] > action.horizon then set_later_aside(k, action.horizon, size) end
+  if wholes[k] ~= 0 and not is_sound(k) then set_entries(k, '', 0) end
   return wholes[k]
 end
 
@@ -207,7 +215,7 @@ end
 -- The three times of `Timing`, for a key that is not one of places.
 local function timing(k, action)
   local left, lifetime = wholes[k], action.expiry < NEVER and action.expiry - now or 0
-  if left == 0 then return 0, 0, lifetime end
+  if not is_sound(k) then return 0, 0, lifetime end
   local tolerance, expiry, tokens = action.op <= TAKE and action.bound or NEVER
   local list, at, last = lists[k], firsts[k], lasts[k]
   for _ = 1, (last - at + 1 + #tails[k]) / 16 do
@@ -216,13 +224,14 @@ local function timing(k, action)
     left = left - tokens
     if left <= tolerance then break end
   end
+  if not (expiry and expiry > now and expiry <= NEVER and expiry % 1 == 0) then expiry = expiries[k] end
   return expiry - now, expiries[k] - now, lifetime
 end
 
 local function save_tally(k)
   if later[k] then restore_later(k) elseif freed[k] and wholes[k] > 0 then set_entries(k, entries(k), wholes[k]) end
   local used, expiry, first, last, live = wholes[k], expiries[k], firsts[k], lasts[k], lives[k]
-  if used <= 0 then return delete(k) end
+  if not is_sound(k) then return delete(k) end
   -- The entries that have expired may take up to about a fifth of the value.
   local kept = live and live >= expiry and first < 64 + last / 5
     and type(try('SETRANGE', KEYS[k], digits(last), tails[k] .. pack(TRAILER, used, first, live))) == 'number'
