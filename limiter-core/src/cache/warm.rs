@@ -2,6 +2,8 @@
 
 use std::error::Error;
 use std::hash::Hash;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -12,7 +14,8 @@ use crate::limit::limiter::Limiter;
 use crate::values::quota::Quota;
 
 const AT_ONCE: usize = 16;
-/// A key counts as failed after this many refusals.
+/// A key counts as failed after this many refusals in a row while no other key was loaded. One that only loses the
+/// race for the budget to other keys goes on.
 const RETRIES: usize = 32;
 
 /// How far [`Cache::warm`] has come.
@@ -46,13 +49,16 @@ where
     {
         let clock = &self.0.clock;
         let pace = &Limiter::single(pace, clock.clone());
+        let loaded = &AtomicU64::new(0);
         let warm_one = move |key: K| {
             let loader = loader.clone();
             async move {
                 while let Some(wait) = pace.wait((), 1, Duration::MAX).await.retry_after() {
                     clock.timer(clock.now() + wait).await;
                 }
-                for _ in 0..RETRIES {
+                let mut refusals = 0;
+                while refusals < RETRIES {
+                    let before = loaded.load(Relaxed);
                     match self.get_or_load(key.clone(), loader.clone()).await {
                         Err(CacheError::Refused(refusal)) => {
                             let Some(wait) = refusal.retry_after() else { return false };
@@ -60,6 +66,8 @@ where
                             // them.
                             let pause = wait.mul_f64(1.0 + fastrand::f64() * AT_ONCE as f64);
                             clock.timer(clock.now() + pause).await;
+                            refusals =
+                                if loaded.load(Relaxed) == before { refusals + 1 } else { 0 };
                         }
                         result => return result.is_ok(),
                     }
@@ -69,8 +77,9 @@ where
         };
         let (mut results, mut done) =
             (stream::iter(keys).map(warm_one).buffer_unordered(AT_ONCE), WarmUp::default());
-        while let Some(loaded) = results.next().await {
-            *if loaded { &mut done.loaded } else { &mut done.failed } += 1;
+        while let Some(is_loaded) = results.next().await {
+            *if is_loaded { &mut done.loaded } else { &mut done.failed } += 1;
+            loaded.store(done.loaded, Relaxed);
             progress(done);
         }
         done
