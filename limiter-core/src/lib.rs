@@ -14,8 +14,21 @@
 //! # Ok::<(), limiter_core::ConfigError>(())
 //! ```
 //!
-//! The cargo feature `redis` adds limits that a fleet shares, and a `Lock`; `redis-tls` adds
-//! `rediss://`; `filters` adds `Filter`; `cache` adds `Cache`; and `console` adds `Console`.
+//! | To | See | Cargo feature |
+//! | --- | --- | --- |
+//! | Limit by any key in one process | [`Limiter`], and [`Quota`] for the algorithms | |
+//! | Share a limit between replicas | `RedisLimiter`, `StoreConfig` | `redis`, or `redis-tls` for `rediss://` |
+//! | Put a breaker, slots and a timeout around a call | [`Backend::call`], [`BackendConfig`] | |
+//! | Retry under a budget, or obey a `Retry-After` | [`Backend::retry`], [`Backend::pause`] | |
+//! | Take limits and backends from a file | [`Gate::from_file`], [`Gate::limit`], [`Gate::backend`] | |
+//! | Load each key once, and serve stale values meanwhile | `Cache` | `cache` |
+//! | Rule out ids that do not exist | `Filter` | `filters` |
+//! | Let one replica at a time do something | `Lock` | `redis` |
+//! | See and steer a running fleet | `Console` | `console` |
+//! | Test without sleeping | [`ManualClock`], [`Clock::tokio`] | |
+//!
+//! A refusal is a value, a [`Decision`] or a [`Refusal`], that tells how long to wait. An error means a mistake in the
+//! configuration or a store that has failed.
 
 // Smaller feature sets leave some of the shared code unused, and the compiler drops it.
 #![cfg_attr(not(all(feature = "cache", feature = "console", feature = "redis")), allow(dead_code))]

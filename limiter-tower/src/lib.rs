@@ -13,12 +13,52 @@
 //! # Ok(()) }
 //! ```
 //!
-//! A handler can take a [`Usage`], the [`Decisions`] and the [`ClientAddress`] as arguments, and return
-//! a refusal with `?` as a [`Rejection`].
-//!
-//! The client's address comes from axum's `ConnectInfo` or, with the cargo feature `tonic`, from
-//! tonic's. Under another server, put the peer's
+//! The last `layer` runs first, so add the gate before whatever attaches an [`Identity`]. A handler can take the
+//! [`Decisions`] and the [`ClientAddress`] as arguments. Under another server than axum's or tonic's, put the peer's
 //! `SocketAddr` or a [`Peer`] in each request's extensions.
+//!
+//! # Limits per route
+//!
+//! [`Gate::from_file`] reads a file like this one, and [`Gate::builder`] says the same in code. Every rule that
+//! matches a request applies, and its limits are charged together or not at all.
+//!
+//! ```
+//! let gate = limiter_tower::Gate::from_toml(r#"
+//!     limits.per_ip = { rate = "100/s", burst = 200 }
+//!     limits.login = { algorithm = "sliding_window", rate = "5/10min", key = "json:email" }
+//!     backends.db = { timeout = "2s", concurrency = "auto" }   # with a circuit breaker
+//!
+//!     [routes]
+//!     "*".limits = ["per_ip"]
+//!     "POST /login".limits = ["login"]
+//!     "GET /feed" = { backend = "db", fallback.body = "[]" }
+//!     "/healthz".exempt = true
+//! "#)?;
+//! println!("{gate}"); // what applies to each route
+//! # Ok::<(), limiter_tower::ConfigError>(())
+//! ```
+//!
+//! | To | See |
+//! | --- | --- |
+//! | Choose an algorithm, a key, plans or bans | [`Limit`], [`KeyPart`], [`Plan`] |
+//! | Count by user | Put an [`Identity`] in the request's extensions before the gate runs |
+//! | Run behind a proxy | [`ClientConfig::trusted_proxies`]. Until then all its clients share one limit |
+//! | Break the circuit, shed load or degrade | [`BackendConfig`], [`Config::shed`], [`Route`] |
+//! | Charge what a request really cost | [`Limit::metered`], and [`Usage`] as a handler's argument |
+//! | Check a limit in a handler | [`Gate::limit`]; return its refusal with `?` as a [`Rejection`] |
+//! | Retry a vendor, and obey its `Retry-After` | [`Backend::retry`], [`Backend::pause`], [`BackendLayer`] |
+//! | Change the rules while running | [`Gate::watch`], [`Gate::reload`] |
+//! | Test without sleeping | [`ManualClock`] |
+//!
+//! # Cargo features
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `redis`, `redis-tls` | `[store]`, with which replicas share their limits, and `Lock` |
+//! | `console` | `Console`: a page and an API that show who is flooding, and block or slow them |
+//! | `reqwest` | `BackendMiddleware`, for calls that go out |
+//! | `filters`, `cache` | `Filter` and `Cache`, against stampedes |
+//! | `axum` (default), `tonic` | Finds the peer's address in that framework's requests |
 
 mod body;
 mod client;

@@ -36,7 +36,12 @@ pub(super) fn rows() -> Vec<Row> {
         row("every call fails: calls for 1,000 requests", Requests, AtMost(1_150.0), |kind| {
             chain(kind, 1)
         }),
-        row("the same through three services", Requests, AtMost(1_500.0), |kind| chain(kind, 3)),
+        row(
+            "every call fails, through three services: calls for 1,000 requests",
+            Requests,
+            AtMost(1_500.0),
+            |kind| chain(kind, 3),
+        ),
         row(
             "8 replicas share 20 a second: 429s in 10,000 calls",
             Requests,
