@@ -190,6 +190,7 @@ impl Charges {
             let (mut refused, mut polls) = (SmallVec::<[_; 1]>::new(), false);
             for charge in charges.iter_mut() {
                 let shortfall = charge.shortfall();
+                let is_place = charge.local().tier.quota.is_concurrency();
                 let is_held_in_fleet = shortfall > 0 && charge.is_held_in_fleet(shortfall);
                 let Some(hold) = charge.hold.as_mut().filter(|_| shortfall > 0) else { continue };
                 *kept_out = is_held_in_fleet || hold.is_kept_out_by_others(shortfall).await;
@@ -197,13 +198,20 @@ impl Charges {
                 if !*kept_out {
                     return false;
                 }
-                refused.push(hold);
+                refused.push((hold, is_place));
             }
-            let Some(hold) = refused.pop().filter(|_| waits) else { return false };
+            let Some((hold, is_place)) = refused.pop().filter(|_| waits) else { return false };
             let joined = hold.join_waiters();
             if joined {
                 let again = tokio::time::sleep(if polls { POLL_EVERY } else { 2 * HOLD_WAIT });
-                select(pin!(hold.another_is_settled()), pin!(again)).await;
+                let settled = async {
+                    if is_place {
+                        hold.all_are_settled().await
+                    } else {
+                        hold.another_is_settled().await
+                    }
+                };
+                select(pin!(settled), pin!(again)).await;
             }
             joined
         };

@@ -137,6 +137,13 @@ impl Hold {
         self.until(|key| (key.settled > self.settled_before).then_some(())).await;
     }
 
+    /// Resolves once as many tokens have been settled as are held now. A request for a place in flight tries only
+    /// once more, and the first hold to be settled may be one that Redis had freed before it refused.
+    pub(super) async fn all_are_settled(&self) {
+        let held = self.with_key(|key| key.held);
+        self.until(|key| (key.settled >= held).then_some(())).await;
+    }
+
     async fn until<T>(&self, check: impl Fn(&mut KeyHolds) -> Option<T>) -> T {
         loop {
             let result = self.with_key(|key| {
@@ -194,5 +201,30 @@ impl Drop for Hold {
                     u128::from(if matches!(self.stage, Stage::Held) { self.tokens } else { 0 });
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_wait_for_all_outlasts_the_late_settlement_of_an_earlier_hold() {
+        let holds = Arc::<Holds>::default();
+        let [earlier, latest, refused] = [true, true, false].map(|is_taken| {
+            let mut hold = Hold::new(holds.clone(), Digest(7), 1);
+            hold.attempt();
+            hold.decide(is_taken);
+            hold
+        });
+        let mut all = Box::pin(refused.all_are_settled());
+        assert!(all.as_mut().now_or_never().is_none());
+        drop(earlier);
+        assert!(refused.another_is_settled().now_or_never().is_some());
+        assert!(all.as_mut().now_or_never().is_none());
+        drop(latest);
+        assert!(all.now_or_never().is_some());
     }
 }
