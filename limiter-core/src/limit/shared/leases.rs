@@ -145,7 +145,7 @@ impl Leases {
             digest,
             id: HolderId::new(self.outbox.id),
             lease: Lease::new(tier.quota, BUSY_REQUESTS.into(), cost, now),
-            names: Box::new(Names { key: StoredKey::new("", key), tier: *tier }),
+            names: Box::new(Names { key: StoredKey::without_stem(key), tier: *tier }),
         };
         self.shard(digest)
             .lock()

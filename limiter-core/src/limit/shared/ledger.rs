@@ -363,7 +363,7 @@ mod tests {
     fn add(ledger: &mut Ledger, key: u64, correction: Correction) -> usize {
         let action =
             Action { quota: quota(), op: Op::Correct(correction), detail: Detail::Backdate };
-        let stored = StoredKey::new("", &EncodedKey::default());
+        let stored = StoredKey::without_stem(&EncodedKey::default());
         ledger.add(
             Digest(key),
             LedgerEntry::new(stored, action, quota().ticks_of(8), 4, START),

@@ -28,9 +28,16 @@ pub(crate) struct SharedLimit {
     pub(super) outage_decisions: Counter,
     /// Nanoseconds by which Redis's clock was last seen ahead of this machine's, with wrapping.
     clock_offset: AtomicU64,
-    /// If the limit has counted in memory before: when its deepest debt there is paid, and the keys
-    /// that have come since.
-    moved: Option<(Moment, ExpiringMap<bool>)>,
+    /// Set if a reload has moved the limit here while it had keys in memory.
+    moved: Option<MovedFromMemory>,
+}
+
+#[derive(Debug)]
+struct MovedFromMemory {
+    /// When every key in memory has regained all that it had spent.
+    idle_at: Moment,
+    /// The keys that Redis has been told of since the move.
+    reported: ExpiringMap<bool>,
 }
 
 /// What ties a limit to the store settings in force.
@@ -51,14 +58,17 @@ impl Binding {
 impl SharedLimit {
     pub(crate) fn new(redis: &Redis, state: &Arc<LimitState>) -> Arc<Self> {
         let outbox = Outbox::new(redis, state);
-        let paid = || outbox.clock.now() + state.table.time_to_idle(state.clock.now());
+        let moved = (state.keys() > 0).then(|| MovedFromMemory {
+            idle_at: outbox.clock.now() + state.table.time_to_idle(state.clock.now()),
+            reported: ExpiringMap::new(),
+        });
         Arc::new(Self {
             binding: ArcSwap::new(Binding::new(redis, &outbox)),
             places: Arc::default(),
             leases: Leases::new(state, &outbox),
             clock_offset: 0.into(),
             outage_decisions: metrics::OUTAGE_DECISIONS.with(&state.labels),
-            moved: (state.keys() > 0).then(|| (paid(), ExpiringMap::new())),
+            moved,
             outbox,
         })
     }
@@ -100,28 +110,28 @@ impl SharedLimit {
         self.clock_offset.store(time.wrapping_sub(self.outbox.clock.wall_at(now)), Relaxed);
     }
 
-    /// Returns whether `key` may have spent in memory what Redis does not know, and calls `report`
-    /// when the key first comes. Memory keeps only digests, so Redis cannot be told sooner.
+    /// After a move from memory, calls `report` at the first request for `key`. Memory keeps only digests,
+    /// so Redis cannot be told sooner. Returns whether such a report may still be on its way.
     ///
     /// Other requests for the key wait for `report`, so that none overtakes it.
-    pub(super) fn has_moved(
+    pub(super) fn report_spent_in_memory(
         &self,
         key: Digest,
         quota: &Quota,
         now: Moment,
         report: impl FnOnce(),
     ) -> bool {
-        let Some((paid, seen)) = &self.moved else { return false };
+        let Some(MovedFromMemory { idle_at, reported }) = &self.moved else { return false };
         // The same reload may have brought a slower quota.
         let refilled =
-            if quota.is_bucket() { *paid + quota.duration_of(quota.room) } else { *paid };
-        let once = |seen: &mut bool| {
-            if !std::mem::replace(seen, true) {
+            if quota.is_bucket() { *idle_at + quota.duration_of(quota.room) } else { *idle_at };
+        let once = |is_reported: &mut bool| {
+            if !std::mem::replace(is_reported, true) {
                 report();
             }
         };
-        seen.get(key, now).is_some()
-            || (now < refilled && seen.update(key, now, refilled.since(now), once).is_some())
+        reported.get(key, now).is_some()
+            || (now < refilled && reported.update(key, now, refilled.since(now), once).is_some())
     }
 }
 

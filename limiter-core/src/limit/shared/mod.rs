@@ -6,6 +6,7 @@
 //!
 //! A key that is busy is served from a *lease*: tokens that this replica has taken ahead of time.
 
+mod attempt;
 mod busy;
 mod charge;
 mod expiring;
@@ -15,8 +16,10 @@ mod ledger_key;
 mod limit;
 mod outbox;
 mod places;
+mod query;
 mod readings;
 mod reserve;
+mod settle;
 
 pub(crate) use self::charge::{RemoteCharge, RemoteOptions};
 pub(crate) use self::limit::SharedLimit;

@@ -59,7 +59,8 @@ impl Place {
         let (action, now) =
             (self.action(Correction::Undo { amount: self.amount, end: 0 }), outbox.clock.now());
         hold.iter_mut().for_each(|hold| hold.add_tokens(self.amount as u64));
-        let entry = LedgerEntry::until(StoredKey::new("", &self.key), action, now + PLACE_LIFETIME);
+        let entry =
+            LedgerEntry::until(StoredKey::without_stem(&self.key), action, now + PLACE_LIFETIME);
         outbox.add(self.digest, entry.holding(hold), now);
     }
 }
@@ -94,7 +95,7 @@ impl Places {
             let renew = async |place: Place| {
                 let action = place.action(Correction::Debit { amount: place.amount });
                 let is_confirmed =
-                    outbox.send_once(&redis, StoredKey::new("", &place.key), action).await;
+                    outbox.send_once(&redis, StoredKey::without_stem(&place.key), action).await;
                 let confirm = |own: &mut HeldPlace| {
                     own.told = Some(now).filter(|_| is_confirmed).or(own.told)
                 };

@@ -10,7 +10,6 @@ use crate::algorithms::counting;
 use crate::algorithms::demand::{Correction, Demand, Reading};
 use crate::limit::local;
 use crate::store::redis::{Failure, OnOutage, Op, Redis, Step, Steps};
-
 use crate::values::store_error::{StoreError, StoreErrorKind};
 use crate::values::time::Moment;
 
@@ -42,7 +41,8 @@ pub(in crate::limit) fn screen(charges: &mut [&mut RemoteCharge]) -> Option<Mome
     if !refuse(false) {
         return Some(now);
     }
-    // Only Redis knows which ban is next, so a limit with bans is not the first to refuse here.
+    // A refusal by a limit with bans starts a ban, and only Redis knows which is next. So such a limit refuses
+    // here only once another has.
     refuse(true);
     None
 }
@@ -60,7 +60,7 @@ pub(in crate::limit) async fn reserve(
     let Some(redis) = &charges.first().map(|own| own.binding.redis.clone()) else { return Ok(()) };
     let mut attempts = SmallVec::<[Attempt<'_>; 1]>::new();
     for charge in charges {
-        if let Some(given_up) = charge.clear_the_way() {
+        if let Some(given_up) = charge.give_up_lease_if_needed() {
             given_up.await;
         }
         if let Some(demand) = charge.demand.filter(|_| !charge.is_leased()) {
@@ -113,7 +113,8 @@ async fn send_by_slot(redis: &Redis, attempts: &mut [Attempt<'_>], asked: Moment
     }
 }
 
-/// `since` is when the request began, if this is not its first call.
+/// Sends `group` as one call, and records its answer or its failure. `since` is when the request began, if
+/// this is not its first call.
 async fn send(redis: &Redis, group: &mut [Attempt<'_>], asked: Moment, since: Option<Instant>) {
     let call = redis.send(Steps::from_iter(group.iter().map(|attempt| attempt.step.clone())));
     let reply = match since {

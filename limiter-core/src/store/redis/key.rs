@@ -70,6 +70,11 @@ impl StoredKey {
         Self(name)
     }
 
+    /// Only the hash tag of `key`, to be put [under](Self::under) the stem in force when it is sent.
+    pub(crate) fn without_stem(key: &EncodedKey) -> Self {
+        Self::new("", key)
+    }
+
     /// A key in `slot` that starts with `stem`.
     pub(crate) fn in_slot(stem: &str, slot: Slot) -> Self {
         Self([stem.as_bytes(), b"{", slot.tag(), b"}"].concat().into())
