@@ -1,8 +1,5 @@
 //! A cache that keeps its misses from reaching the database all at once.
 
-// Some of what entries and flights offer serves only a cache on Redis.
-#![cfg_attr(not(feature = "redis"), allow(dead_code))]
-
 mod budget;
 mod builder;
 mod entry;

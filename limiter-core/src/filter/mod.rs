@@ -1,8 +1,5 @@
 //! Filters of the ids that exist.
 
-// Some of what a filter offers serves only Redis or the cache.
-#![cfg_attr(not(all(feature = "redis", feature = "cache")), allow(dead_code))]
-
 mod error;
 mod handle;
 mod memory;

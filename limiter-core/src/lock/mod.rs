@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use self::call::{Counter, Token};
 use self::watchdog::{SafeUntil, Watchdog};
-use crate::store::redis::{EncodedKey, Redis, StoredKey, random};
+use crate::store::redis::{EncodedKey, Redis, StoredKey, random_hex};
 use crate::values::error::{ConfigError, require, require_name};
 use crate::values::key::Key;
 use crate::values::store_error::StoreError;
@@ -98,7 +98,7 @@ impl Lock {
         key: StoredKey,
         deadline: Duration,
     ) -> Result<Option<LockGuard>, StoreError> {
-        let token = Token { redis: self.redis.clone(), key, value: format!("{:032x}", random()) };
+        let token = Token { redis: self.redis.clone(), key, value: random_hex() };
         // From here on, dropping this future releases what Redis may have granted.
         let mut acquisition = Acquisition { token, may_hold: false };
         let (began, mut pause) = (Instant::now(), backoff());

@@ -11,7 +11,7 @@ use super::script::FilterScript;
 use crate::algorithms::filter::Image;
 use crate::filter::error::FilterError;
 use crate::filter::spec::Start;
-use crate::store::redis::random;
+use crate::store::redis::random_hex;
 use crate::values::store_error::StoreError;
 use crate::values::time::millis;
 
@@ -33,7 +33,7 @@ impl<'a> Rebuild<'a> {
         script: &'a FilterScript,
         start: Start,
     ) -> Result<Option<Self>, StoreError> {
-        let rebuild = Self { script, token: format!("{:032x}", random()) };
+        let rebuild = Self { script, token: random_hex() };
         let args = (&rebuild.token, millis(LEASE), start == Start::IfNeeded);
         Ok(script.call::<bool, _>("begin", args).await?.then_some(rebuild))
     }

@@ -22,7 +22,6 @@ impl EncodedKey {
         encoded
     }
 
-    #[allow(dead_code, reason = "not every cargo feature uses it")]
     pub(crate) fn as_bytes(&self) -> &[u8] {
         &self.0
     }

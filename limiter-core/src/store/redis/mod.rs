@@ -28,4 +28,4 @@ pub(crate) use self::key::{EncodedKey, StoredKey};
 pub(crate) use self::limits::{
     Action, Detail, HolderId, LeaseCall, Op, PLACE_LIFETIME, Step, Steps,
 };
-pub(crate) use self::random::random;
+pub(crate) use self::random::{random, random_hex};

@@ -16,7 +16,7 @@ use super::batchable::Batchable;
 use super::connection::Connection;
 use super::dialer::{ClientSettings, Dialer, patience};
 use super::endpoint::Endpoint;
-use super::error::{StoreError, StoreErrorKind};
+use super::error::{StoreError, StoreErrorKind, classify};
 use super::health::Health;
 use super::job::{Job, JobResult, Target};
 use super::pipeline::{MAX_WAITING, Pipeline, queue_full};
@@ -139,7 +139,7 @@ impl Node {
         let sent = Instant::now();
         let reply = tokio::time::timeout(patience, connection.query(command)).await;
         let reply = reply.map_err(|_| endpoint.timed_out())?;
-        let value = reply.map_err(|error| StoreError::from_redis(&error))?;
+        let value = reply.map_err(classify)?;
         *control = Some(Control { connection, connected });
         Ok(ControlReply { value, took: sent.elapsed(), connected })
     }

@@ -9,7 +9,7 @@ use redis::{Pipeline, Value, pipe};
 use super::connection::Connection;
 use super::endpoint::Endpoint;
 use super::error::{StoreError, classify, is_cross_slot};
-use crate::store::redis::random::random;
+use crate::store::redis::random::random_hex;
 
 /// With two equal shards, this many keys are all on one with a chance of 1 in 2 billion.
 const SPREAD_KEYS: usize = 32;
@@ -46,8 +46,8 @@ pub(super) async fn reach(
     connection: &mut Connection,
     stem: &str,
 ) -> Result<Option<Reach>, StoreError> {
-    let (nonce, mut calls) = (random(), pipe());
-    let keys = Vec::from_iter((0..SPREAD_KEYS).map(|tag| format!("{stem}{nonce:032x}:{{{tag}}}")));
+    let (nonce, mut calls) = (random_hex(), pipe());
+    let keys = Vec::from_iter((0..SPREAD_KEYS).map(|tag| format!("{stem}{nonce}:{{{tag}}}")));
     calls.cmd("EVAL").arg(WRITE_ALL).arg(keys.len()).arg(&keys);
     keys.iter().for_each(|key| _ = calls.cmd("EVAL").arg(DELETE).arg(1).arg(key));
     let mut replies = connection.query_all(&calls).await?.into_iter().map(Value::extract_error);
@@ -69,7 +69,7 @@ pub(super) async fn atomicity(
     [one, other]: [&mut Connection; 2],
     neighbour: &[u8],
 ) -> Result<(), StoreError> {
-    let key = [neighbour, format!(":{:032x}", random()).as_bytes()].concat();
+    let key = [neighbour, b":", random_hex().as_bytes()].concat();
     let calls = |mark: &str| {
         let mut calls = Pipeline::new();
         (0..HOLD_CALLS).for_each(|_| _ = calls.cmd("EVAL").arg(HOLD).arg(1).arg(&key).arg(mark));

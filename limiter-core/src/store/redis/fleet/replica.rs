@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::heartbeat::{self, GroupId};
 use crate::store::redis::config::MAX_REPLICAS;
-use crate::store::redis::random::random;
+use crate::store::redis::random::random_hex;
 
 /// How long the other replicas are given to sign in, at the start and after an interruption.
 const SIGN_IN_TIME: Duration = Duration::from_secs(3);
@@ -82,7 +82,7 @@ struct State {
 
 impl Replica {
     pub(super) fn new() -> Self {
-        Self { id: format!("{:032x}", random()), state: Mutex::default() }
+        Self { id: random_hex(), state: Mutex::default() }
     }
 
     /// Makes this replica one of the fleet of `limit` for as long as the result lives. Until it is
