@@ -12,6 +12,11 @@ use crate::values::store_error::StoreError;
 
 static SCRIPT: Script = Script::new(include_str!("read.lua"));
 
+// The script's replies in place of an entry.
+const MISSING: i64 = 0;
+const MARKED: i64 = 1;
+const TOO_MUCH: i64 = 2;
+
 /// What Redis has under a key, not yet decoded.
 pub(super) enum Found {
     Entry {
@@ -74,9 +79,9 @@ impl SharesScript for Read {
 
     fn reply(item: Value) -> Option<Self::Reply> {
         let mut bytes = match item {
-            Value::Int(0) => return Some(Some(Found::Missing)),
-            Value::Int(1) => return Some(Some(Found::Marked)),
-            Value::Int(2) => return Some(None),
+            Value::Int(MISSING) => return Some(Some(Found::Missing)),
+            Value::Int(MARKED) => return Some(Some(Found::Marked)),
+            Value::Int(TOO_MUCH) => return Some(None),
             Value::BulkString(bytes) => bytes,
             _ => return None,
         };

@@ -76,15 +76,16 @@ impl Writer {
         Self { redis: redis.clone(), log, unconfirmed: Mutex::default() }
     }
 
-    /// Writes `record` if `token` holds the key's lock or is empty, and says whether it did.
+    /// Writes `record`, and says whether it did. With a `token`, it does so only if that holds the key's lock.
     async fn write(
         &self,
         names: &KeyNames,
-        token: &str,
+        token: Option<&str>,
         Record { kind, bytes, life }: Record,
     ) -> Result<bool, StoreError> {
         let spans = [life.fresh, life.kept, CHANGE_REMEMBERED_FOR];
         let spans = spans.map(|span| millis(span.min(MAX_LIFETIME)));
+        let token = token.unwrap_or_default();
         let write = |[changed, slot_changed]: [StoredKey; 2]| {
             let keys = [&names.entry, &names.lock(), &changed, &slot_changed];
             let call = WRITE.call(&keys.map(StoredKey::as_bytes));
@@ -100,7 +101,7 @@ impl Writer {
         guard: LockGuard,
         record: Record,
     ) -> Result<bool, StoreError> {
-        let is_stored = self.write(names, guard.token(), record).await?;
+        let is_stored = self.write(names, Some(guard.token()), record).await?;
         guard.released_elsewhere();
         Ok(is_stored)
     }
@@ -108,7 +109,7 @@ impl Writer {
     /// Replaces the entry whoever holds its lock, and tells the other replicas.
     pub(super) async fn change(&self, names: &KeyNames, record: Record) -> Result<(), StoreError> {
         let earlier_failure = self.latest_failure(names);
-        self.write(names, "", record).await?;
+        self.write(names, None, record).await?;
         if earlier_failure.is_some() {
             let (keys, name) = (&mut self.unconfirmed.lock().keys, names.entry.as_bytes());
             // A change that failed meanwhile may be the later of the two.

@@ -49,12 +49,8 @@ impl SharedFilter {
         if self.lost.is_pending() {
             return Lookup::unsure(FilterState::Unreachable);
         }
-        match self.script.check(id_of(key), verify).await {
-            Ok(found @ (0 | 1)) => Lookup::ready(found == 1),
-            Ok(2) => Lookup::unsure(FilterState::Rebuilding),
-            Ok(_) => Lookup::unsure(FilterState::Unbuilt),
-            Err(_) => Lookup::unsure(FilterState::Unreachable),
-        }
+        let lookup = self.script.check(id_of(key), verify).await;
+        lookup.unwrap_or(Lookup::unsure(FilterState::Unreachable))
     }
 
     pub(in crate::filter) async fn add(

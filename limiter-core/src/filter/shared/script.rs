@@ -5,11 +5,17 @@ use std::sync::Arc;
 use redis::{FromRedisValue, ToRedisArgs, Value, from_redis_value};
 
 use crate::algorithms::filter::Id;
+use crate::filter::state::{FilterState, Lookup};
 use crate::store::redis::{EncodedKey, Redis, Script, SharesScript, StoredKey};
 use crate::values::store_error::StoreError;
 
 static SCRIPT: Script = Script::new(concat!(include_str!("table.lua"), include_str!("filter.lua")));
 static CHECK: Script = Script::new(concat!(include_str!("table.lua"), include_str!("check.lua")));
+
+// The replies of `check.lua`. Any other says that the filter is unbuilt.
+const ABSENT: u8 = 0;
+const MAYBE: u8 = 1;
+const REBUILDING: u8 = 2;
 
 /// The script, bound to one filter's keys.
 #[derive(Clone)]
@@ -42,8 +48,8 @@ impl FilterScript {
         async { sent?.await }
     }
 
-    /// Returns the script's code for what it knows of `id`.
-    pub(super) async fn check(&self, id: Id, verify: bool) -> Result<u8, StoreError> {
+    /// Looks `id` up. With `verify`, the filter's state is established even if its table has the id.
+    pub(super) async fn check(&self, id: Id, verify: bool) -> Result<Lookup, StoreError> {
         self.redis.check(&self.keys[0]).transpose()?;
         Ok(self.redis.send(Check { keys: self.keys.clone(), id, verify }).await?)
     }
@@ -56,7 +62,7 @@ struct Check {
 }
 
 impl SharesScript for Check {
-    type Reply = u8;
+    type Reply = Lookup;
 
     fn script() -> &'static Script {
         &CHECK
@@ -71,7 +77,12 @@ impl SharesScript for Check {
         out.push(self.verify.into());
     }
 
-    fn reply(item: Value) -> Option<u8> {
-        from_redis_value(item).ok()
+    fn reply(item: Value) -> Option<Lookup> {
+        Some(match from_redis_value::<u8>(item).ok()? {
+            ABSENT => Lookup::ready(false),
+            MAYBE => Lookup::ready(true),
+            REBUILDING => Lookup::unsure(FilterState::Rebuilding),
+            _ => Lookup::unsure(FilterState::Unbuilt),
+        })
     }
 }

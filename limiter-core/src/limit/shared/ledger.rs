@@ -21,8 +21,18 @@ const RESEND_AFTER: Duration = Duration::from_secs(1);
 /// A tally's debts are merged only if they expire within this part of its period of each other.
 pub(super) const MERGED_SPAN: u64 = 16;
 
-/// A key's digest and a serial number, so a key's entries are adjacent and in the order added.
-pub(super) type Id = (u64, u64);
+/// Sorts a key's entries next to each other, in the order added.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct EntryId {
+    digest: u64,
+    serial: u64,
+}
+
+impl EntryId {
+    pub(super) fn digest(self) -> Digest {
+        Digest(self.digest)
+    }
+}
 
 /// One correction to one key.
 #[derive(Debug)]
@@ -62,7 +72,7 @@ pub(super) enum Sender {
 /// An entry as it is to be sent now.
 #[derive(Debug)]
 pub(super) struct Delivery {
-    pub(super) id: Id,
+    pub(super) id: EntryId,
     pub(super) key: StoredKey,
     pub(super) action: Action,
     pub(super) receipt: Receipt,
@@ -195,11 +205,11 @@ impl LedgerEntry {
 
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
-    entries: BTreeMap<Id, LedgerEntry>,
+    entries: BTreeMap<EntryId, LedgerEntry>,
     receipts: Receipts,
     serial: u64,
     /// Where the last search of all keys stopped.
-    cursor: Option<Id>,
+    cursor: Option<EntryId>,
 }
 
 impl Ledger {
@@ -219,7 +229,7 @@ impl Ledger {
             return 0;
         }
         self.serial += 1;
-        self.entries.insert((digest.0, self.serial), entry);
+        self.entries.insert(EntryId { digest: digest.0, serial: self.serial }, entry);
         if self.len() > MAX_ENTRIES { self.drop_smallest(now) } else { 0 }
     }
 
@@ -282,11 +292,11 @@ impl Ledger {
     }
 
     /// Makes an entry due again.
-    pub(super) fn failed(&mut self, id: Id) {
+    pub(super) fn failed(&mut self, id: EntryId) {
         self.entries.entry(id).and_modify(|entry| entry.in_flight = None);
     }
 
-    pub(super) fn remove(&mut self, id: Id) -> Option<LedgerEntry> {
+    pub(super) fn remove(&mut self, id: EntryId) -> Option<LedgerEntry> {
         self.entries.remove(&id).inspect(|entry| self.receipts.release(entry.receipt))
     }
 
@@ -303,8 +313,9 @@ impl Ledger {
     }
 }
 
-fn ids_of(digest: Digest) -> (Bound<Id>, Bound<Id>) {
-    (Included((digest.0, 0)), Included((digest.0, u64::MAX)))
+fn ids_of(digest: Digest) -> (Bound<EntryId>, Bound<EntryId>) {
+    let bound = |serial| Included(EntryId { digest: digest.0, serial });
+    (bound(0), bound(u64::MAX))
 }
 
 /// The lowest free number is always taken, so Redis holds no more receipts than were ever in flight

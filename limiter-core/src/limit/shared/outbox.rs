@@ -200,7 +200,7 @@ impl Outbox {
                     if reply.is_ok() {
                         // This comes first, because removing the entry wakes those who wait for its hold.
                         if outdates_readings {
-                            outbox.readings.outdate(Digest(id.0), now);
+                            outbox.readings.outdate(id.digest(), now);
                         }
                         outbox.ledger.lock().remove(id);
                     } else {
