@@ -21,8 +21,8 @@ use crate::store::memory::{Digest, Digester};
 use crate::values::key::Key;
 use crate::values::on_cancel::OnCancel;
 
-/// This rate gives fingerprints of 48 bits. With short ones, removing an id that is not there would
-/// now and then take out another's.
+/// The error rate asked of the cuckoo crate, which gives fingerprints of 48 bits. With short ones, removing an
+/// id that is not there would now and then take out another's.
 const CUCKOO_ERROR_RATE: f64 = 1.0 / (1u64 << 44) as f64;
 /// Below this many ids the journal is not worth sweeping, and a cuckoo table fills unevenly.
 const FEW: usize = 64;

@@ -28,13 +28,14 @@ pub(super) struct Holds {
 #[derive(Debug, Default)]
 struct KeyHolds {
     digest: Digest,
+    /// The requests that have made an attempt and are not yet dropped. The entry is removed at zero.
     requests: u32,
     waiters: u32,
     /// The number of the latest attempt.
     attempts: u64,
     /// The attempts whose verdict is not yet known here, in order. Redis may have taken their tokens.
     undecided: SmallVec<[u64; 2]>,
-    /// All tokens that have been held, and all of those that have been settled.
+    /// Running totals of the tokens held and of those settled. The difference is held now.
     held: u128,
     settled: u128,
     changed: Option<Arc<Notify>>,
@@ -111,7 +112,8 @@ impl Hold {
         self.with_key(|key| self.verdict(key, shortfall)) != Some(false)
     }
 
-    /// `None` while earlier attempts are undecided.
+    /// Whether other requests held at least `shortfall` tokens at this one's refusal; `None` while that depends
+    /// on attempts that are undecided.
     fn verdict(&self, key: &KeyHolds, shortfall: u64) -> Option<bool> {
         let Stage::Refused(latest) = self.stage else { return Some(false) };
         let enough = key.held - self.settled_before >= shortfall.into();
@@ -137,13 +139,16 @@ impl Hold {
         self.until(|key| (key.settled > self.settled_before).then_some(())).await;
     }
 
-    /// Resolves once as many tokens have been settled as are held now. A request for a place in flight tries only
-    /// once more, and the first hold to be settled may be one that Redis had freed before it refused.
+    /// Resolves once as many tokens have been settled as are held now.
+    ///
+    /// A request for a place in flight tries only once more, so it cannot go at the first settlement: that may be
+    /// of a place which Redis had already freed when it refused the request.
     pub(super) async fn all_are_settled(&self) {
         let held = self.with_key(|key| key.held);
         self.until(|key| (key.settled >= held).then_some(())).await;
     }
 
+    /// Resolves with the first result of `check`, which is run again after each change to the key's holds.
     async fn until<T>(&self, check: impl Fn(&mut KeyHolds) -> Option<T>) -> T {
         loop {
             let result = self.with_key(|key| {

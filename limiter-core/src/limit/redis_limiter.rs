@@ -169,7 +169,7 @@ impl RedisLimiter {
         Box::pin(retry_until(clock, clock.now() + deadline, attempt)).await
     }
 
-    /// A final charge that a lease covers needs nothing that could change it later.
+    /// The fast path: takes `cost` from the key's lease, without building a [`Charge`].
     #[inline(always)]
     fn take_leased(&self, key: impl Key, cost: u64) -> Option<Decision> {
         let digest = self.store.has_leases().then(|| self.store.digest(key))?;

@@ -64,7 +64,7 @@ impl Turns {
         self.0.lock().values().map(Line::waiting).sum()
     }
 
-    /// Looks for a turn for a request whose charge has been `refused`.
+    /// Asks whether a request whose charge was `refused` can have a spare turn, or that of a heavier caller.
     pub(crate) fn appeal(&self, refused: &Charge, caller: CallerId) -> Appeal {
         let denied = |is_over_share| Appeal::Denied { is_over_share };
         let Some(id) = LineId::of(refused) else { return denied(false) };
@@ -142,8 +142,8 @@ pub(crate) struct Waiting<'a> {
 }
 
 impl Waiting<'_> {
-    /// Waits for a turn, and returns the charge that paid for it. `None` if callers with less of a
-    /// share have taken the place, or gone first for longer than the bucket lets anyone wait.
+    /// Waits for a turn, and returns the charge that paid for it. `None` if lighter callers have displaced
+    /// this request from the line, or have kept it waiting past the bucket's longest wait.
     pub(crate) async fn turn(mut self) -> Option<Charge> {
         let (clock, deadline) = (&self.state.clock, self.joined + self.id.longest_wait);
         let mut now = self.joined;

@@ -16,7 +16,7 @@ static SCRIPT: Script = Script::new(include_str!("lock.lua"));
 /// Takes a lock, or without `counter` sets the lease of one that `token` holds.
 pub(super) struct LockCall {
     pub(super) key: StoredKey,
-    /// 32 bytes.
+    /// Exactly 32 bytes, as the script reads it.
     pub(super) token: String,
     /// At most a day, as is the counter's lifetime.
     pub(super) lease: Duration,

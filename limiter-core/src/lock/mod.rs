@@ -50,8 +50,8 @@ impl Lock {
         })
     }
 
-    /// Locks for a cache's loads, which names their keys itself. A cache has many keys and no use for fencing numbers, so their
-    /// counters expire with the lease.
+    /// Locks for the loads of a cache, which names their keys itself. A cache has many keys and no use for
+    /// fencing numbers, so their counters expire with the lease.
     pub(crate) fn for_cache(
         redis: &Redis,
         name: &str,

@@ -39,11 +39,12 @@ impl KeyNames {
         self.entry.under(&self.stems.lock)
     }
 
-    /// Makes `call` with the markers of a recent change. The first is the key's own, and outlives its entry, so that
-    /// a replica can tell an entry that changed and expired from one that Redis lost. The second stands for that of
-    /// every key in the slot, so that changes cannot grow a full server.
+    /// Makes `call` with the names of the two markers of a recent change. The first is the key's own, and outlives
+    /// its entry, so that a replica can tell an entry that changed and expired from one that Redis lost. A full
+    /// server sets the second instead, which all keys of the slot share, so that changes cannot grow it.
     ///
-    /// A store's first call may be what shows that its server has slots, and is then repeated.
+    /// The second name depends on whether the server has slots. If the call fails and reveals that it has, it is
+    /// made again with the right name.
     pub(super) async fn with_markers<T, F: Future<Output = Result<T, StoreError>>>(
         &self,
         redis: &Redis,

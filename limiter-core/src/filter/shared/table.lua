@@ -3,6 +3,7 @@
 -- Globals are slow to reach.
 local call, unpack_struct, search = redis.call, struct.unpack, string.find
 
+-- The bytes of a fingerprint and of a bucket, and the fingerprint of a free slot.
 local PRINT, BUCKET, FREE = 6, 24, '\0\0\0\0\0\0'
 -- This is twice what the lowest error rate needs. It keeps a damaged label from stalling the server.
 local MAX_HASHES = 60
@@ -58,6 +59,7 @@ local function all_bits(t, id, stop, command, ...)
   return true
 end
 
+-- The other bucket in which the fingerprint `mark` may be.
 local function other(t, bucket, mark)
   return (unpack_struct('>I6', mark) - bucket) % t.buckets
 end
@@ -80,6 +82,7 @@ local function find(t, bucket, mark)
   return at and start + at - 1, slots
 end
 
+-- The offset of the id's fingerprint in a cuckoo table, or nil.
 local function locate(t, id)
   local mark, first, second = candidates(t, id)
   return find(t, first, mark) or (find(t, second, mark))

@@ -26,7 +26,7 @@ use crate::values::quota::{Quota, Ticks};
 use crate::values::time::Moment;
 
 const SHARDS: usize = 32;
-/// Past this many keys, busy ones take the exact path.
+/// Past this many keys, busy ones ask Redis for every request.
 const MAX_LEASES: usize = 16_384;
 /// How often all leases are looked at, for those that are old or quiet.
 const CHECK_EVERY: Duration = Duration::from_millis(20);
@@ -57,12 +57,12 @@ struct Entry {
     digest: Digest,
     id: HolderId,
     lease: Lease,
-    names: Box<Names>,
+    cold: Box<ColdFields>,
 }
 
-/// What a renewal needs, and a request does not.
+/// What only a renewal needs. It is boxed to keep the entries that requests read small.
 #[derive(Debug)]
-struct Names {
+struct ColdFields {
     /// Without its stem, which a reload can change.
     key: StoredKey,
     tier: Tier,
@@ -131,7 +131,7 @@ impl Leases {
     ) {
         let missed = |own: &mut Entry| {
             own.lease.miss(&tier.quota, cost);
-            own.names.tier = *tier;
+            own.cold.tier = *tier;
         };
         let is_known = self.count() > 0 && self.change(digest, missed).is_some();
         if is_known
@@ -145,7 +145,7 @@ impl Leases {
             digest,
             id: HolderId::new(self.outbox.id),
             lease: Lease::new(tier.quota, BUSY_REQUESTS.into(), cost, now),
-            names: Box::new(Names { key: StoredKey::without_stem(key), tier: *tier }),
+            cold: Box::new(ColdFields { key: StoredKey::without_stem(key), tier: *tier }),
         };
         self.shard(digest)
             .lock()
@@ -265,6 +265,7 @@ impl Leases {
         }
     }
 
+    /// Whether the task must end, as no lease is left. The next lease then starts another.
     fn ends_renewing(&self) -> bool {
         let mut queue = self.queue.lock();
         queue.is_renewing = self.count() > 0;
@@ -288,14 +289,14 @@ impl Leases {
         calls
     }
 
-    /// The keys of the call lack their stems.
+    /// The call that `renewal` asks for of `entry`, if any. Its keys get their stems in [`Self::send`].
     fn call(
         &self,
         entry: &mut Entry,
         renewal: fn(&mut Lease, Moment) -> Option<Renewal>,
     ) -> Option<(Digest, LeaseCall)> {
         let renewal = renewal(&mut entry.lease, self.outbox.clock.now())?;
-        let (key, quota) = (&entry.names.key, *entry.lease.quota());
+        let (key, quota) = (&entry.cold.key, *entry.lease.quota());
         Some((
             entry.digest,
             LeaseCall { bucket: key.clone(), list: key.clone(), id: entry.id, quota, renewal },
@@ -324,7 +325,7 @@ impl Leases {
                 }
                 let tier = leases.change(digest, |own| {
                     (own.id == id).then(|| own.lease.renewed(&quota, answer))?;
-                    Some(own.names.tier).filter(|tier| tier.quota == quota)
+                    Some(own.cold.tier).filter(|tier| tier.quota == quota)
                 });
                 if let (Some(tier), Some(answer)) = (tier.flatten(), answer) {
                     leases.mirror(digest, &tier, answer.bucket.backlog);
@@ -335,7 +336,7 @@ impl Leases {
         answers.collect::<()>()
     }
 
-    /// Lets the share follow the bucket, as each answer on the exact path does.
+    /// Lets the share follow the bucket, as each answer to a request does.
     fn mirror(&self, digest: Digest, tier: &Tier, backlog: Ticks) {
         let is_catching_up = self.outbox.is_catching_up(self.outbox.clock.now());
         let share = KeyRef { table: &self.state.table, tier, digest };

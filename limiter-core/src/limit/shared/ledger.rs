@@ -65,7 +65,7 @@ pub(super) enum Sender {
     /// A request, whose own call must follow the correction on the same connection.
     Request,
     Background,
-    /// The limit's last owner, who cannot wait for calls on other runtimes.
+    /// The limit's drop. It sends even what is in flight, as the runtime that sent that may be ending.
     Exit,
 }
 
@@ -113,7 +113,7 @@ impl LedgerEntry {
         }
     }
 
-    /// Readings of places in flight are never cached.
+    /// Whether the correction makes the key's cached reading wrong. Places in flight have none.
     pub(super) fn outdates_readings(&self) -> bool {
         !self.action.quota.is_concurrency()
     }
@@ -141,7 +141,7 @@ impl LedgerEntry {
         })
     }
 
-    /// Its size, rounded up.
+    /// The tokens that are left of the correction, rounded up. A ban counts as the largest of all.
     fn tokens(&self, now: Moment) -> u64 {
         match self.op(now) {
             Some(
@@ -318,8 +318,8 @@ fn ids_of(digest: Digest) -> (Bound<EntryId>, Bound<EntryId>) {
     (bound(0), bound(u64::MAX))
 }
 
-/// The lowest free number is always taken, so Redis holds no more receipts than were ever in flight
-/// at once.
+/// Hands out receipts. The lowest free number is always taken, so Redis holds no more of them than were ever
+/// in flight at once.
 #[derive(Debug, Default)]
 struct Receipts {
     /// By number, whether it is in use.

@@ -30,7 +30,7 @@ pub(super) struct Outbox {
     pub(super) name: Arc<str>,
     /// What its keys in Redis hold, such as `bucket`.
     pub(super) kind: &'static str,
-    /// Keeps its receipts and places apart from those of other replicas.
+    /// A random number that keeps its receipts and places apart from those of other replicas.
     pub(super) id: u64,
     destination: ArcSwap<Destination>,
     ledger: Mutex<Ledger>,
@@ -81,7 +81,8 @@ impl Outbox {
         self.destination.store(Destination::new(redis, self.kind, &self.name, self.id));
     }
 
-    /// Whether corrections have lately had to wait. Redis may then lack some, of any replica.
+    /// Whether a correction has had to wait within [`CATCH_UP_TIME`]. Redis may then still lack corrections of
+    /// this replica or of others, so its counts may be too low.
     pub(super) fn is_catching_up(&self, now: Moment) -> bool {
         now.0 < self.catching_up_until.load(Relaxed)
     }

@@ -18,7 +18,7 @@ use crate::store::redis::{
 use crate::values::quota::{Quota, Ticks};
 use crate::values::time::Moment;
 
-/// A renewal that fails is repeated in every round, so a place outlives several.
+/// The age at which a place is renewed. It is a quarter of [`PLACE_LIFETIME`], so several renewals may fail.
 const RENEW_AFTER: Duration = Duration::from_secs(2);
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 
@@ -66,7 +66,7 @@ impl Place {
 }
 
 impl Places {
-    /// Renews `place` until it is removed. Redis was `told` of it then, or has yet to be.
+    /// Renews `place` until it is removed. `told` is when Redis was asked for it, if it was.
     pub(super) fn insert(
         self: &Arc<Self>,
         place: Place,

@@ -19,7 +19,7 @@ const PEEKS_PER_SECOND: u32 = 32;
 #[derive(Debug)]
 pub(super) struct ReadingCache {
     keys: ExpiringMap<Known>,
-    /// When the allowance of peeks is whole again.
+    /// A token bucket for peeks, as the moment at which it is full again.
     peeks_regained: AtomicU64,
 }
 
@@ -66,7 +66,7 @@ impl ReadingCache {
             return (!demand.fits(backlog(seen.asked)))
                 .then(|| Reading::of_bucket(backlog(seen.answered), 0));
         }
-        // A tally has told the wait of one demand only.
+        // A tally's reading has the wait only for the demand that it was read with.
         let holds = seen.demand == Some(*demand) && nanos(now.since(seen.asked)) < timing.next;
         let [next, reset] = [timing.next, timing.reset]
             .map(|time| time.saturating_sub(nanos(now.since(seen.answered))));

@@ -31,7 +31,7 @@ pub struct Redis(Arc<Inner>);
 struct Inner {
     config: StoreConfig,
     store: Arc<Store>,
-    /// The store's topology, one step closer to the request path.
+    /// The store's topology, which saves each request a pointer to follow.
     topology: Arc<Topology>,
     member: Arc<Member>,
     /// By limit, the fleets' sizes when this handle was reconfigured from another.
@@ -96,7 +96,7 @@ impl Redis {
         self.0.exit.spawn(task);
     }
 
-    /// Whoever keeps these is the one to wait for this handle's last calls.
+    /// The tasks that deliver this handle's last calls. Dropping the last reference to them waits for those.
     pub(crate) fn exit_tasks(&self) -> Arc<ExitTasks> {
         self.0.exit.clone()
     }

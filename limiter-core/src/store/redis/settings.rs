@@ -167,7 +167,8 @@ fn master_of(seeds: &[Endpoint], first: Endpoint, role: Role) -> Endpoint {
     Endpoint { role, tls: first.tls.map(|tls| tls.announced_by(hosts)), ..first }
 }
 
-/// A secret kept in a file usually ends in a line break that is no part of it.
+/// Reads the environment variable `name`, less the line break that a secret from a file usually ends in.
+/// The error shows `name` only if it looks like a variable's, as it may by mistake be the secret itself.
 fn variable(field: &str, name: &Secret) -> Result<String, ConfigError> {
     let is_plain =
         name.0.contains('_') && name.0.bytes().all(|b| b.is_ascii_uppercase() || b == b'_');

@@ -11,13 +11,14 @@ use super::fleet::HEARTBEAT_INTERVAL;
 use super::store::Store;
 use crate::values::store_error::{StoreError, StoreErrorKind};
 
-/// Short enough that shared limiting is back within 2 s of Redis, a hung probe included.
+/// The time between two tries at a server. It is short enough that shared limiting is back within 2 s of Redis,
+/// a hung probe included.
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// How often an idle, healthy store asks Sentinel for the master. One that was replaced may go on
 /// taking writes, so only Sentinel can tell.
 const IDLE_SENTINEL_INTERVAL: Duration = Duration::from_secs(2);
-/// The same for a cluster, whose nodes redirect a call that went by an old map. The node that is
-/// asked may also get the heartbeats, and both together must stay under one call a second.
+/// How often an idle, healthy store asks a cluster for its masters. Seldom is enough, as nodes redirect a call
+/// that went by an old map. The node may also get the heartbeats, and must stay under one call a second.
 const IDLE_CLUSTER_INTERVAL: Duration = Duration::from_secs(30);
 /// The pause between two rounds of a task, however often an early one is asked for.
 const MIN_PAUSE: Duration = Duration::from_millis(50);

@@ -147,8 +147,9 @@ impl Dialer {
         }
     }
 
-    /// twemproxy hangs up on `SCRIPT LOAD`. Redis hangs up too, after a protocol error, if it wants a password
-    /// and gets over 16 KiB. Any other error will come again, with more to say, on a real call.
+    /// Loads the script, and returns false if the server hangs up on that, as twemproxy does. Redis hangs up too,
+    /// after a protocol error, if it wants a password and gets over 16 KiB. Other errors are left for a real call
+    /// to report.
     async fn takes_scripts(&self, connection: &mut Connection) -> bool {
         let loaded = connection.query(cmd("SCRIPT").arg("LOAD").arg(self.settings.preload).take());
         !loaded

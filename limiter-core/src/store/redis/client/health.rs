@@ -36,8 +36,7 @@ pub(crate) struct Health {
     unhealthy: AtomicBool,
     strikes: AtomicU32,
     /// Counts outages and other reasons to dial again; a connection from before the last one is not trusted.
-    /// A full server is not
-    /// counted, because its connections work and are still in use.
+    /// A full server is not counted, because its connections work and are still in use.
     epoch: AtomicU32,
     state: Mutex<State>,
     /// Wakes the calls that are deferred when a suspicion ends.
@@ -154,8 +153,8 @@ impl Health {
         self.epoch.load(Relaxed)
     }
 
-    /// Takes note that a connection made in `epoch` leads to a replica, or is no longer logged in. The
-    /// others of that time are probably no better, although one that only reads is never told.
+    /// Has all connections of `epoch` made again, because one of them leads to a replica or is no longer logged
+    /// in. The others probably are too, but one that only reads would never get the error.
     pub(super) fn distrust(&self, epoch: u32) {
         if self.epoch.compare_exchange(epoch, epoch.wrapping_add(1), Relaxed, Relaxed).is_ok() {
             self.wrote(false);
@@ -207,7 +206,7 @@ impl Health {
         }
         drop(state);
         self.cleared.notify_waiters();
-        // A second cause is news, unless it is only what any failing server does now and then.
+        // A change of cause is logged too, unless the new one is a timeout or a lost connection.
         if before.is_none_or(|before| before.kind() != error.kind() && !error.is_transient()) {
             let server = &self.endpoint.address;
             let hint = (error.kind() == StoreErrorKind::Timeout).then(|| {

@@ -25,7 +25,7 @@ pub(crate) struct Node {
     pub(crate) health: Arc<Health>,
     pub(super) dialer: Arc<Dialer>,
     timeout: Duration,
-    /// One for each runtime and type of request.
+    /// A pipeline for each runtime and type of request.
     pipelines: DashMap<(runtime::Id, TypeId), Box<dyn Inbox>, ahash::RandomState>,
     /// The background runtime's connection.
     control: Mutex<Option<Control>>,

@@ -128,8 +128,8 @@ impl Rotation {
                 Ok(Credentials::new(password).valid_for(MIN_PAUSE))
             }
             PasswordSource::Hook(hook) => {
-                // On a thread of its own, a hook that blocks or panics holds up no lease or lock. The panic's text may
-                // hold a secret.
+                // The hook gets a thread of its own, so that one which blocks or panics holds up no lease or
+                // lock. A panic's text is left out of the error, as it may hold a secret.
                 let (hook, late) = (hook.0.clone(), |_| {
                     format!("the credentials hook took over {HOOK_TIMEOUT:?}")
                 });

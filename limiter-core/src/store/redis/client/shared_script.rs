@@ -11,7 +11,7 @@ use redis::{Cmd, Value};
 use super::batchable::Batchable;
 use super::script::Script;
 
-/// This keeps a call near 0.3 ms.
+/// The requests in one call at most, which keeps it near 0.3 ms.
 const MAX_REQUESTS: usize = 128;
 
 /// A request to such a script.
@@ -20,7 +20,7 @@ pub(crate) trait SharesScript: Send + Sized + 'static {
 
     fn script() -> &'static Script;
 
-    /// At least one, all in one cluster slot.
+    /// The request's keys: at least one, all in one cluster slot.
     fn own_keys(&self) -> impl Iterator<Item = &[u8]>;
 
     fn write_args(&self, out: &mut Vec<u8>);

@@ -1,4 +1,4 @@
-//! A pipeline's sense of time.
+//! The clock that a pipeline's timeouts run on.
 
 use std::pin::Pin;
 use std::task::Context;
@@ -37,7 +37,7 @@ impl Stopwatch {
         now
     }
 
-    /// A moment that ended in a reply counts for an eighth. A burst that Redis is busily working
+    /// Counts the last lap, which ended in a reply, for only an eighth. A burst that Redis is busily working
     /// through thus gets time to drain: falling back would over-admit just when it matters.
     pub(super) fn saw_reply(&mut self) {
         self.elapsed -= std::mem::take(&mut self.lap) * 7 / 8;

@@ -42,7 +42,7 @@ fn certificates(field: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>
 }
 
 impl Tls {
-    /// Tries the files that `config` names. The URL's field is blamed only in `no_tls.rs`.
+    /// Checks that the files which `config` names can be used. `_url_field` is for the error of `no_tls.rs`.
     pub(crate) fn new(_url_field: &str, config: &TlsConfig) -> Result<Self, ConfigError> {
         let system =
             config.ca_file.is_none().then(|| rustls_native_certs::load_native_certs().certs);
@@ -54,8 +54,8 @@ impl Tls {
         tls.read().map(|_| tls)
     }
 
-    /// The same for the masters that `seeds` announce. They are often announced by address, and have the
-    /// certificate of a seed's name.
+    /// These settings, for the masters that `seeds` announce. Those are often announced by address, and have
+    /// the certificate of a seed's name.
     pub(crate) fn announced_by<'a>(self, seeds: impl Iterator<Item = &'a str>) -> Self {
         let seed_names = seeds.filter_map(|host| ServerName::try_from(host.to_owned()).ok());
         Self { seed_names: seed_names.collect(), ..self }

@@ -134,11 +134,12 @@ impl Topology {
         self.single.as_ref().map_or(self.is_cluster(), |node| node.dialer.needs_slots())
     }
 
-    /// Whether a call may have to be sent again.
+    /// Whether a call may be redirected, or refused for having keys of several slots.
     pub(super) fn may_redirect(&self) -> bool {
         self.single.as_ref().is_none_or(|node| !node.dialer.knows_reach())
     }
 
+    /// Whether the masters can change, as under Sentinel or in a cluster.
     pub(crate) fn may_move(&self) -> bool {
         self.single.is_none()
     }
@@ -231,7 +232,7 @@ impl Topology {
     async fn discover(&self) -> Result<Vec<SlotRange>, StoreError> {
         let masters = self.masters().into_iter().map(|range| range.node);
         let mut seeds = self.seeds.clone();
-        // A seed that is cut off goes on naming a master that is gone.
+        // A seed that is cut off goes on naming a master that is gone, so another is asked first while one is down.
         let doubt = masters.clone().any(|node| node.health.check().is_err());
         seeds.extend(masters.filter(|node| self.is_cluster() && node.health.check().is_ok()));
         let first = self.first_seed.load(Relaxed) + usize::from(doubt);

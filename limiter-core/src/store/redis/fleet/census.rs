@@ -17,7 +17,7 @@ use super::replica::{Count, Replica};
 use crate::store::redis::client::{Node, Topology};
 use crate::values::store_error::{StoreError, StoreErrorKind};
 
-/// The calls of one heartbeat at most. It takes more than one only to learn of a change.
+/// One heartbeat makes at most this many calls. It needs more than one only to learn of a change.
 const MAX_CALLS: usize = 3;
 /// The groups of other replicas that one call counts at most.
 const MAX_GROUPS: usize = 1_024;

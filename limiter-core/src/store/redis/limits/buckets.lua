@@ -100,6 +100,7 @@ local function above_held(k, action, whole, part)
   return whole, part
 end
 
+-- Adds to the backlog of key `k`, which stays from 0 to MAX_BACKLOG. A microsecond has `ticks`.
 local function add(k, whole, part, ticks)
   whole, part = wholes[k] + whole, parts[k] + part
   if part >= ticks then

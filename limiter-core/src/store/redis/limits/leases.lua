@@ -21,7 +21,7 @@ local reply, at, action = { now }, 1, nil
 for k = 1, #KEYS, 2 do
   local ticks, interval, room, id, lifetime, kept, returned, wanted
   ticks, interval, room, id, lifetime, kept, returned, wanted, at = unpack_struct(RENEWAL, ARGV[1], at)
-    -- Only a request moves a bucket to another quota. A lease that is behind runs out under the stored one.
+  -- Only a request moves a bucket to another quota. A lease that is behind runs out under the stored one.
   local is_behind, value = false, stored[k] or ''
   if #value >= VALUE_SIZE then
     local _, _, _, own_interval, own_room = unpack_struct(VALUE, value)

@@ -14,7 +14,7 @@ pub(super) const SOURCE: &str =
     concat!(include_str!("start.lua"), include_str!("buckets.lua"), include_str!("leases.lua"));
 static SCRIPT: Script = Script::new(SOURCE);
 
-/// This keeps a call near 0.3 ms.
+/// The renewals in one call at most, which keeps it near 0.3 ms.
 const MAX_RENEWALS: usize = 48;
 
 /// One renewal of one lease.
@@ -39,7 +39,7 @@ impl Batchable for LeaseCall {
         [self.bucket.as_bytes(), self.list.as_bytes()].into_iter()
     }
 
-    /// Requests take the exact path meanwhile.
+    /// Without a lease, each request asks Redis until the move has ended.
     fn fails_while_moving(&self) -> bool {
         true
     }

@@ -1,4 +1,7 @@
 -- Runs the requests in order, and writes what has changed.
+--
+-- An action's `size` tells what it is on: it is false for a bucket or a receipt, and otherwise the bytes of one
+-- entry of its tally, which are 24 only for places in flight.
 local tally_action, open_tally, take_tokens, correct_tally, timing, save_tally
 local actions, at = {}, 1
 while at <= #ARGV[1] do
