@@ -168,7 +168,9 @@ impl TopKeys {
             let (digest, counts) = (read(&slot.key), Counts::of(read(&slot.counts)));
             let mut copy = copy.lock();
             let (copied, key) = if ends { std::mem::take(&mut *copy) } else { copy.clone() };
-            (copied == digest && counts.total() > 0).then_some(Entry { digest, key, counts })
+            // A request that its plan blocks has no key. Its digest is zero, so it counts in a free slot.
+            let has_key = digest & COPIED != 0 && copied == digest;
+            (has_key && counts.total() > 0).then_some(Entry { digest, key, counts })
         };
         let mut entries = Vec::from_iter(slots.filter_map(entry));
         if ends {
@@ -247,6 +249,15 @@ mod tests {
         assert_finds_the_top_ten(|rng| {
             if rng.usize(..200) == 0 { rng.usize(..10) } else { 10 + rng.usize(..1_000_000) }
         });
+    }
+
+    #[test]
+    fn a_decision_without_a_key_adds_no_top_key() {
+        let top = TopKeys::default();
+        top.count(Digest::default(), false);
+        assert!(top.heaviest().is_empty());
+        top.close_period();
+        assert!(top.heaviest().is_empty());
     }
 
     #[test]
