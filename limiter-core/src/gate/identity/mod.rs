@@ -12,6 +12,8 @@ mod keys;
 mod request;
 mod spelling;
 
+#[cfg(feature = "console")]
+pub(super) use self::address::Address;
 pub(super) use self::address::{Clients, Networks};
 pub(super) use self::condition::Conditions;
 pub(super) use self::current::Client;

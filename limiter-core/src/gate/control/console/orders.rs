@@ -1,12 +1,15 @@
 //! A change as an operator asks for it, and its checks.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
+use ipnet::IpNet;
 use serde::Deserialize;
 
 use super::keys::Keys;
 use super::ledger::{Change, ChangeId};
 use super::state::State;
+use crate::gate::identity::Address;
 use crate::gate::rules::Allowed;
 use crate::gate::rules::steering::{Action, Handle, KeyTarget, Overlay, Position, Who, allowance};
 use crate::values::error::{ConfigError, require};
@@ -16,7 +19,7 @@ use crate::values::time::millis;
 const USUAL_LIFETIME: Duration = Duration::from_secs(3_600);
 const MAX_LIFETIME: Duration = Duration::from_secs(30 * 86_400);
 const MAX_TEXT: usize = 200;
-/// A network with at most this prefix is taken to hold everyone.
+/// A network whose prefix is at most this long is taken to hold everyone.
 const WIDE_IPV4: u8 = 8;
 const WIDE_IPV6: u8 = 16;
 
@@ -116,10 +119,7 @@ pub(super) fn sweep(action: &Action, state: &State) -> Option<String> {
     match action {
         Action::Block { who } | Action::Allow { who } => {
             let Who::Network(network) = who else { return None };
-            let is_ipv4 = network.addr().to_canonical().is_ipv4();
-            let host_bits = network.max_prefix_len() - network.prefix_len();
-            let is_wide = host_bits >= if is_ipv4 { 32 - WIDE_IPV4 } else { 128 - WIDE_IPV6 };
-            is_wide.then(|| format!("{who} holds a large part of all addresses"))
+            is_wide(*network).then(|| format!("{who} holds a large part of all addresses"))
         }
         Action::Quota { limit, rate, burst, key } => {
             let (keys, settings) = (Keys::named(&rules, limit).ok()?, state.settings());
@@ -143,5 +143,27 @@ pub(super) fn sweep(action: &Action, state: &State) -> Option<String> {
         }
         Action::Degrade { route } if route == "*" => Some("this degrades every route".into()),
         _ => None,
+    }
+}
+
+/// The gate reads mapped and NAT64 addresses as IPv4, so a network of those is measured as IPv4.
+fn is_wide(network: IpNet) -> bool {
+    let host_bits = network.max_prefix_len() - network.prefix_len();
+    let is_ipv4 = host_bits <= 32 && IpAddr::from(Address::new(network.addr())).is_ipv4();
+    host_bits >= if is_ipv4 { 32 - WIDE_IPV4 } else { 128 - WIDE_IPV6 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_network_is_as_wide_as_the_clients_that_it_matches() {
+        for wide in ["10.0.0.0/8", "::ffff:0:0/96", "64:ff9b::/96", "2001::/16"] {
+            assert!(is_wide(wide.parse().unwrap()), "{wide}");
+        }
+        for narrow in ["10.0.0.0/9", "64:ff9b::a00:0/112", "64:ff9b::/64", "2001:db8::/32"] {
+            assert!(!is_wide(narrow.parse().unwrap()), "{narrow}");
+        }
     }
 }
