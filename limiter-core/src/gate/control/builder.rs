@@ -147,7 +147,7 @@ impl GateBuilder {
         name: &str,
         cost: impl Fn(&dyn RequestView) -> Option<u64> + Send + Sync + 'static,
     ) -> Self {
-        self.hooks.costs.insert(name.to_ascii_lowercase(), Arc::new(cost));
+        self.hooks.costs.insert(name.trim().to_ascii_lowercase(), Arc::new(cost));
         self
     }
 
@@ -240,5 +240,21 @@ impl fmt::Debug for GateBuilder {
             .field("config", &self.config)
             .field("own", &self.own)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cost_fn_reaches_its_limit_however_the_name_is_typed() {
+        let gate = Gate::builder()
+            .limit("api", Limit::token_bucket("10/s"))
+            .route("*", Route::new().limit("api"))
+            .cost_fn(" API ", |_| Some(2))
+            .build()
+            .unwrap();
+        assert!(gate.0.rules.load().limit_named("api").unwrap().cost_fn.is_some());
     }
 }

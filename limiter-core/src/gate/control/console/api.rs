@@ -188,8 +188,8 @@ impl Api {
         let (found, target) = (keys.find(&key)?, keys.target(&key)?);
         if found.is_empty() {
             let (reports, _) = self.fleet.look(&self.state).await;
-            if !merged_top(&reports, &limit).iter().any(|own| target.handles.contains(&own.handle))
-            {
+            let top = merged_top(&reports, keys.limit.name());
+            if !top.iter().any(|own| target.handles.contains(&own.handle)) {
                 return Err(Failure::new(
                     404,
                     "unknown_key",
