@@ -62,9 +62,10 @@ fn send_requests(input: impl Read, name: &str, sender: &SyncSender<Message>) -> 
     let (mut batch, mut times, mut bytes) = (Batch::default(), Times::default(), Vec::new());
     let (mut skipped, mut first_skipped) = (0, None);
     for number in 1_u64.. {
-        bytes.clear();
-        match (&mut input).take(MAX_LINE_BYTES as u64).read_until(b'\n', &mut bytes) {
-            Ok(0) => break,
+        let is_cut = match read_line(&mut input, &mut bytes) {
+            Ok(Line::Whole) => false,
+            Ok(Line::Cut) => true,
+            Ok(Line::EndOfLog) => break,
             // A gzip file that is still being written ends early.
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 skipped += 1;
@@ -72,12 +73,8 @@ fn send_requests(input: impl Read, name: &str, sender: &SyncSender<Message>) -> 
                     .get_or_insert_with(|| format!("{name}:{number}: the file is cut short"));
                 break;
             }
-            read => _ = read?,
-        }
-        let is_cut = bytes.len() == MAX_LINE_BYTES && !bytes.ends_with(b"\n");
-        if is_cut {
-            input.skip_until(b'\n')?;
-        }
+            Err(error) => return Err(error.into()),
+        };
         let line =
             str::from_utf8(&bytes).map_or_else(|_| String::from_utf8_lossy(&bytes), Cow::Borrowed);
         // A file that was truncated while it was open has zeros before its next line.
@@ -107,4 +104,21 @@ fn send_requests(input: impl Read, name: &str, sender: &SyncSender<Message>) -> 
     }
     drop(sender.send(Message::Requests(batch)));
     Ok(Message::End { skipped, first_skipped })
+}
+
+enum Line {
+    Whole,
+    /// Only its first [`MAX_LINE_BYTES`] were kept.
+    Cut,
+    EndOfLog,
+}
+
+/// Replaces `bytes` with the next line.
+fn read_line(input: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<Line> {
+    bytes.clear();
+    match input.by_ref().take(MAX_LINE_BYTES as u64).read_until(b'\n', bytes)? {
+        0 => Ok(Line::EndOfLog),
+        MAX_LINE_BYTES if !bytes.ends_with(b"\n") => input.skip_until(b'\n').map(|_| Line::Cut),
+        _ => Ok(Line::Whole),
+    }
 }

@@ -125,6 +125,14 @@ fn every_format_and_zone_gives_the_same_result() {
 }
 
 #[test]
+fn a_gzip_file_that_ends_within_a_long_line_is_replayed_up_to_there() {
+    let mut zipped = GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    zipped.write_all((get(0, "192.0.2.1") + &"x".repeat(200_000)).as_bytes()).unwrap();
+    let zipped = zipped.finish().unwrap();
+    assert_eq!(totals(&replay(TWO_A_MINUTE, &[&zipped[..zipped.len() - 4]])), [1, 0, 1]);
+}
+
+#[test]
 fn long_numeric_ids_stay_apart() {
     let line = |id| {
         format!(r#"{{"ts":1704067200,"ip":"192.0.2.1","path":"/","user":123456789012345678{id}}}"#)
