@@ -48,7 +48,9 @@ impl<'k> BodyFields<'k> {
             let query = form_urlencoded::parse(query.unwrap_or_default().as_bytes());
             for (name, text) in query.chain(form_urlencoded::parse(body)) {
                 for (_, value) in of(BodyFormat::Form).filter(|(own, _)| *own == name) {
-                    // One body can be both valid JSON and a form, with a different value in each.
+                    // JSON with `&name=` in a string is a form too, with another value. Its content
+                    // type does not settle which one counts, as a handler may try the form first.
+                    // Charging both would put all clients that send the same text in one bucket.
                     let is_json = format.replace(BodyFormat::Form) == Some(BodyFormat::Json);
                     if value.replace(Some(text.to_string())).is_some() || is_json {
                         return Err(Reason::AmbiguousKey);
@@ -122,5 +124,42 @@ impl ContentType {
         } else {
             Err(Reason::UnsupportedBody)
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::any::Any;
+
+    use super::*;
+    use crate::gate::identity::request::{Identity, Peer};
+
+    struct JsonPost;
+
+    #[rustfmt::skip]
+    impl RequestView for JsonPost {
+        fn method(&self) -> &str { "POST" }
+        fn authority(&self) -> Option<&str> { None }
+        fn path(&self) -> &str { "/" }
+        fn query(&self) -> Option<&str> { None }
+        fn peer(&self) -> Option<Peer> { None }
+        fn identity(&self) -> Option<Identity> { None }
+        fn extensions(&self, _: &mut dyn FnMut(&dyn Any)) {}
+        fn headers<'a>(&'a self, visit: &mut dyn FnMut(&'a str, &'a [u8])) {
+            visit("content-type", b"application/json");
+        }
+    }
+
+    #[test]
+    fn declared_json_is_refused_only_if_a_limit_could_read_it_as_a_form() {
+        let both = [KeyPart::Json("email".into()), KeyPart::Form("email".into())];
+        let email = |body: &str, parts: &[KeyPart]| {
+            let fields = BodyFields::parse(&JsonPost, body.as_bytes(), parts.iter());
+            fields.map(|fields| fields.value(&both[0]).map(str::to_owned))
+        };
+        let body = r#"{"email":"ann","next":"/?a&email=bob&"}"#;
+        assert_eq!(email(body, &both), Err(Reason::AmbiguousKey));
+        assert_eq!(email(body, &both[..1]), Ok(Some("ann".into())));
+        assert_eq!(email(&body.replace('&', r"\u0026"), &both), Ok(Some("ann".into())));
     }
 }

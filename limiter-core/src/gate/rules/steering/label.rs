@@ -17,6 +17,11 @@ const MAX_KEPT_BYTES: usize = 256;
 const MASK: &str = "•••";
 
 /// Stands for one key on every replica: 64 bits of a SHA-256. It is written as `@` and 16 hex digits.
+///
+/// The hash has no secret, so a value that can be guessed can be found from it, as it can from the name
+/// of its bucket in Redis. The console's token would not do as a secret: changes store handles for up to
+/// 30 days, and would match nothing after a new token. And anyone who saw the handle of a known key
+/// could then try tokens offline.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub(crate) struct Handle(u64);
