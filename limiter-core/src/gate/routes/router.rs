@@ -12,7 +12,7 @@ use super::pattern::{Pattern, Segment};
 use super::template::{Sent, Template, decode};
 use crate::values::error::{ConfigError, require};
 
-/// The different templates at one place of the paths, all of which a request there is compared with.
+/// The most templates below one node. A request that reaches the node is compared with them all.
 const MAX_TEMPLATES: usize = 256;
 
 /// A rule's place among the routes.
@@ -33,15 +33,20 @@ impl RouteId {
 
 #[derive(Default)]
 pub(crate) struct Router {
-    /// By [`RouteId`]: the pattern, and whether it is exempt.
-    routes: Vec<(Pattern, bool)>,
+    /// By [`RouteId`].
+    routes: Vec<RoutePattern>,
     root: Node,
     /// Whether the only pattern is `*`, so that no request need be looked at.
     is_catch_all: bool,
     has_exemptions: bool,
 }
 
-/// One segment of some patterns. Short names and lists are inline, because with many routes the time
+struct RoutePattern {
+    pattern: Pattern,
+    is_exempt: bool,
+}
+
+/// A place in the tree of all patterns' segments. Short names and lists are inline, because with many routes the time
 /// of a search goes to cache misses.
 #[derive(Debug, Default)]
 struct Node {
@@ -99,7 +104,7 @@ impl Router {
     pub(crate) fn add(&mut self, pattern: Pattern, exempt: bool) -> Result<RouteId, ConfigError> {
         let node = pattern.segments.iter().try_fold(&mut self.root, Node::child)?;
         let list = if pattern.has_rest() { &mut node.takes_rest } else { &mut node.ends_here };
-        let mut others = list.iter().map(|leaf| &self.routes[leaf.route.index()].0);
+        let mut others = list.iter().map(|leaf| &self.routes[leaf.route.index()].pattern);
         if let Some(twin) = others.find(|other| other.method == pattern.method) {
             let message = format_args!("matches the same requests as {:?}; merge them", twin.text);
             return Err(ConfigError::new("", message));
@@ -108,8 +113,8 @@ impl Router {
         self.is_catch_all = self.routes.is_empty() && pattern.text == "*";
         self.has_exemptions |= exempt;
         list.push(Leaf { route: id, method: pattern.method });
-        self.routes.push((pattern, exempt));
-        list.sort_by_key(|leaf| self.routes[leaf.route.index()].0.method_breadth());
+        self.routes.push(RoutePattern { pattern, is_exempt: exempt });
+        list.sort_by_key(|leaf| self.routes[leaf.route.index()].pattern.method_breadth());
         Ok(id)
     }
 
@@ -119,12 +124,12 @@ impl Router {
 
     #[inline]
     pub(crate) fn pattern(&self, id: RouteId) -> &Pattern {
-        &self.routes[id.index()].0
+        &self.routes[id.index()].pattern
     }
 
     #[inline]
     pub(crate) fn is_exempt(&self, id: RouteId) -> bool {
-        self.routes[id.index()].1
+        self.routes[id.index()].is_exempt
     }
 
     /// Writes the rules for a request to `found`, which is empty. `target` gives its method and path.

@@ -103,7 +103,7 @@ impl Api {
                 let change = read::<Order>(body)?.change(state)?;
                 let (reports, scope) = fleet.look(state).await;
                 let preview = json!({
-                    "text": change.action.describe(true),
+                    "text": change.action.describe(),
                     "hits_everyone": sweep(&change.action, state),
                     "would_refuse": views::would_refuse(state, &change, &reports),
                     "caveat": views::preview_caveat(state, &change.action),
@@ -146,10 +146,7 @@ impl Api {
         };
         let change = state.ledger.lock().undo(id).ok_or_else(unknown)?;
         state.settle()?;
-        Ok(scoped(
-            json!({ "id": id, "text": change.action.describe(true) }),
-            &fleet.sync(state).await,
-        ))
+        Ok(scoped(json!({ "id": id, "text": change.action.describe() }), &fleet.sync(state).await))
     }
 
     async fn show(&self, OneKey { limit, key, plan }: OneKey) -> Result<Value, Failure> {
@@ -204,7 +201,7 @@ impl Api {
         let action = Action::Reset { limit: keys.limit.name().to_string(), key: target };
         let change = new_change(&self.state, action, String::new(), RESET_LIFETIME);
         let scope = self.make(&change).await?;
-        Ok(scoped(json!({ "text": change.action.describe(true) }), &scope))
+        Ok(scoped(json!({ "text": change.action.describe() }), &scope))
     }
 }
 

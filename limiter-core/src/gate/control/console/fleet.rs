@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
+use super::exchange::{Exchange, ExchangeReply};
 use super::ledger::Ledger;
 use super::link;
 use super::report::Report;
-use super::state::State;
+use super::state::{State, hex_digest};
 use crate::store::redis::Redis;
 
 /// How often a replica asks for changes, which must reach it within a second.
@@ -106,15 +106,16 @@ impl Seen {
         let report = self
             .is_report_due()
             .then(|| serde_json::to_string(&state.report()).unwrap_or_default());
-        let id = state.id.to_string();
-        let call = link::exchange(
-            redis,
-            [&self.version, &written],
+        let sent = Exchange {
+            known_version: &self.version,
+            changes: own.is_some().then_some(&written),
             is_looking,
-            [&id, report.as_deref().unwrap_or_default()],
-        );
-        let (stored, is_watched, reporters) =
-            call.await.inspect_err(|_| self.watched_since = None).map_err(away)?;
+            replica_id: &state.replica_id,
+            report: report.as_deref(),
+        };
+        let reply = link::exchange(redis, sent).await;
+        let ExchangeReply { changes: stored, is_watched, reporters } =
+            reply.inspect_err(|_| self.watched_since = None).map_err(away)?;
 
         let now = Instant::now();
         self.reported = report.map(|_| now).or(self.reported);
@@ -144,9 +145,7 @@ impl Seen {
 }
 
 fn versioned(json: &str) -> String {
-    let version =
-        Sha256::digest(json).into_iter().take(VERSION_SIZE / 2).map(|byte| format!("{byte:02x}"));
-    version.chain([json.to_owned()]).collect()
+    hex_digest(json, VERSION_SIZE) + json
 }
 
 fn away(cause: impl std::fmt::Display) -> Scope {

@@ -1,5 +1,6 @@
 //! A console's calls to Redis.
 
+use super::exchange::{Exchange, ExchangeReply};
 use crate::store::redis::{Redis, Script};
 use crate::values::store_error::StoreError;
 
@@ -14,22 +15,25 @@ fn report_key(redis: &Redis, id: &str) -> String {
     key(redis, &format!("report:{id}"))
 }
 
-/// The arguments and the reply are as `exchange.lua` lists them.
 pub(super) async fn exchange(
     redis: &Redis,
-    [known, changes]: [&str; 2],
-    is_looking: bool,
-    [id, report]: [&str; 2],
-) -> Result<(Option<Vec<u8>>, bool, Vec<String>), StoreError> {
+    sent: Exchange<'_>,
+) -> Result<ExchangeReply, StoreError> {
     let keys = [
         key(redis, "changes"),
         key(redis, "looking"),
         key(redis, "reporters"),
-        report_key(redis, id),
+        report_key(redis, sent.replica_id),
     ];
-    redis
-        .call(EXCHANGE.call(&keys).arg(known).arg(changes).arg(is_looking).arg(id).arg(report))
-        .await
+    let call = EXCHANGE
+        .call(&keys)
+        .arg(sent.known_version)
+        .arg(sent.changes.unwrap_or_default())
+        .arg(sent.is_looking)
+        .arg(sent.replica_id)
+        .arg(sent.report.unwrap_or_default());
+    let (changes, is_watched, reporters) = redis.call(call).await?;
+    Ok(ExchangeReply { changes, is_watched, reporters })
 }
 
 /// The reports of those of `ids` that still have one.

@@ -1,6 +1,7 @@
 //! The console: a JSON API, a page and Prometheus text, with which an operator sees and steers a gate.
 
 mod api;
+mod exchange;
 mod fleet;
 mod handle;
 mod http;

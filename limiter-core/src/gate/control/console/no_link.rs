@@ -1,14 +1,10 @@
 //! What takes the place of `link.rs` without the cargo feature `redis`.
 
+use super::exchange::{Exchange, ExchangeReply};
 use crate::store::redis::Redis;
 use crate::values::store_error::StoreError;
 
-pub(super) async fn exchange(
-    redis: &Redis,
-    _: [&str; 2],
-    _: bool,
-    _: [&str; 2],
-) -> Result<(Option<Vec<u8>>, bool, Vec<String>), StoreError> {
+pub(super) async fn exchange(redis: &Redis, _: Exchange<'_>) -> Result<ExchangeReply, StoreError> {
     match *redis {}
 }
 

@@ -25,8 +25,8 @@ pub(super) const HISTORY: usize = 120;
 
 pub(super) struct State {
     pub(super) gate: Gate,
-    /// Tells this replica from all others.
-    pub(super) id: ChangeId,
+    /// Random hex digits, which tell this replica from all others.
+    pub(super) replica_id: String,
     pub(super) exporter: Exporter,
     pub(super) ledger: Mutex<Ledger>,
     /// The changes that the rules have. It is held while those are compiled.
@@ -51,10 +51,10 @@ impl State {
             Ok(())
         })?;
         let (ledger, applied, history, rules_digest) = Default::default();
-        let (id, started) = (ChangeId::random(), gate.0.rules.load().context.clock.now());
+        let started = gate.0.rules.load().context.clock.now();
         Ok(Self {
             gate: gate.clone(),
-            id,
+            replica_id: ChangeId::random().to_string(),
             exporter,
             ledger,
             applied,
@@ -119,7 +119,8 @@ impl State {
         for Change { id, action, reason, expires_ms, .. } in
             changes.iter().filter(|own| !applied.contains(own))
         {
-            let (change, seconds) = (action.describe(false), (expires_ms - now_ms).div_ceil(1_000));
+            let (change, seconds) =
+                (action.describe_for_log(), (expires_ms - now_ms).div_ceil(1_000));
             tracing::warn!(%id, ?change, ?reason, seconds, "a change from the console applies");
             if let Action::Reset { limit, key } = action {
                 tokio::spawn(reset(self.rules(), limit.clone(), key.clone()));
@@ -130,7 +131,7 @@ impl State {
         {
             if !matches!(action, Action::Reset { .. }) {
                 let cause = if *expires_ms <= now_ms { "expired" } else { "undone" };
-                tracing::warn!(%id, change = ?action.describe(false), cause, "a change from the console has ended");
+                tracing::warn!(%id, change = ?action.describe_for_log(), cause, "a change from the console has ended");
             }
         }
         *applied = changes;
@@ -139,7 +140,9 @@ impl State {
 
     /// Files what has been counted under the second that has just ended.
     pub(super) fn sample(&self) {
-        let (second, totals) = ((self.now_ms() + 500) / 1_000 - 1, self.traffic.take_totals());
+        // The timer may fire a little before or after the whole second.
+        let second = self.now_ms().saturating_sub(500) / 1_000;
+        let totals = self.traffic.take_totals();
         let mut history = self.history.lock();
         if history.len() == HISTORY {
             history.pop_front();
@@ -183,9 +186,7 @@ impl State {
         known.take_if(|(own, _)| *own != version);
         let digest = || {
             let Settings { client, shed, limits, backends, routes, .. } = &*self.settings();
-            let digest =
-                Sha256::digest(format!("{client:?}{shed:?}{limits:?}{backends:?}{routes:?}"));
-            (version, digest[..4].iter().map(|byte| format!("{byte:02x}")).collect())
+            (version, hex_digest(&format!("{client:?}{shed:?}{limits:?}{backends:?}{routes:?}"), 8))
         };
         known.get_or_insert_with(digest).1.clone()
     }
@@ -198,6 +199,11 @@ impl Drop for State {
             Ok(())
         }));
     }
+}
+
+/// The first `digits` hex digits of the SHA-256 of `text`. `digits` is even.
+pub(super) fn hex_digest(text: &str, digits: usize) -> String {
+    Sha256::digest(text).iter().take(digits / 2).map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Changes the gate's overlay, and puts that in force. If either fails, it stays as it was.

@@ -68,7 +68,7 @@ pub(super) fn changes(state: &State) -> Vec<Value> {
 /// `problem` says why a change has no effect under this replica's rules.
 pub(super) fn change(state: &State, change: &Change) -> Value {
     let mut view = json!(change);
-    view["text"] = change.action.describe(true).into();
+    view["text"] = change.action.describe().into();
     view["seconds_left"] = change.expires_ms.saturating_sub(state.now_ms()).div_ceil(1_000).into();
     view["problem"] =
         Overlay::check(&change.action, &state.settings()).err().map(|own| own.to_string()).into();

@@ -117,12 +117,19 @@ impl fmt::Display for Who {
 }
 
 impl Action {
-    /// In words. A key is given by its label or, for a log, by its handle.
-    pub(crate) fn describe(&self, shows_labels: bool) -> String {
-        let named = |key: &KeyTarget| match key.handles.first() {
-            Some(handle) if !shows_labels => handle.to_string(),
-            _ => key.label.clone(),
-        };
+    /// The action in words, for an operator. A key is given by its label.
+    pub(crate) fn describe(&self) -> String {
+        self.in_words(|key| key.label.clone())
+    }
+
+    /// The action in words, for a log. A key is given by its handle, as its label may name a user.
+    pub(crate) fn describe_for_log(&self) -> String {
+        self.in_words(|key| {
+            key.handles.first().map_or_else(|| key.label.clone(), Handle::to_string)
+        })
+    }
+
+    fn in_words(&self, named: fn(&KeyTarget) -> String) -> String {
         match self {
             Self::Block { who } => format!("block {who}"),
             Self::Allow { who } => format!("allow {who}"),
