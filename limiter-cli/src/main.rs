@@ -16,33 +16,29 @@ use serde_json::json;
 
 use crate::args::{Cli, Command};
 use crate::client::Client;
-use crate::output::{Output, plain};
+use crate::output::{Output, plain, to_json};
 
 fn main() -> ExitCode {
     let Cli { url, json, command } = Cli::parse();
-    // Writes may fail, as a reader such as `head` can leave.
     match run(command, &url) {
         Ok(output) => {
-            _ = writeln!(
-                io::stdout(),
-                "{}",
-                if json { output.to_json() } else { output.text.trim_end().to_owned() }
-            );
+            print(&if json { to_json(&output.json) } else { output.text });
             ExitCode::SUCCESS
         }
         Err(error) => {
             let cause = format!("{error:#}");
             if json {
-                _ = writeln!(
-                    io::stdout(),
-                    "{}",
-                    Output { json: json!({ "error": cause }), text: String::new() }.to_json()
-                );
+                print(&to_json(&json!({ "error": cause })));
             }
             _ = writeln!(io::stderr(), "error: {}", plain(&cause));
             ExitCode::FAILURE
         }
     }
+}
+
+/// `println!` would panic once a reader such as `head` has closed the pipe.
+fn print(text: &str) {
+    _ = writeln!(io::stdout(), "{}", text.trim_end());
 }
 
 fn run(command: Command, url: &str) -> Result<Output> {

@@ -8,13 +8,12 @@ pub(crate) struct Output {
     pub(crate) text: String,
 }
 
-impl Output {
-    pub(crate) fn to_json(&self) -> String {
-        let escaped = |c: char| {
-            if c != '\n' && is_active(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }
-        };
-        format!("{:#}", self.json).chars().map(escaped).collect()
-    }
+/// `value` as indented JSON, with escapes for the characters that a terminal would act on.
+pub(crate) fn to_json(value: &Value) -> String {
+    let escaped = |c: char| {
+        if c != '\n' && is_active(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() }
+    };
+    format!("{value:#}").chars().map(escaped).collect()
 }
 
 /// Whether a terminal would act on `c`: a control character, or one that reorders or hides text.

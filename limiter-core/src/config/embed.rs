@@ -36,7 +36,6 @@ impl<'de> Deserialize<'de> for Config {
 /// a body that is not UTF-8.
 impl Serialize for Config {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        let settings = self.code.clone().over(self.file.clone());
-        settings.write().map_err(ser::Error::custom)?.serialize(to)
+        self.settings().write().map_err(ser::Error::custom)?.serialize(to)
     }
 }

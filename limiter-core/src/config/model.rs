@@ -102,7 +102,7 @@ pub(super) struct Origin {
 /// Shows the settings as they add up, and leaves out the file's text, which may hold a password.
 impl std::fmt::Debug for Config {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let all = self.code.clone().over(self.file.clone());
+        let all = self.settings();
         f.debug_struct("Config")
             .field("store", &all.store)
             .field("client", &all.client())
@@ -171,6 +171,11 @@ impl Config {
     pub fn route(mut self, pattern: impl Into<String>, route: Route) -> Self {
         self.code.routes.push((pattern.into(), route));
         self
+    }
+
+    /// What code has set, laid over what was read.
+    pub(crate) fn settings(&self) -> Settings {
+        self.code.clone().over(self.file.clone())
     }
 
     /// The TOML that it was read from.

@@ -74,6 +74,11 @@ impl<'k> BodyFields<'k> {
     }
 }
 
+/// Whether `key` is a JSON field and a form field, which make one value as a body has one format.
+pub(crate) fn is_field_in_both_formats(key: &[KeyPart]) -> bool {
+    matches!(key, [KeyPart::Json(_), KeyPart::Form(_)] | [KeyPart::Form(_), KeyPart::Json(_)])
+}
+
 /// What a request says about its body.
 struct ContentType {
     /// In lower case, and empty if the request has none.

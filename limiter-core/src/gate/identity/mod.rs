@@ -17,7 +17,7 @@ pub(super) use self::address::Address;
 pub(super) use self::address::{Clients, Networks};
 pub(super) use self::condition::Conditions;
 pub(super) use self::current::Client;
-pub(super) use self::fields::BodyFields;
+pub(super) use self::fields::{BodyFields, is_field_in_both_formats};
 pub use self::head::RequestHead;
 pub(super) use self::hints::{GateHints, LimitHints, Once, built_in_worker};
 pub(super) use self::keys::{Caller, HandlerKey, KeyFn, KeySource, RequestKey};

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::quota::quota;
 use crate::config::{Allowance, Limit, Plan};
-use crate::gate::identity::{Clients, HandlerKey, KeySource};
+use crate::gate::identity::{Clients, HandlerKey, KeySource, is_field_in_both_formats};
 use crate::gate::respond::ietf_policy;
 use crate::limit::{Digest, LimitStore, Plans, Tier};
 use crate::values::error::{ConfigError, field, require};
@@ -185,9 +185,8 @@ impl PlanRules {
 fn check_override(value: &str, key: &[KeyPart]) -> Result<(), ConfigError> {
     let one_part = r#"needs a limit whose key has one part, such as "user"; use a plan instead"#;
     let is_one_value = match key {
-        [KeyPart::Json(_), KeyPart::Form(_)] | [KeyPart::Form(_), KeyPart::Json(_)] => true,
         [part] => *part != KeyPart::Global,
-        _ => false,
+        _ => is_field_in_both_formats(key),
     };
     require(is_one_value, "", one_part)?;
     require(!value.is_empty(), "", "is empty; write the value of the key")?;

@@ -1,6 +1,7 @@
 //! The keys that an operator names: by value, or by the handle of a top key.
 
 use crate::gate::control::named::respell;
+use crate::gate::identity::is_field_in_both_formats;
 use crate::gate::rules::steering::{Handle, KeyCopy, KeyTarget, Who};
 use crate::gate::rules::{LimitRule, Rules};
 use crate::values::error::{ConfigError, require};
@@ -68,12 +69,8 @@ impl<'r> Keys<'r> {
             "a handle is @ and 16 hex digits",
         )?;
         let counted = self.parts.iter().filter(|part| **part != KeyPart::Global).count();
-        let is_one_field = matches!(
-            &self.parts[..],
-            [KeyPart::Json(_), KeyPart::Form(_)] | [KeyPart::Form(_), KeyPart::Json(_)]
-        );
         let several = "this limit's key has several parts; give the handle that the top keys show, such as @0123456789abcdef";
-        require(counted <= 1 || is_one_field, "key", several)?;
+        require(counted <= 1 || is_field_in_both_formats(&self.parts), "key", several)?;
         require(
             counted == 0 || !typed.trim().is_empty(),
             "key",

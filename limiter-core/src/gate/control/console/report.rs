@@ -1,5 +1,6 @@
 //! What one replica tells the others while an operator looks.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -70,6 +71,6 @@ pub(super) fn merged_top(reports: &[Report], limit: &str) -> Vec<TopKey> {
             .or_insert_with(|| key.clone());
     }
     let mut keys = Vec::from_iter(keys.into_values());
-    keys.sort_by_key(|key| u64::MAX - key.counts.total());
+    keys.sort_by_key(|key| Reverse(key.counts.total()));
     keys
 }

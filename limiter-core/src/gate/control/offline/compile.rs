@@ -15,8 +15,7 @@ pub(super) fn compile(
     clock: Clock,
     adjust: impl FnOnce(&mut Settings),
 ) -> Result<Arc<Rules>, ConfigError> {
-    let (mut settings, mut hooks) =
-        (config.code.clone().over(config.file.clone()), Hooks::default());
+    let (mut settings, mut hooks) = (config.settings(), Hooks::default());
     adjust(&mut settings);
     let by_backends = settings.backends.iter().flat_map(|(_, backend)| &backend.share_by);
     for part in settings.limits.iter().flat_map(|(_, limit)| &limit.key).chain(by_backends) {

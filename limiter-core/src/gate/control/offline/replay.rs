@@ -62,14 +62,10 @@ impl Replay {
         let time = ManualClock::starting_at(SystemTime::UNIX_EPOCH);
         let rules = compile(config, time.clock(), |settings| {
             settings.store = None;
-            settings
-                .routes
-                .iter_mut()
-                .for_each(|(_, route)| (route.backend, route.degraded) = (None, None));
-            settings
-                .routes
-                .iter_mut()
-                .for_each(|(_, route)| (route.fallback, route.stale) = (None, None));
+            for (_, route) in &mut settings.routes {
+                (route.backend, route.degraded) = (None, None);
+                (route.fallback, route.stale) = (None, None);
+            }
             settings.backends.clear();
             settings.headers = Some(Vec::new());
         })?;

@@ -1,5 +1,7 @@
 //! Who a replay has refused.
 
+use std::cmp::Reverse;
+
 use ahash::AHashMap;
 use serde::Serialize;
 
@@ -64,7 +66,7 @@ impl Refusals {
         self.total += 1;
         if self.clients.len() == MAX_CLIENTS {
             let mut ranked = Vec::from_iter(self.clients.drain());
-            ranked.select_nth_unstable_by_key(MAX_CLIENTS / 2, |(_, own)| u64::MAX - own.refused);
+            ranked.select_nth_unstable_by_key(MAX_CLIENTS / 2, |(_, own)| Reverse(own.refused));
             self.clients.extend(ranked.into_iter().take(MAX_CLIENTS / 2));
         }
         self.clients

@@ -51,11 +51,7 @@ impl Overlay {
             blocked: Callers::of(&draft.blocked),
             allowed: Callers::of(&draft.allowed),
             forced: draft.forced,
-            shortest_path: self
-                .paths
-                .iter()
-                .min_by_key(|path| path.len())
-                .map_or(usize::MAX, String::len),
+            shortest_path: self.paths.iter().map(String::len).min().unwrap_or(usize::MAX),
             common_start: common_start(&self.paths).to_vec(),
             paths: self.paths.iter().cloned().collect(),
             pass: self.pass.clone(),

@@ -4,6 +4,7 @@
 //! Light keys thus keep displacing each other, while a heavy one is safe from its second request on. A count is
 //! never too high. Every few seconds the table is emptied, and its heaviest keys are kept for a minute.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};
 use std::ops::AddAssign;
 use std::sync::atomic::AtomicU64;
@@ -19,7 +20,7 @@ use crate::values::key::Key;
 const SETS: usize = 512;
 const WAYS: usize = 4;
 /// The length of a period, in seconds. These and the one that is running make up the last minute.
-pub(crate) const PERIOD: u64 = 5;
+pub(super) const PERIOD: u64 = 5;
 const CLOSED_PERIODS: usize = 11;
 const KEPT_PER_PERIOD: usize = 256;
 /// The lowest bit of a slot's key, which is set once the slot has a copy of it.
@@ -174,7 +175,7 @@ impl TopKeys {
         };
         let mut entries = Vec::from_iter(slots.filter_map(entry));
         if ends {
-            entries.sort_unstable_by_key(|entry| u64::MAX - entry.counts.total());
+            entries.sort_unstable_by_key(|entry| Reverse(entry.counts.total()));
             entries.truncate(KEPT_PER_PERIOD);
             entries.shrink_to_fit();
         }
@@ -197,7 +198,7 @@ impl TopKeys {
             sums.entry(*digest).or_insert_with(|| (key.clone(), Counts::default())).1 += *counts;
         }
         let mut keys = Vec::from_iter(sums.into_values());
-        keys.sort_unstable_by_key(|(_, counts)| u64::MAX - counts.total());
+        keys.sort_unstable_by_key(|(_, counts)| Reverse(counts.total()));
         keys
     }
 }
