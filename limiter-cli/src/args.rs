@@ -98,20 +98,20 @@ pub(crate) enum Online {
         #[arg(long)]
         preview: bool,
         #[command(flatten)]
-        terms: Terms,
+        options: ChangeOptions,
     },
     /// Make a limit count and report, but refuse nothing
     Shadow {
         limit: String,
         #[command(flatten)]
-        terms: Terms,
+        options: ChangeOptions,
     },
     /// Answer a route with its stale copy or fallback, or else a 503
     Degrade {
         /// A pattern of the file, such as "GET /search"
         route: String,
         #[command(flatten)]
-        terms: Terms,
+        options: ChangeOptions,
     },
     /// Hold a backend's breaker open or closed
     Breaker {
@@ -119,7 +119,7 @@ pub(crate) enum Online {
         #[arg(value_parser = ["open", "closed"], ignore_case = true)]
         state: String,
         #[command(flatten)]
-        terms: Terms,
+        options: ChangeOptions,
     },
     /// List the changes in force
     Changes,
@@ -139,11 +139,11 @@ pub(crate) struct Client {
     /// An address, a network or user:ID
     pub(crate) who: String,
     #[command(flatten)]
-    pub(crate) terms: Terms,
+    pub(crate) options: ChangeOptions,
 }
 
 #[derive(Args)]
-pub(crate) struct Terms {
+pub(crate) struct ChangeOptions {
     /// How long the change lasts
     #[arg(long = "for", value_name = "TIME", default_value = "1h")]
     pub(crate) lifetime: String,

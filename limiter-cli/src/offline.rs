@@ -58,9 +58,9 @@ fn explain(file: &Path, request: &str) -> Result<Output> {
 
 fn replay(file: &Path, paths: &[PathBuf]) -> Result<Output> {
     let mut replay = Replay::new(&Config::from_file(file)?)?;
-    let flaws = logs::read(paths, |request| replay.run(request))?;
+    let omissions = logs::read(paths, |request| replay.run(request))?;
     let report = replay.finish();
-    if let (0, Some(first)) = (report.requests, &flaws.first_skipped) {
+    if let (0, Some(first)) = (report.requests, &omissions.first_skipped) {
         bail!("no line could be read; the first is {first}");
     }
     let share = 100.0 * report.refused as f64 / report.requests.max(1) as f64;
@@ -69,15 +69,15 @@ fn replay(file: &Path, paths: &[PathBuf]) -> Result<Output> {
     let counts = [
         (report.denied, "were refused before any limit, such as by `client.deny`".to_owned()),
         (
-            flaws.late,
+            omissions.late,
             "more were left out as too far out of order; if logs were joined, give them separately"
                 .to_owned(),
         ),
         (
-            flaws.skipped,
+            omissions.skipped,
             format!(
                 "lines were skipped; the first is {}",
-                flaws.first_skipped.as_deref().unwrap_or_default()
+                omissions.first_skipped.as_deref().unwrap_or_default()
             ),
         ),
     ];
@@ -105,7 +105,7 @@ fn replay(file: &Path, paths: &[PathBuf]) -> Result<Output> {
         .filter_map(|limit| Some(format!("\n{}: {}", limit.name, plain(limit.note.as_ref()?))));
     text.extend(notes);
     (json["skipped"], json["first_skipped"], json["late"]) =
-        (flaws.skipped.into(), flaws.first_skipped.into(), flaws.late.into());
+        (omissions.skipped.into(), omissions.first_skipped.into(), omissions.late.into());
     Ok(Output { json, text })
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
-use crate::args::{Key, Online, Terms};
+use crate::args::{ChangeOptions, Key, Online};
 use crate::client::Client;
 use crate::output::{Output, cell, list, span, table};
 
@@ -11,7 +11,9 @@ const KEY_COLUMNS: [(&str, &str); 4] =
     [("KEY", "/label"), ("ADMITTED", "/admitted"), ("REFUSED", "/refused"), ("HANDLE", "/handle")];
 
 pub(crate) fn run(command: Online, client: &Client) -> Result<Output> {
-    let change = |action, terms| Ok(shown(client.post("changes", &order(action, terms))?, made));
+    let change = |action, options| {
+        Ok(shown(client.post("changes", &change_request(action, options))?, made))
+    };
     match command {
         Online::Status => Ok(shown(client.get("status")?, status)),
         Online::Top { limit } => Ok(shown(only(client.get("top")?, limit.as_deref())?, top)),
@@ -24,25 +26,25 @@ pub(crate) fn run(command: Online, client: &Client) -> Result<Output> {
                 cell(&own["text"])
             }))
         }
-        Online::Block(own) => change(json!({ "action": "block", "who": own.who }), own.terms),
-        Online::Allow(own) => change(json!({ "action": "allow", "who": own.who }), own.terms),
-        Online::Quota { limit, rate, key, burst, preview, terms } => {
+        Online::Block(own) => change(json!({ "action": "block", "who": own.who }), own.options),
+        Online::Allow(own) => change(json!({ "action": "allow", "who": own.who }), own.options),
+        Online::Quota { limit, rate, key, burst, preview, options } => {
             let action = json!({ "action": "quota", "limit": limit, "rate": rate, "key": key, "burst": burst });
             if preview {
-                Ok(shown(client.post("preview", &order(action, terms))?, would_refuse))
+                Ok(shown(client.post("preview", &change_request(action, options))?, would_refuse))
             } else {
-                change(action, terms)
+                change(action, options)
             }
         }
-        Online::Shadow { limit, terms } => {
-            change(json!({ "action": "shadow", "limit": limit }), terms)
+        Online::Shadow { limit, options } => {
+            change(json!({ "action": "shadow", "limit": limit }), options)
         }
-        Online::Degrade { route, terms } => {
-            change(json!({ "action": "degrade", "route": route }), terms)
+        Online::Degrade { route, options } => {
+            change(json!({ "action": "degrade", "route": route }), options)
         }
-        Online::Breaker { backend, state, terms } => change(
+        Online::Breaker { backend, state, options } => change(
             json!({ "action": "breaker", "backend": backend, "state": state.to_lowercase() }),
-            terms,
+            options,
         ),
         Online::Changes => Ok(shown(client.get("changes")?, |own| changes(&own["changes"]))),
         Online::Undo { id } => Ok(shown(client.post("undo", &json!({ "id": id }))?, |own| {
@@ -51,7 +53,10 @@ pub(crate) fn run(command: Online, client: &Client) -> Result<Output> {
     }
 }
 
-fn order(mut action: Value, Terms { lifetime, reason, yes }: Terms) -> Value {
+fn change_request(
+    mut action: Value,
+    ChangeOptions { lifetime, reason, yes }: ChangeOptions,
+) -> Value {
     (action["for"], action["reason"], action["yes"]) = (lifetime.into(), reason.into(), yes.into());
     action
 }

@@ -22,7 +22,7 @@ const MAX_AHEAD_BYTES: usize = 64 << 20;
 const MAX_LOGS: usize = 512;
 
 #[derive(Default)]
-pub(crate) struct Flaws {
+pub(crate) struct Omissions {
     pub(crate) skipped: u64,
     pub(crate) first_skipped: Option<String>,
     /// The requests that came after a later one had been handed out. They are left out, as they would all count
@@ -47,7 +47,10 @@ struct Log {
 }
 
 /// Calls `visit` with each request of the logs at `paths`.
-pub(crate) fn read(paths: &[PathBuf], mut visit: impl FnMut(&LoggedRequest<'_>)) -> Result<Flaws> {
+pub(crate) fn read(
+    paths: &[PathBuf],
+    mut visit: impl FnMut(&LoggedRequest<'_>),
+) -> Result<Omissions> {
     ensure!(
         paths.len() <= MAX_LOGS,
         "give at most {MAX_LOGS} logs; join the rest with cat, oldest first"
@@ -69,7 +72,7 @@ pub(crate) fn read(paths: &[PathBuf], mut visit: impl FnMut(&LoggedRequest<'_>))
         Merge { logs: paths.iter().map(log).collect::<Result<_>>()?, ..Merge::default() };
     let mut latest = SystemTime::UNIX_EPOCH;
     loop {
-        let Some(Reverse((time, number))) = merge.next_batch()? else { return Ok(merge.flaws) };
+        let Some(Reverse((time, number))) = merge.next_batch()? else { return Ok(merge.omissions) };
         let Some(Pending { batch, order, log }) = merge.pending.get_mut(&number) else { continue };
         // The batch goes on until another has the earliest request, or a second has passed.
         let next = merge.earliest.peek().map(|Reverse(next)| *next);
@@ -80,7 +83,7 @@ pub(crate) fn read(paths: &[PathBuf], mut visit: impl FnMut(&LoggedRequest<'_>))
         while let Some(index) = order.pop_if(is_due) {
             let request = batch.get(index as usize);
             if request.time < latest {
-                merge.flaws.late += 1;
+                merge.omissions.late += 1;
             } else {
                 latest = request.time;
                 visit(&request);
@@ -104,7 +107,7 @@ struct Merge {
     batches: u64,
     /// For each pending batch, the time of its earliest request and its number.
     earliest: BinaryHeap<Reverse<(SystemTime, u64)>>,
-    flaws: Flaws,
+    omissions: Omissions,
 }
 
 impl Merge {
@@ -144,8 +147,9 @@ impl Merge {
             }
             Some(Message::End { skipped, first_skipped }) => {
                 log.messages = None;
-                self.flaws.skipped += skipped;
-                self.flaws.first_skipped = self.flaws.first_skipped.take().or(first_skipped);
+                self.omissions.skipped += skipped;
+                self.omissions.first_skipped =
+                    self.omissions.first_skipped.take().or(first_skipped);
             }
             Some(Message::Failed(error)) => return Err(error),
             None => {}

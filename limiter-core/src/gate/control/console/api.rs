@@ -6,10 +6,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::change_request::{ChangeRequest, hits_everyone, new_change};
+use super::changes::{Change, ChangeId, MAX_CHANGES};
 use super::fleet::{Fleet, Scope};
-use super::keys::Keys;
-use super::ledger::{Change, ChangeId, MAX_CHANGES};
-use super::orders::{Order, new_change, sweep};
+use super::keys::LimitKeys;
 use super::report::merged_top;
 use super::state::State;
 use super::views;
@@ -81,7 +81,7 @@ pub(super) struct Api {
 impl Api {
     pub(super) async fn call(&self, call: Call, body: &[u8]) -> Result<Value, Failure> {
         let Self { state, fleet } = self;
-        state.settle()?;
+        state.apply_changes()?;
         match call {
             Call::Status => {
                 let (reports, scope) = fleet.look(state).await;
@@ -100,11 +100,11 @@ impl Api {
             }
             Call::Change => self.change(read(body)?).await,
             Call::Preview => {
-                let change = read::<Order>(body)?.change(state)?;
+                let change = read::<ChangeRequest>(body)?.change(state)?;
                 let (reports, scope) = fleet.look(state).await;
                 let preview = json!({
                     "text": change.action.describe(),
-                    "hits_everyone": sweep(&change.action, state),
+                    "hits_everyone": hits_everyone(&change.action, state),
                     "would_refuse": views::would_refuse(state, &change, &reports),
                     "caveat": views::preview_caveat(state, &change.action),
                 });
@@ -116,10 +116,10 @@ impl Api {
         }
     }
 
-    async fn change(&self, order: Order) -> Result<Value, Failure> {
+    async fn change(&self, request: ChangeRequest) -> Result<Value, Failure> {
         self.fleet.sync(&self.state).await;
-        let change = order.change(&self.state)?;
-        if let Some(how) = sweep(&change.action, &self.state).filter(|_| !order.yes) {
+        let change = request.change(&self.state)?;
+        if let Some(how) = hits_everyone(&change.action, &self.state).filter(|_| !request.yes) {
             return Err(Failure::new(409, "needs_confirmation", how));
         }
         if self.state.changes().len() >= MAX_CHANGES {
@@ -133,8 +133,10 @@ impl Api {
     }
 
     async fn make(&self, change: &Change) -> Result<Scope, Failure> {
-        self.state.ledger.lock().add(change.clone());
-        self.state.settle().inspect_err(|_| _ = self.state.ledger.lock().undo(change.id))?;
+        self.state.change_set.lock().add(change.clone());
+        self.state
+            .apply_changes()
+            .inspect_err(|_| _ = self.state.change_set.lock().undo(change.id))?;
         Ok(self.fleet.sync(&self.state).await)
     }
 
@@ -144,14 +146,14 @@ impl Api {
         let unknown = || {
             Failure::new(404, "unknown_change", format_args!("no change in force has the id {id}"))
         };
-        let change = state.ledger.lock().undo(id).ok_or_else(unknown)?;
-        state.settle()?;
+        let change = state.change_set.lock().undo(id).ok_or_else(unknown)?;
+        state.apply_changes()?;
         Ok(scoped(json!({ "id": id, "text": change.action.describe() }), &fleet.sync(state).await))
     }
 
     async fn show(&self, OneKey { limit, key, plan }: OneKey) -> Result<Value, Failure> {
         let rules = self.state.rules();
-        let keys = Keys::named(&rules, &limit)?;
+        let keys = LimitKeys::named(&rules, &limit)?;
         let unseen = || {
             let fix = "this replica has not seen that key in the last minute, or it is very long; give its value";
             Failure::new(404, "unknown_key", fix)
@@ -181,7 +183,7 @@ impl Api {
 
     async fn reset(&self, OneKey { limit, key, .. }: OneKey) -> Result<Value, Failure> {
         let rules = self.state.rules();
-        let keys = Keys::named(&rules, &limit)?;
+        let keys = LimitKeys::named(&rules, &limit)?;
         let (found, target) = (keys.find(&key)?, keys.target(&key)?);
         if found.is_empty() {
             let (reports, _) = self.fleet.look(&self.state).await;

@@ -6,8 +6,8 @@ use serde::Serialize;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep_until};
 
+use super::changes::ChangeSet;
 use super::exchange::{Exchange, ExchangeReply};
-use super::ledger::Ledger;
 use super::link;
 use super::report::Report;
 use super::state::{State, hex_digest};
@@ -15,11 +15,11 @@ use crate::store::redis::Redis;
 
 /// How often a replica asks for changes, which must reach it within a second.
 pub(super) const SYNC_EVERY: Duration = Duration::from_millis(400);
-/// While someone looks, a replica reports at every other turn.
+/// While someone looks, a replica reports at every other sync.
 const REPORT_EVERY: Duration = Duration::from_millis(700);
 /// By this time after the first look, every replica has reported.
 const REPORTS_TAKE: Duration = Duration::from_millis(650);
-/// A write fails if another replica's came first, and is then made again on top of that.
+/// The most calls of one sync. A write fails if another replica's came first, and is then merged and retried.
 const MAX_TRIES: usize = 8;
 const MAX_REPLICAS: usize = 256;
 /// The characters at the start of the stored changes that are their version.
@@ -34,13 +34,13 @@ pub(super) enum Scope {
 }
 
 #[derive(Default)]
-pub(super) struct Fleet(Mutex<Seen>);
+pub(super) struct Fleet(Mutex<SyncState>);
 
-/// What Redis had at the last turn.
+/// What Redis had at the last exchange.
 #[derive(Default)]
-struct Seen {
+struct SyncState {
     version: String,
-    ledger: Ledger,
+    change_set: ChangeSet,
     /// Since when someone has been looking.
     watched_since: Option<Instant>,
     reported: Option<Instant>,
@@ -63,45 +63,47 @@ impl Fleet {
     }
 
     async fn others(&self, state: &State) -> Result<Vec<Report>, Scope> {
-        let mut seen = self.0.lock().await;
-        let mut redis = seen.sync(state, true).await?;
+        let mut synced = self.0.lock().await;
+        let mut redis = synced.sync(state, true).await?;
         if let Some(complete) =
-            seen.watched_since.map(|since| since + REPORTS_TAKE).filter(|at| Instant::now() < *at)
+            synced.watched_since.map(|since| since + REPORTS_TAKE).filter(|at| Instant::now() < *at)
         {
-            drop(seen);
+            drop(synced);
             sleep_until(complete).await;
-            seen = self.0.lock().await;
-            redis = seen.sync(state, true).await?;
+            synced = self.0.lock().await;
+            redis = synced.sync(state, true).await?;
         }
-        let ids = Vec::from_iter(seen.reporters.iter().take(MAX_REPLICAS).cloned());
-        drop(seen);
-        let reports = link::reports(&redis, &ids).await.map_err(away)?;
+        let ids = Vec::from_iter(synced.reporters.iter().take(MAX_REPLICAS).cloned());
+        drop(synced);
+        let reports = link::reports(&redis, &ids).await.map_err(replica_only)?;
         Ok(reports.iter().flat_map(|json| serde_json::from_slice(json)).collect())
     }
 }
 
-impl Seen {
+impl SyncState {
     async fn sync(&mut self, state: &State, is_looking: bool) -> Result<Redis, Scope> {
         let no_store = || Scope::Replica {
             note: "the gate has no store, so this concerns only this process".into(),
         };
         let redis = state.rules().redis.clone().ok_or_else(no_store)?;
         for _ in 0..MAX_TRIES {
-            if self.turn(state, &redis, is_looking).await? {
+            if self.exchange(state, &redis, is_looking).await? {
                 return Ok(redis);
             }
         }
-        Err(away("other replicas kept writing first"))
+        Err(replica_only("other replicas kept writing first"))
     }
 
-    /// Makes one call, and returns whether nothing is left to tell.
-    async fn turn(
+    /// Makes one call, and returns whether Redis then has all changes and a fresh enough report.
+    async fn exchange(
         &mut self,
         state: &State,
         redis: &Redis,
         is_looking: bool,
     ) -> Result<bool, Scope> {
-        let own = Some(&*state.ledger.lock()).filter(|own| own.has_news_for(&self.ledger)).cloned();
+        let own = Some(&*state.change_set.lock())
+            .filter(|own| own.has_news_for(&self.change_set))
+            .cloned();
         let written = own.as_ref().map(|own| versioned(&own.to_json())).unwrap_or_default();
         let report = self
             .is_report_due()
@@ -115,7 +117,7 @@ impl Seen {
         };
         let reply = link::exchange(redis, sent).await;
         let ExchangeReply { changes: stored, is_watched, reporters } =
-            reply.inspect_err(|_| self.watched_since = None).map_err(away)?;
+            reply.inspect_err(|_| self.watched_since = None).map_err(replica_only)?;
 
         let now = Instant::now();
         self.reported = report.map(|_| now).or(self.reported);
@@ -126,16 +128,16 @@ impl Seen {
             (Some(stored), _) => {
                 let text = String::from_utf8_lossy(&stored);
                 let (version, json) = text.split_at_checked(VERSION_SIZE).unwrap_or((&text, ""));
-                (self.version, self.ledger) = (version.to_owned(), Ledger::from_json(json));
-                state.ledger.lock().merge(&self.ledger);
-                state.settle().map_err(away)?;
+                (self.version, self.change_set) = (version.to_owned(), ChangeSet::from_json(json));
+                state.change_set.lock().merge(&self.change_set);
+                state.apply_changes().map_err(replica_only)?;
             }
             (None, Some(own)) => {
-                (self.version, self.ledger) = (written[..VERSION_SIZE].to_owned(), own)
+                (self.version, self.change_set) = (written[..VERSION_SIZE].to_owned(), own)
             }
             (None, None) => {}
         }
-        Ok(!state.ledger.lock().has_news_for(&self.ledger) && !self.is_report_due())
+        Ok(!state.change_set.lock().has_news_for(&self.change_set) && !self.is_report_due())
     }
 
     fn is_report_due(&self) -> bool {
@@ -148,6 +150,7 @@ fn versioned(json: &str) -> String {
     hex_digest(json, VERSION_SIZE) + json
 }
 
-fn away(cause: impl std::fmt::Display) -> Scope {
+/// The scope of an answer for which Redis could not be used.
+fn replica_only(cause: impl std::fmt::Display) -> Scope {
     Scope::Replica { note: format!("this concerns only this replica until Redis is back: {cause}") }
 }

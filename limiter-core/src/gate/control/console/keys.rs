@@ -8,13 +8,13 @@ use crate::values::error::{ConfigError, require};
 use crate::values::key_part::KeyPart;
 
 /// One limit's keys, under the rules in force.
-pub(super) struct Keys<'r> {
+pub(super) struct LimitKeys<'r> {
     rules: &'r Rules,
     pub(super) limit: &'r LimitRule,
     parts: Vec<KeyPart>,
 }
 
-impl<'r> Keys<'r> {
+impl<'r> LimitKeys<'r> {
     pub(super) fn of(rules: &'r Rules, limit: &'r LimitRule) -> Self {
         Self { rules, limit, parts: limit.key.iter().map(|source| source.part.clone()).collect() }
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::keys::Keys;
+use super::keys::LimitKeys;
 use crate::gate::rules::Rules;
 use crate::gate::rules::steering::{Counts, Handle, Totals, Who};
 
@@ -49,7 +49,7 @@ pub(super) struct TopKey {
 
 pub(super) fn top_keys(rules: &Rules) -> BTreeMap<String, Vec<TopKey>> {
     let most = (MAX_KEYS / rules.limits.len().max(1)).clamp(10, KEYS_PER_LIMIT);
-    let of_limit = |keys: Keys<'_>| {
+    let of_limit = |keys: LimitKeys<'_>| {
         let heaviest = keys.limit.steering.as_ref()?.top.heaviest().into_iter().take(most);
         let top = heaviest.map(|(key, counts)| TopKey {
             handle: key.handle(),
@@ -59,7 +59,7 @@ pub(super) fn top_keys(rules: &Rules) -> BTreeMap<String, Vec<TopKey>> {
         });
         Some((keys.limit.name().to_ascii_lowercase(), top.collect()))
     };
-    rules.limits.iter().filter_map(|limit| of_limit(Keys::of(rules, limit))).collect()
+    rules.limits.iter().filter_map(|limit| of_limit(LimitKeys::of(rules, limit))).collect()
 }
 
 /// The keys of one limit in all of `reports`, heaviest first.

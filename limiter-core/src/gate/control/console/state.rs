@@ -7,15 +7,15 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::keys::Keys;
-use super::ledger::{Change, ChangeId, Ledger};
+use super::changes::{Change, ChangeId, ChangeSet};
+use super::keys::LimitKeys;
 use super::report::{Replica, Report, top_keys};
 use crate::algorithms::breaker::BreakerState;
 use crate::config::Settings;
 use crate::gate::control::handle::Gate;
 use crate::gate::control::named::reset_as_is;
 use crate::gate::rules::Rules;
-use crate::gate::rules::steering::{Action, KeyTarget, Overlay, Pass, Totals, Traffic};
+use crate::gate::rules::steering::{Action, BypassFn, KeyTarget, Overlay, Totals, Traffic};
 use crate::metrics::own::Exporter;
 use crate::values::error::{ConfigError, require};
 use crate::values::time::{Moment, millis};
@@ -28,7 +28,7 @@ pub(super) struct State {
     /// Random hex digits, which tell this replica from all others.
     pub(super) replica_id: String,
     pub(super) exporter: Exporter,
-    pub(super) ledger: Mutex<Ledger>,
+    pub(super) change_set: Mutex<ChangeSet>,
     /// The changes that the rules have. It is held while those are compiled.
     applied: Mutex<Vec<Change>>,
     traffic: Arc<Traffic>,
@@ -41,22 +41,22 @@ pub(super) struct State {
 
 impl State {
     /// Makes `gate` count for a console.
-    pub(super) fn attach(gate: &Gate, pass: Pass) -> Result<Self, ConfigError> {
+    pub(super) fn attach(gate: &Gate, bypass: BypassFn) -> Result<Self, ConfigError> {
         let (exporter, traffic) = (Exporter::new(), Arc::<Traffic>::default());
         let overlay =
-            Overlay { actions: Vec::new(), paths: Vec::new(), pass, traffic: traffic.clone() };
-        steer(gate, |current| {
+            Overlay { actions: Vec::new(), paths: Vec::new(), bypass, traffic: traffic.clone() };
+        change_overlay(gate, |current| {
             require(current.is_none(), "", "this gate has a console already; clone that one")?;
             *current = Some(overlay);
             Ok(())
         })?;
-        let (ledger, applied, history, rules_digest) = Default::default();
+        let (change_set, applied, history, rules_digest) = Default::default();
         let started = gate.0.rules.load().context.clock.now();
         Ok(Self {
             gate: gate.clone(),
             replica_id: ChangeId::random().to_string(),
             exporter,
-            ledger,
+            change_set,
             applied,
             traffic,
             history,
@@ -85,7 +85,7 @@ impl State {
         if self.gate.0.sources.lock().overlay.as_ref().is_some_and(is_known) {
             return Ok(());
         }
-        steer(&self.gate, |overlay| {
+        change_overlay(&self.gate, |overlay| {
             overlay.iter_mut().for_each(|overlay| overlay.paths.extend_from_slice(&paths));
             Ok(())
         })
@@ -93,26 +93,26 @@ impl State {
 
     /// The changes in force, without the resets that are on their way.
     pub(super) fn changes(&self) -> Vec<Change> {
-        let mut changes = self.ledger.lock().changes();
+        let mut changes = self.change_set.lock().changes();
         changes.retain(|change| !matches!(change.action, Action::Reset { .. }));
         changes
     }
 
-    /// Brings the rules into line with the ledger and the time, and logs each change that begins or ends. Resets
+    /// Brings the rules into line with the known changes and the time, and logs each change that begins or ends. Resets
     /// are carried out on the runtime that calls this.
-    pub(super) fn settle(&self) -> Result<(), ConfigError> {
+    pub(super) fn apply_changes(&self) -> Result<(), ConfigError> {
         let (mut applied, now_ms) = (self.applied.lock(), self.now_ms());
         let changes = {
-            let mut ledger = self.ledger.lock();
-            ledger.prune(now_ms);
-            ledger.changes()
+            let mut change_set = self.change_set.lock();
+            change_set.prune(now_ms);
+            change_set.changes()
         };
         if changes == *applied {
             return Ok(());
         }
         let actions = changes.iter().filter(|own| !matches!(own.action, Action::Reset { .. }));
         let actions = Vec::from_iter(actions.map(|own| (own.id.0, own.action.clone())));
-        steer(&self.gate, |overlay| {
+        change_overlay(&self.gate, |overlay| {
             overlay.iter_mut().for_each(|overlay| overlay.actions.clone_from(&actions));
             Ok(())
         })?;
@@ -194,7 +194,7 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
-        drop(steer(&self.gate, |overlay| {
+        drop(change_overlay(&self.gate, |overlay| {
             *overlay = None;
             Ok(())
         }));
@@ -207,7 +207,7 @@ pub(super) fn hex_digest(text: &str, digits: usize) -> String {
 }
 
 /// Changes the gate's overlay, and puts that in force. If either fails, it stays as it was.
-fn steer(
+fn change_overlay(
     gate: &Gate,
     change: impl FnOnce(&mut Option<Overlay>) -> Result<(), ConfigError>,
 ) -> Result<(), ConfigError> {
@@ -220,7 +220,7 @@ fn steer(
 
 /// Only a replica that has seen a key knows its value, and only such a one has much to forgive.
 async fn reset(rules: Arc<Rules>, limit: String, target: KeyTarget) {
-    let Ok(keys) = Keys::named(&rules, &limit) else { return };
+    let Ok(keys) = LimitKeys::named(&rules, &limit) else { return };
     let seen = target.handles.iter().filter_map(|handle| keys.seen(*handle));
     for key in Vec::from_iter(seen.filter(|key| key.is_whole())) {
         if let Err(error) = reset_as_is(keys.limit, key).await {

@@ -19,7 +19,7 @@ pub(super) struct Token {
     /// Digests are compared, so that the time taken shows not even the length.
     digest: [u8; 32],
     guesses: Limiter,
-    strangers: Limiter,
+    tokenless: Limiter,
 }
 
 pub(super) enum Access {
@@ -38,8 +38,8 @@ impl Token {
         require(token.bytes().all(|byte| byte.is_ascii_graphic()), "token", plain)?;
         let per_minute =
             |count| Quota::token_bucket(count, Duration::from_secs(60)).map(Limiter::new);
-        let (guesses, strangers) = (per_minute(GUESSES_PER_MINUTE)?, per_minute(LOADS_PER_MINUTE)?);
-        Ok(Self { digest: Sha256::digest(token).into(), guesses, strangers })
+        let (guesses, tokenless) = (per_minute(GUESSES_PER_MINUTE)?, per_minute(LOADS_PER_MINUTE)?);
+        Ok(Self { digest: Sha256::digest(token).into(), guesses, tokenless })
     }
 
     /// `authorization` is the value of that header.
@@ -58,7 +58,7 @@ impl Token {
     ) -> bool {
         let client = client.unwrap_or(Ipv4Addr::UNSPECIFIED.into());
         authorization.is_some_and(|line| self.is_in(line))
-            || self.strangers.check(client).is_allowed()
+            || self.tokenless.check(client).is_allowed()
     }
 
     /// The right token is never throttled.

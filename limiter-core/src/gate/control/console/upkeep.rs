@@ -26,7 +26,7 @@ pub(super) fn start(api: &Arc<Api>) -> io::Result<Handle> {
 async fn follow_changes(api: &Weak<Api>) {
     while let Some(api) = api.upgrade() {
         let next = Instant::now() + SYNC_EVERY;
-        if let Err(error) = api.state.settle() {
+        if let Err(error) = api.state.apply_changes() {
             tracing::error!(%error, "cannot apply the console's changes");
         }
         api.fleet.sync(&api.state).await;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use super::keys::Keys;
-use super::ledger::Change;
+use super::changes::Change;
+use super::keys::LimitKeys;
 use super::report::{Report, merged_top};
 use super::state::{HISTORY, State};
 use crate::gate::rules::Allowed;
@@ -52,13 +52,13 @@ fn traffic(state: &State, reports: &[Report]) -> Vec<Value> {
 
 pub(super) fn top(state: &State, reports: &[Report]) -> Vec<Value> {
     let rules = state.rules();
-    let of_limit = |keys: Keys<'_>| {
+    let of_limit = |keys: LimitKeys<'_>| {
         let (limit, mut top) = (keys.limit, merged_top(reports, keys.limit.name()));
         top.truncate(TOP_KEYS);
         let quota = limit.plans.base.tier.quota.to_string();
         json!({ "name": &**limit.name(), "quota": quota, "key": keys.parts(), "shadow": limit.shadow, "top": top })
     };
-    rules.limits.iter().map(|limit| of_limit(Keys::of(&rules, limit))).collect()
+    rules.limits.iter().map(|limit| of_limit(LimitKeys::of(&rules, limit))).collect()
 }
 
 pub(super) fn changes(state: &State) -> Vec<Value> {

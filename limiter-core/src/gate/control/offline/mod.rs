@@ -5,9 +5,9 @@ mod inspect;
 mod logged;
 mod need;
 mod replay;
-mod tally;
+mod report;
 
 pub use self::inspect::{Applied, Explanation, Inspection, LimitBound};
 pub use self::logged::LoggedRequest;
 pub use self::replay::Replay;
-pub use self::tally::{ClientReport, LimitReport, ReplayReport};
+pub use self::report::{ClientReport, LimitReport, ReplayReport};

@@ -16,7 +16,7 @@ use tokio::runtime::{Builder, Runtime};
 use super::compile::compile;
 use super::logged::LoggedRequest;
 use super::need::Needs;
-use super::tally::{LimitReport, Refusals, ReplayReport};
+use super::report::{LimitReport, Refusals, ReplayReport};
 use crate::config::Config;
 use crate::gate::admit::{Admission, Arrival, AtOnce};
 use crate::gate::identity::RequestHead;

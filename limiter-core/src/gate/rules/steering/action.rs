@@ -36,7 +36,7 @@ pub(crate) enum Action {
     },
     Breaker {
         backend: String,
-        state: Position,
+        state: BreakerHold,
     },
     /// It changes no rule: each replica forgives the key once.
     Reset {
@@ -47,7 +47,7 @@ pub(crate) enum Action {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Position {
+pub(crate) enum BreakerHold {
     Open,
     Closed,
 }
@@ -141,10 +141,10 @@ impl Action {
             }
             Self::Shadow { limit } => format!("shadow {limit}"),
             Self::Degrade { route } => format!("degrade {route}"),
-            Self::Breaker { backend, state: Position::Open } => {
+            Self::Breaker { backend, state: BreakerHold::Open } => {
                 format!("hold the breaker of {backend} open")
             }
-            Self::Breaker { backend, state: Position::Closed } => {
+            Self::Breaker { backend, state: BreakerHold::Closed } => {
                 format!("hold the breaker of {backend} closed")
             }
             Self::Reset { limit, key } => format!("reset {} in {limit}", named(key)),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
 
-use super::action::{Action, Position, Who};
+use super::action::{Action, BreakerHold, Who};
 use super::label::Handle;
 use super::top::TopKeys;
 use super::traffic::Traffic;
@@ -20,7 +20,7 @@ use crate::values::key::Key;
 use crate::values::quota::{Algorithm, Quota};
 
 /// Whether a request for one of the console's paths may skip the rules, given its `Authorization` and its client.
-pub(crate) type Pass = Arc<dyn Fn(Option<&str>, Option<IpAddr>) -> bool + Send + Sync>;
+pub(crate) type BypassFn = Arc<dyn Fn(Option<&str>, Option<IpAddr>) -> bool + Send + Sync>;
 
 /// What a console lays over the settings.
 #[derive(Clone)]
@@ -29,32 +29,32 @@ pub(crate) struct Overlay {
     pub(crate) actions: Vec<(u64, Action)>,
     /// The whole paths of the console's own requests.
     pub(crate) paths: Vec<String>,
-    pub(crate) pass: Pass,
+    pub(crate) bypass: BypassFn,
     pub(crate) traffic: Arc<Traffic>,
 }
 
 impl Overlay {
     /// An action that does not suit `settings`, as its limit has gone, is left out. It must not fail a reload.
     pub(in crate::gate::rules) fn lay_over(&self, settings: &mut Settings) -> Steering {
-        let mut draft = Draft::default();
+        let mut collected = Collected::default();
         for (id, action) in &self.actions {
-            drop(draft.add(*id, action, settings));
+            drop(collected.add(*id, action, settings));
         }
         let steered = |(name, _): &(String, Limit)| {
             let name = name.to_ascii_lowercase();
             let (quotas, top) =
-                (draft.quotas.remove(&name).unwrap_or_default(), self.traffic.top_of(&name));
+                (collected.quotas.remove(&name).unwrap_or_default(), self.traffic.top_of(&name));
             (name, Arc::new(LimitSteering { top, quotas }))
         };
         Steering {
             limits: settings.limits.iter().map(steered).collect(),
-            blocked: Callers::of(&draft.blocked),
-            allowed: Callers::of(&draft.allowed),
-            forced: draft.forced,
+            blocked: Callers::of(&collected.blocked),
+            allowed: Callers::of(&collected.allowed),
+            forced: collected.forced,
             shortest_path: self.paths.iter().map(String::len).min().unwrap_or(usize::MAX),
             common_start: common_start(&self.paths).to_vec(),
             paths: self.paths.iter().cloned().collect(),
-            pass: self.pass.clone(),
+            bypass: self.bypass.clone(),
             traffic: self.traffic.clone(),
         }
     }
@@ -88,14 +88,14 @@ fn common_start(paths: &[String]) -> &[u8] {
 }
 
 #[derive(Default)]
-struct Draft {
+struct Collected {
     blocked: Vec<Who>,
     allowed: Vec<Who>,
     quotas: AHashMap<String, Quotas>,
     forced: AHashMap<String, bool>,
 }
 
-impl Draft {
+impl Collected {
     fn add(
         &mut self,
         id: u64,
@@ -126,7 +126,7 @@ impl Draft {
                 settings.routes[at].1.degraded = Some(true);
             }
             Action::Breaker { backend, state } => {
-                self.forced.insert(backend.to_ascii_lowercase(), *state == Position::Open);
+                self.forced.insert(backend.to_ascii_lowercase(), *state == BreakerHold::Open);
             }
             Action::Reset { .. } => {}
         }
@@ -239,7 +239,7 @@ pub(crate) struct Steering {
     /// These two rule most requests out without a look at `paths`.
     shortest_path: usize,
     common_start: Vec<u8>,
-    pass: Pass,
+    bypass: BypassFn,
     traffic: Arc<Traffic>,
 }
 
@@ -255,7 +255,7 @@ impl Steering {
         path.len() >= self.shortest_path
             && path.bytes().zip(&self.common_start).all(|(own, common)| own == *common)
             && self.paths.contains(path)
-            && (self.pass)(request.header("authorization"), client())
+            && (self.bypass)(request.header("authorization"), client())
     }
 
     #[inline(always)]

@@ -7,8 +7,10 @@ mod label;
 mod top;
 mod traffic;
 
-pub(crate) use self::action::{Action, KeyTarget, Position, Who};
-pub(crate) use self::compiled::{LimitSteering, Overlay, Pass, Steering, allowance, find_limit};
+pub(crate) use self::action::{Action, BreakerHold, KeyTarget, Who};
+pub(crate) use self::compiled::{
+    BypassFn, LimitSteering, Overlay, Steering, allowance, find_limit,
+};
 pub(crate) use self::label::{Handle, KeyCopy};
 pub(crate) use self::top::Counts;
 pub(crate) use self::traffic::{Totals, Traffic};

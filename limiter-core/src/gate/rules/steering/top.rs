@@ -64,7 +64,7 @@ struct Slot {
 struct Set([Slot; WAYS]);
 
 #[derive(Clone)]
-struct Entry {
+struct CountedKey {
     digest: u64,
     key: KeyCopy,
     counts: Counts,
@@ -75,7 +75,7 @@ pub(crate) struct TopKeys {
     /// By slot: a key, and its digest with [`COPIED`] set.
     copies: Box<[Mutex<(u64, KeyCopy)>]>,
     /// Oldest first.
-    closed: Mutex<VecDeque<Vec<Entry>>>,
+    closed: Mutex<VecDeque<Vec<CountedKey>>>,
 }
 
 impl Default for TopKeys {
@@ -162,7 +162,7 @@ impl TopKeys {
     }
 
     /// The heaviest keys of the period that is running. With `ends` that is then over.
-    fn running(&self, ends: bool) -> Vec<Entry> {
+    fn running(&self, ends: bool) -> Vec<CountedKey> {
         let read = |word: &AtomicU64| if ends { word.swap(0, Relaxed) } else { word.load(Relaxed) };
         let slots = self.sets.iter().flat_map(|set| &set.0).zip(&self.copies);
         let entry = |(slot, copy): (&Slot, &Mutex<(u64, KeyCopy)>)| {
@@ -171,7 +171,7 @@ impl TopKeys {
             let (copied, key) = if ends { std::mem::take(&mut *copy) } else { copy.clone() };
             // A request that its plan blocks has no key. Its digest is zero, so it counts in a free slot.
             let has_key = digest & COPIED != 0 && copied == digest;
-            (has_key && counts.total() > 0).then_some(Entry { digest, key, counts })
+            (has_key && counts.total() > 0).then_some(CountedKey { digest, key, counts })
         };
         let mut entries = Vec::from_iter(slots.filter_map(entry));
         if ends {
@@ -194,7 +194,9 @@ impl TopKeys {
     /// The keys that are known of the last minute, heaviest first.
     pub(crate) fn heaviest(&self) -> Vec<(KeyCopy, Counts)> {
         let (closed, mut sums) = (self.closed.lock(), HashMap::new());
-        for Entry { digest, key, counts } in closed.iter().flatten().chain(&self.running(false)) {
+        for CountedKey { digest, key, counts } in
+            closed.iter().flatten().chain(&self.running(false))
+        {
             sums.entry(*digest).or_insert_with(|| (key.clone(), Counts::default())).1 += *counts;
         }
         let mut keys = Vec::from_iter(sums.into_values());

@@ -1,6 +1,6 @@
 //! The changes that a replica knows of.
 //!
-//! Ledgers merge in any order to the same result: a change never alters, and an undo is remembered until its
+//! Sets merge in any order to the same result: a change never alters, and an undo is remembered until its
 //! change would have expired. So any replica can restore a Redis that has lost them, and none brings one back.
 
 use std::collections::BTreeMap;
@@ -59,12 +59,12 @@ pub(super) struct Change {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
-enum Entry {
+enum Record {
     InForce(Change),
     Undone { undone: ChangeId, expires_ms: u64 },
 }
 
-impl Entry {
+impl Record {
     fn id(&self) -> ChangeId {
         let (Self::InForce(Change { id, .. }) | Self::Undone { undone: id, .. }) = self;
         *id
@@ -81,13 +81,13 @@ impl Entry {
 }
 
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
-pub(super) struct Ledger(BTreeMap<ChangeId, Entry>);
+pub(super) struct ChangeSet(BTreeMap<ChangeId, Record>);
 
-impl Ledger {
+impl ChangeSet {
     /// An entry that cannot be read, such as a later version's, is passed over.
     pub(super) fn from_json(json: &str) -> Self {
         let entries: Vec<serde_json::Value> = serde_json::from_str(json).unwrap_or_default();
-        let entries = entries.into_iter().flat_map(serde_json::from_value::<Entry>);
+        let entries = entries.into_iter().flat_map(serde_json::from_value::<Record>);
         Self(entries.map(|entry| (entry.id(), entry)).collect())
     }
 
@@ -97,24 +97,27 @@ impl Ledger {
 
     /// Oldest first.
     pub(super) fn changes(&self) -> Vec<Change> {
-        let in_force =
-            |entry: &Entry| if let Entry::InForce(own) = entry { Some(own.clone()) } else { None };
+        let in_force = |entry: &Record| {
+            if let Record::InForce(own) = entry { Some(own.clone()) } else { None }
+        };
         let mut changes = Vec::from_iter(self.0.values().filter_map(in_force));
         changes.sort_by_key(|change| change.made_ms);
         changes
     }
 
     pub(super) fn add(&mut self, change: Change) {
-        self.0.insert(change.id, Entry::InForce(change));
+        self.0.insert(change.id, Record::InForce(change));
     }
 
     /// Returns the change, if it was in force.
     pub(super) fn undo(&mut self, id: ChangeId) -> Option<Change> {
         let entry = self.0.get_mut(&id)?;
-        match std::mem::replace(entry, Entry::Undone { undone: id, expires_ms: entry.expires_ms() })
-        {
-            Entry::InForce(change) => Some(change),
-            Entry::Undone { .. } => None,
+        match std::mem::replace(
+            entry,
+            Record::Undone { undone: id, expires_ms: entry.expires_ms() },
+        ) {
+            Record::InForce(change) => Some(change),
+            Record::Undone { .. } => None,
         }
     }
 
@@ -137,7 +140,7 @@ impl Ledger {
             let mut entries = Vec::from_iter(
                 self.0
                     .iter()
-                    .map(|(id, own)| (matches!(own, Entry::InForce(_)), own.expires_ms(), *id)),
+                    .map(|(id, own)| (matches!(own, Record::InForce(_)), own.expires_ms(), *id)),
             );
             entries.sort_unstable();
             entries[..entries.len() - MAX_ENTRIES]
@@ -154,11 +157,11 @@ mod tests {
 
     use super::*;
 
-    fn ledger(steps: &[(u64, bool)]) -> Ledger {
-        let mut ledger = Ledger::default();
+    fn set_of(steps: &[(u64, bool)]) -> ChangeSet {
+        let mut set = ChangeSet::default();
         for &(id, is_undone) in steps {
             let action = Action::Shadow { limit: id.to_string() };
-            ledger.add(Change {
+            set.add(Change {
                 id: ChangeId(id),
                 action,
                 reason: String::new(),
@@ -166,24 +169,24 @@ mod tests {
                 expires_ms: 100 + id,
             });
             if is_undone {
-                ledger.undo(ChangeId(id));
+                set.undo(ChangeId(id));
             }
         }
-        ledger
+        set
     }
 
     proptest! {
         #![proptest_config(limiter_testkit::proptest_config(200))]
         #[test]
-        fn two_ledgers_merge_to_one_in_which_no_undo_is_lost(a in vec((0..8u64, any::<bool>()), 0..8), b in vec((0..8u64, any::<bool>()), 0..8)) {
-            let (one, other) = (ledger(&a), ledger(&b));
+        fn two_sets_merge_to_one_in_which_no_undo_is_lost(a in vec((0..8u64, any::<bool>()), 0..8), b in vec((0..8u64, any::<bool>()), 0..8)) {
+            let (one, other) = (set_of(&a), set_of(&b));
             let (mut forward, mut back) = (one.clone(), other.clone());
-            forward.merge(&Ledger::from_json(&other.to_json()));
+            forward.merge(&ChangeSet::from_json(&other.to_json()));
             back.merge(&one);
             prop_assert_eq!(&forward, &back);
             prop_assert!(!one.has_news_for(&forward) && !other.has_news_for(&forward));
             for change in forward.changes() {
-                prop_assert!([&one, &other].iter().all(|own| !matches!(own.0.get(&change.id), Some(Entry::Undone { .. }))), "{}", change.id);
+                prop_assert!([&one, &other].iter().all(|own| !matches!(own.0.get(&change.id), Some(Record::Undone { .. }))), "{}", change.id);
             }
         }
     }
@@ -196,13 +199,13 @@ mod tests {
             r#"[{"id":"cc","action":"teleport","reason":"","made_ms":1,"expires_ms":2},"#,
             1,
         );
-        assert_eq!(Ledger::from_json(&newer).to_json(), json);
+        assert_eq!(ChangeSet::from_json(&newer).to_json(), json);
     }
 
     #[test]
     fn undos_make_way_before_changes_do() {
-        let mut ledger = ledger(&Vec::from_iter((0..3_000).map(|id| (id, id >= 10))));
-        ledger.prune(0);
-        assert_eq!((ledger.0.len(), ledger.changes().len()), (MAX_ENTRIES, 10));
+        let mut set = set_of(&Vec::from_iter((0..3_000).map(|id| (id, id >= 10))));
+        set.prune(0);
+        assert_eq!((set.0.len(), set.changes().len()), (MAX_ENTRIES, 10));
     }
 }

@@ -6,12 +6,14 @@ use std::time::Duration;
 use ipnet::IpNet;
 use serde::Deserialize;
 
-use super::keys::Keys;
-use super::ledger::{Change, ChangeId};
+use super::changes::{Change, ChangeId};
+use super::keys::LimitKeys;
 use super::state::State;
 use crate::gate::identity::Address;
 use crate::gate::rules::Allowed;
-use crate::gate::rules::steering::{Action, Handle, KeyTarget, Overlay, Position, Who, allowance};
+use crate::gate::rules::steering::{
+    Action, BreakerHold, Handle, KeyTarget, Overlay, Who, allowance,
+};
 use crate::values::error::{ConfigError, require};
 use crate::values::rate::parse_duration;
 use crate::values::time::millis;
@@ -24,9 +26,9 @@ const WIDE_IPV4: u8 = 8;
 const WIDE_IPV6: u8 = 16;
 
 #[derive(Deserialize)]
-pub(super) struct Order {
+pub(super) struct ChangeRequest {
     #[serde(flatten)]
-    wanted: Wanted,
+    action: RequestedAction,
     #[serde(rename = "for")]
     lifetime: Option<String>,
     reason: Option<String>,
@@ -38,24 +40,24 @@ pub(super) struct Order {
 /// An [`Action`] whose key is still as typed.
 #[derive(Deserialize)]
 #[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
-enum Wanted {
+enum RequestedAction {
     Block { who: String },
     Allow { who: String },
     Quota { limit: String, rate: String, burst: Option<u64>, key: Option<String> },
     Shadow { limit: String },
     Degrade { route: String },
-    Breaker { backend: String, state: Position },
+    Breaker { backend: String, state: BreakerHold },
 }
 
-impl Order {
+impl ChangeRequest {
     pub(super) fn change(&self, state: &State) -> Result<Change, ConfigError> {
         let (rules, tidy) = (state.rules(), |text: &String| text.trim().to_owned());
-        let action = match &self.wanted {
-            Wanted::Block { who } => Action::Block { who: who.parse()? },
-            Wanted::Allow { who } => Action::Allow { who: who.parse()? },
-            Wanted::Quota { limit, rate, burst, key } => {
+        let action = match &self.action {
+            RequestedAction::Block { who } => Action::Block { who: who.parse()? },
+            RequestedAction::Allow { who } => Action::Allow { who: who.parse()? },
+            RequestedAction::Quota { limit, rate, burst, key } => {
                 require(rate.len() <= MAX_TEXT, "rate", "is too long")?;
-                let keys = Keys::named(&rules, limit)?;
+                let keys = LimitKeys::named(&rules, limit)?;
                 let key = key.as_ref().map(|key| quota_target(&keys, key)).transpose()?.flatten();
                 Action::Quota {
                     limit: keys.limit.name().to_string(),
@@ -64,9 +66,9 @@ impl Order {
                     key,
                 }
             }
-            Wanted::Shadow { limit } => Action::Shadow { limit: tidy(limit) },
-            Wanted::Degrade { route } => Action::Degrade { route: tidy(route) },
-            Wanted::Breaker { backend, state } => {
+            RequestedAction::Shadow { limit } => Action::Shadow { limit: tidy(limit) },
+            RequestedAction::Degrade { route } => Action::Degrade { route: tidy(route) },
+            RequestedAction::Breaker { backend, state } => {
                 Action::Breaker { backend: tidy(backend), state: *state }
             }
         };
@@ -90,7 +92,7 @@ impl Order {
 }
 
 /// `None` for the one key of a global limit.
-fn quota_target(keys: &Keys<'_>, typed: &str) -> Result<Option<KeyTarget>, ConfigError> {
+fn quota_target(keys: &LimitKeys<'_>, typed: &str) -> Result<Option<KeyTarget>, ConfigError> {
     if keys.is_global() {
         let fix = "this limit counts all requests together; leave the key out";
         return require(typed.parse::<Handle>().is_ok(), "key", fix).map(|()| None);
@@ -114,7 +116,7 @@ pub(super) fn new_change(
 }
 
 /// How `action` would hit everyone, if it would.
-pub(super) fn sweep(action: &Action, state: &State) -> Option<String> {
+pub(super) fn hits_everyone(action: &Action, state: &State) -> Option<String> {
     let rules = state.rules();
     match action {
         Action::Block { who } | Action::Allow { who } => {
@@ -122,7 +124,7 @@ pub(super) fn sweep(action: &Action, state: &State) -> Option<String> {
             is_wide(*network).then(|| format!("{who} holds a large part of all addresses"))
         }
         Action::Quota { limit, rate, burst, key } => {
-            let (keys, settings) = (Keys::named(&rules, limit).ok()?, state.settings());
+            let (keys, settings) = (LimitKeys::named(&rules, limit).ok()?, state.settings());
             if key.is_some() && !keys.are_shared() {
                 return None;
             }
