@@ -61,7 +61,7 @@ fn change_request(
     action
 }
 
-/// An answer that is only about one replica says so last.
+/// Renders an answer with `text`, and then its caveat and its note about scope, if it has them.
 fn shown(json: Value, text: impl FnOnce(&Value) -> String) -> Output {
     let notes = [&json["caveat"], &json["note"]].into_iter().filter(|note| !note.is_null());
     let note = String::from_iter(notes.map(|note| format!("\nnote: {}", cell(note))));

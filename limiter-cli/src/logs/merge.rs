@@ -21,6 +21,7 @@ const AHEAD: Duration = Duration::from_secs(120);
 const MAX_AHEAD_BYTES: usize = 64 << 20;
 const MAX_LOGS: usize = 512;
 
+/// What the logs held that was not replayed.
 #[derive(Default)]
 pub(crate) struct Omissions {
     pub(crate) skipped: u64,
@@ -39,7 +40,7 @@ struct Pending {
 }
 
 struct Log {
-    /// `None` at its end.
+    /// `None` once the log has been read to its end.
     messages: Option<Receiver<Message>>,
     /// The median time of its last batch, which a few wild timestamps do not move.
     read_to: SystemTime,

@@ -11,7 +11,7 @@ use crate::values::rate::{parse_duration, whole_number};
 
 pub(super) type Result<T> = std::result::Result<T, ConfigError>;
 
-/// The bytes of a name. Every value carries the names above it, so a long one would make reading quadratic.
+/// The most bytes in a name. Every value carries the names above it, so a long one would make reading quadratic.
 const MAX_NAME: usize = 1 << 10;
 
 pub(super) const TWICE: &str = "is given twice; remove one";
@@ -145,7 +145,7 @@ impl<'a> Item<'a> {
         nodes.iter().map(|node| read(&item(node))).collect()
     }
 
-    /// Text with its spaces.
+    /// The text, untrimmed.
     pub(super) fn verbatim(&self) -> Result<&'a str> {
         if let Value::Text(text) = self.value {
             Ok(text)

@@ -12,7 +12,7 @@ use crate::values::error::{ConfigError, field};
 
 /// Twice the depth of the deepest setting.
 const MAX_DEPTH: usize = 16;
-/// What one deserializer may give, as a short YAML document can expand without end.
+/// The most that is read from one deserializer, as a short YAML document can expand without end.
 const MAX_BYTES: usize = 16 << 20;
 /// What each value counts towards [`MAX_BYTES`], beside its text.
 const BYTES_PER_VALUE: usize = 16;
@@ -35,7 +35,7 @@ pub(super) enum Value {
     List(Vec<Node>),
     /// A key may come twice, which the reader refuses.
     Table(Vec<(String, Node)>),
-    /// What no setting can be, by the name of its kind.
+    /// A value of a kind that no setting takes, such as a date, with the name of that kind.
     Other(&'static str),
 }
 

@@ -13,11 +13,12 @@ use thread_local::ThreadLocal;
 const BUCKETS: [f64; 12] =
     [0.000_25, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0];
 
+/// The number of live [`Exporter`]s.
 static USERS: AtomicUsize = AtomicUsize::new(0);
 static RECORDER: LazyLock<PrometheusRecorder> = LazyLock::new(|| {
     PrometheusBuilder::new().set_buckets(&BUCKETS).unwrap_or_default().build_recorder()
 });
-/// What requests count in, each with the recorder's counter that it is moved to.
+/// Each buffer that requests count in, with the recorder's counter that it is flushed to.
 static COUNTERS: Mutex<Vec<(Arc<ThreadCounter>, Counter)>> = Mutex::new(Vec::new());
 
 /// A count to which each thread adds in a cache line of its own, without a locked instruction.
@@ -94,7 +95,7 @@ impl Exporter {
         RECORDER.handle().render()
     }
 
-    /// To be called every second or so: a histogram holds each sample until then.
+    /// Flushes the counters and folds the histograms. Call it about once a second, as samples pile up until then.
     pub(crate) fn tidy(&self) {
         flush_counters();
         RECORDER.handle().run_upkeep();

@@ -17,6 +17,7 @@ pub(super) struct Rulebook {
     /// Requests read these without a lock.
     pub(super) rules: ArcSwap<Rules>,
     pub(super) sources: Mutex<Sources>,
+    /// The thread that built the gate, to notice an app that builds one in each worker.
     pub(super) built_on: ThreadId,
 }
 
@@ -29,11 +30,12 @@ pub(super) struct Sources {
     from_builder: Settings,
     /// All else that code has set.
     from_code: Settings,
-    /// Whether that was added to a file, which then must not define the same names. Rules that were
+    /// Whether `from_code` was added to a file, which then must not define the same names. Rules that were
     /// all in code give way to a file's instead.
     code_adds_to_file: bool,
     /// The TOML that the rules in force were read from.
     pub(super) text: Option<Arc<str>>,
+    /// Whether that TOML has routes. A watched file that loses them all is taken to be cut short.
     pub(super) file_has_routes: bool,
     /// Why the latest reload was rejected, if it was.
     pub(super) error: Option<ConfigError>,
@@ -44,7 +46,7 @@ pub(super) struct Sources {
 pub(super) enum Replaces {
     /// What was read from a file.
     File,
-    /// That, and the limits, backends and routes that code had added to the previous [`Config`].
+    /// What was read, and the limits, backends and routes that code had added to the previous [`Config`].
     Config,
 }
 

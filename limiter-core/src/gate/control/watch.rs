@@ -11,18 +11,20 @@ use crate::config::Config;
 /// Reading the file by its path sees renames, symlink swaps and network file systems alike, where
 /// change notifications miss some of each.
 const READ_EVERY: Duration = Duration::from_millis(200);
-/// A file that is only the start of the one in force may be in the middle of being rewritten.
+/// How long a file is ignored if it is only the start of the one in force, as it may be half rewritten.
 const WAIT_FOR_THE_REST: Duration = Duration::from_secs(5);
 
 /// Reloads `rulebook` from `path` until it is dropped. `version` is that of its rules when watching
 /// began: a file that has not changed since must not undo a later reload.
 pub(super) fn watch(rulebook: &Weak<Rulebook>, path: &Path, version: u64) {
     let mut latest = Config::read(path);
+    // When `latest` was first read, whether it has been acted on, and whether the file has ever changed.
     let (mut since, mut handled, mut changed) = (Instant::now(), false, false);
     loop {
         thread::sleep(READ_EVERY);
         let Some(rulebook) = rulebook.upgrade() else { return };
         let text = Config::read(path);
+        // A text is acted on only once two reads agree, as a writer may be halfway through.
         if text != latest {
             (latest, since, handled, changed) = (text, Instant::now(), false, true);
         } else if !handled && (changed || rulebook.rules.load().version == version) {

@@ -114,7 +114,7 @@ impl HeaderSyntax {
         text.and_then(|text| self.tidy_text(text)).map_or(line.into(), into_bytes)
     }
 
-    /// `None` if it stays as it is.
+    /// The one spelling of `text`; `None` if that is `text` itself.
     fn tidy_text(self, text: &str) -> Option<Cow<'_, str>> {
         Some(match self {
             Self::Exact => return None,

@@ -279,8 +279,8 @@ impl Rules {
     }
 }
 
-/// `None` if no route keeps stale copies. Its credentials are the usual headers, those that
-/// are `named`, and those that a limit is keyed by.
+/// The policy for stale copies; `None` if no route keeps any. It takes for credentials the usual headers, those
+/// that are `named`, and those that a limit is keyed by.
 fn stale_policy(
     settings: &Settings,
     named: &[String],

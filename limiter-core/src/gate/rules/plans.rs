@@ -40,7 +40,7 @@ impl Salt {
     }
 }
 
-/// No other part of a gate's key is an integer.
+/// A salt cannot collide with a request's value, as no other part of a gate's key is an integer.
 impl Key for Salt {
     #[inline(always)]
     fn write(&self, out: &mut impl KeyWriter) {
@@ -95,7 +95,7 @@ pub(crate) struct PlanRules {
     /// By key. Each has an index into `overriding`, so that the map stays small enough for a cache.
     overrides: AHashMap<Digest, Allowed<u32>>,
     overriding: Vec<PlanRule>,
-    /// The largest cost that fits them all.
+    /// The smallest burst of all these quotas, which bounds a route's cost.
     pub(super) smallest_burst: u64,
 }
 
@@ -213,8 +213,8 @@ impl fmt::Display for PlanRules {
     }
 }
 
-/// Room for the quotas that one request's identity has brought, each under its limit's algorithm. Claims
-/// borrow from it as they do from the rules.
+/// Owns the quotas of one request's [`Identity`](crate::Identity), each under its limit's algorithm, so that
+/// claims can borrow them as they do the rules' quotas. It is a linked list because that can grow while borrowed.
 #[derive(Default)]
 pub(crate) struct BroughtPlans(OnceLock<Box<(PlanRule, Self)>>);
 

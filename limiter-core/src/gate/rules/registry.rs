@@ -13,11 +13,12 @@ use crate::store::redis::{ExitTasks, Redis, StoreConfig};
 use crate::values::error::ConfigError;
 use crate::values::quota::Quota;
 
-/// Names are in lower case.
+/// The state that rules point to. Names are in lower case.
 #[derive(Default)]
 pub(crate) struct Registry {
     redis: Option<Redis>,
-    /// Those of the latest store that a reload removed. Otherwise its last request would wait for them.
+    /// The exit tasks of the latest store that a reload removed. Dropping them blocks, which would otherwise
+    /// fall to the last request that used the store.
     removed_store: Option<Arc<ExitTasks>>,
     limits: HashMap<String, LimitEntry>,
     /// A backend lives while a rule or a handle of the app's uses it, so that a kept handle and the
@@ -31,7 +32,7 @@ pub(super) struct LimitEntry {
     pub(super) keys: Keys,
     /// Set while the limit has `ban`.
     pub(super) bans: Option<Keys>,
-    /// Set while it has that, is in Redis, and has provisional costs.
+    /// Set while the limit has `ban`, is in Redis, and has provisional costs.
     pub(super) holds: Option<Keys>,
     pub(super) hints: Arc<LimitHints>,
     pub(super) turns: Arc<Turns>,
@@ -60,7 +61,7 @@ impl Registry {
 }
 
 impl Draft<'_> {
-    /// To be called before any limit is.
+    /// Sets the store. Call it before [`Self::limit`], which puts limits in that store.
     pub(super) fn store(
         &mut self,
         config: Option<&StoreConfig>,

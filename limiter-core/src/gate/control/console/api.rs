@@ -18,7 +18,7 @@ use crate::gate::rules::steering::Action;
 use crate::values::error::ConfigError;
 use crate::values::store_error::StoreError;
 
-/// Long enough for a reset to reach every replica, and short enough that none repeats it much later.
+/// How long a reset is stored: enough to reach every replica, while one that starts later does not repeat it.
 const RESET_LIFETIME: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone, Copy)]

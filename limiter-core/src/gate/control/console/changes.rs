@@ -13,7 +13,8 @@ use crate::gate::rules::steering::Action;
 
 /// No change is accepted while this many are in force.
 pub(super) const MAX_CHANGES: usize = 256;
-/// Replicas that were apart can have accepted more, and undos count too. Those that end first are then dropped.
+/// The most records that are kept. It is above [`MAX_CHANGES`], as undos count too and replicas accept changes
+/// separately during an outage. Past it undos are dropped first, and then the changes that expire first.
 const MAX_ENTRIES: usize = 2_048;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

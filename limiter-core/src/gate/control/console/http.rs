@@ -20,7 +20,7 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 
 #[derive(Clone, Copy)]
 pub(super) enum Target {
-    /// The mount's own path, from which the page's relative links would miss.
+    /// The mount's path without a final slash. The page's relative links need the slash.
     Redirect,
     /// A part of the page, which holds no data.
     File {

@@ -99,7 +99,7 @@ impl<'r> LimitKeys<'r> {
         })
     }
 
-    /// What a change stores of `typed`.
+    /// The label and the handles that a change stores in place of the key `typed`.
     pub(super) fn target(&self, typed: &str) -> Result<KeyTarget, ConfigError> {
         let (keys, handle) = (self.find(typed)?, typed.parse::<Handle>().ok());
         let handles =

@@ -29,7 +29,7 @@ pub(super) struct State {
     pub(super) replica_id: String,
     pub(super) exporter: Exporter,
     pub(super) change_set: Mutex<ChangeSet>,
-    /// The changes that the rules have. It is held while those are compiled.
+    /// The changes that the rules in force were compiled with. Its lock is held while the next are compiled.
     applied: Mutex<Vec<Change>>,
     traffic: Arc<Traffic>,
     /// By the second since 1970, oldest first.
@@ -91,7 +91,7 @@ impl State {
         })
     }
 
-    /// The changes in force, without the resets that are on their way.
+    /// The changes in force, oldest first. Resets are left out: they are stored only to reach other replicas.
     pub(super) fn changes(&self) -> Vec<Change> {
         let mut changes = self.change_set.lock().changes();
         changes.retain(|change| !matches!(change.action, Action::Reset { .. }));
@@ -138,7 +138,7 @@ impl State {
         Ok(())
     }
 
-    /// Files what has been counted under the second that has just ended.
+    /// Records the traffic since the last call under the second that has just ended.
     pub(super) fn sample(&self) {
         // The timer may fire a little before or after the whole second.
         let second = self.now_ms().saturating_sub(500) / 1_000;
@@ -152,7 +152,7 @@ impl State {
         self.exporter.tidy();
     }
 
-    /// Returns the seconds that they cover.
+    /// Drops the top keys' counts that are over a minute old, and returns the seconds that the rest cover.
     fn age_top_keys(&self) -> u64 {
         self.traffic.advance_to(self.rules().context.clock.now().since(self.started).as_secs())
     }
@@ -218,7 +218,8 @@ fn change_overlay(
     result.inspect_err(|_| sources.overlay = before)
 }
 
-/// Only a replica that has seen a key knows its value, and only such a one has much to forgive.
+/// Forgives `target` if it is among this replica's top keys. A handle does not give the key's value, and a
+/// replica that has hardly seen the key has little to forgive.
 async fn reset(rules: Arc<Rules>, limit: String, target: KeyTarget) {
     let Ok(keys) = LimitKeys::named(&rules, &limit) else { return };
     let seen = target.handles.iter().filter_map(|handle| keys.seen(*handle));

@@ -18,7 +18,9 @@ const GUESSES_PER_MINUTE: u64 = 10;
 pub(super) struct Token {
     /// Digests are compared, so that the time taken shows not even the length.
     digest: [u8; 32],
+    /// Counts the wrong tokens of all clients together.
     guesses: Limiter,
+    /// Counts each client's requests that skip the gate without the token.
     tokenless: Limiter,
 }
 

@@ -11,9 +11,9 @@ use crate::values::time::nanos;
 
 /// Past this many keys, half of them are dropped by their digests, which leaves a fair sample.
 const MAX_KEYS: usize = 16_384;
-/// A bucket is tried with each of so many counts at once.
+/// The number of counts with which each key's bucket is simulated, side by side.
 const STEPS: usize = 64;
-/// A window is followed in this many slices, and so may seem that much longer.
+/// A window is followed in this many slices, and so may seem longer by one slice.
 const SLICES: u64 = 256;
 /// The advice leaves fewer than one key in this many refused.
 const ONE_IN: usize = 1_000;
@@ -31,15 +31,15 @@ pub(super) struct Needs {
 }
 
 struct Need {
-    /// `u64::MAX` if no count of the ladder would do.
+    /// The smallest count that passes all of the key's requests; `u64::MAX` if none of the ladder does.
     count: u64,
-    /// In nanoseconds since 1970.
+    /// The time of the key's latest request, in nanoseconds since 1970.
     last: u64,
     state: Spent,
 }
 
 enum Spent {
-    /// For each count of the ladder.
+    /// The tokens spent and not regained, under each count of the ladder.
     Buckets(Box<[f32; STEPS]>),
     /// When each slice expires and its tokens, and the sum of those.
     Tally(VecDeque<(u64, u64)>, u64),

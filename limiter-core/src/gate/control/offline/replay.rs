@@ -30,16 +30,17 @@ use crate::values::time::{ManualClock, nanos};
 pub struct Replay {
     rules: Arc<Rules>,
     time: ManualClock,
-    /// Since 1970.
+    /// The time of the latest request, since 1970.
     now: Duration,
     /// The requests that wait for a leaky bucket.
     waiting: FuturesUnordered<LocalBoxFuture<'static, (Sender, Verdict)>>,
-    /// The few waits that are not on the gate's clock need one, although it never runs.
+    /// Tokio's timers can be created only inside a runtime. This one is entered for that, and never runs.
     runtime: Runtime,
     requests: u64,
     denied: u64,
-    /// These two are by limit.
+    /// In the order of the rules' limits.
     refusals: Vec<Refusals>,
+    /// In the same order; `None` for a limit on requests in flight.
     needs: Vec<Option<Needs>>,
 }
 

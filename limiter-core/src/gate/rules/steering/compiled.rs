@@ -34,7 +34,8 @@ pub(crate) struct Overlay {
 }
 
 impl Overlay {
-    /// An action that does not suit `settings`, as its limit has gone, is left out. It must not fail a reload.
+    /// Applies the actions, some of which change `settings`. One that does not suit them, as when its limit has
+    /// gone, is left out so that it cannot fail a reload.
     pub(in crate::gate::rules) fn lay_over(&self, settings: &mut Settings) -> Steering {
         let mut collected = Collected::default();
         for (id, action) in &self.actions {
@@ -87,6 +88,7 @@ fn common_start(paths: &[String]) -> &[u8] {
         .unwrap_or_default()
 }
 
+/// The actions so far, by kind. Names are in lower case.
 #[derive(Default)]
 struct Collected {
     blocked: Vec<Who>,
@@ -134,7 +136,8 @@ impl Collected {
     }
 }
 
-/// What is spent from a larger bucket would be a debt in the usual one, so that counts under a key of its own.
+/// The rule for the quota `own`, which the change `id` sets. A bucket larger than the one that it replaces is
+/// counted under a salted key, or what is spent from it would be a debt once the change ends.
 /// A change for one key may replace any plan's quota, and one for all keys only the base quota.
 fn rule(own: Quota, id: u64, limit: &Limit, is_for_a_key: bool) -> PlanRule {
     let plans = limit.plans.iter().chain(&limit.overrides).filter(|_| is_for_a_key);
@@ -236,7 +239,7 @@ pub(crate) struct Steering {
     /// Whether each backend's breaker is held open, or else closed.
     forced: AHashMap<String, bool>,
     paths: AHashSet<String>,
-    /// These two rule most requests out without a look at `paths`.
+    /// The length of the shortest of `paths`, and the prefix that all share. They spare most requests a lookup.
     shortest_path: usize,
     common_start: Vec<u8>,
     bypass: BypassFn,

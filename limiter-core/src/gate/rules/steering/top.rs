@@ -19,12 +19,14 @@ use crate::values::key::Key;
 
 const SETS: usize = 512;
 const WAYS: usize = 4;
-/// The length of a period, in seconds. These and the one that is running make up the last minute.
+/// The length of a period, in seconds.
 pub(super) const PERIOD: u64 = 5;
+/// The finished periods that are kept. With the running one they make up the last minute.
 const CLOSED_PERIODS: usize = 11;
 const KEPT_PER_PERIOD: usize = 256;
 /// The lowest bit of a slot's key, which is set once the slot has a copy of it.
 const COPIED: u64 = 1;
+/// One refusal in a slot's `counts`.
 const REFUSED: u64 = 1 << 32;
 
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -161,7 +163,7 @@ impl TopKeys {
         }
     }
 
-    /// The heaviest keys of the period that is running. With `ends` that is then over.
+    /// The keys of the running period. If it `ends`, the slots are emptied and only the heaviest are returned.
     fn running(&self, ends: bool) -> Vec<CountedKey> {
         let read = |word: &AtomicU64| if ends { word.swap(0, Relaxed) } else { word.load(Relaxed) };
         let slots = self.sets.iter().flat_map(|set| &set.0).zip(&self.copies);
@@ -182,7 +184,7 @@ impl TopKeys {
         entries
     }
 
-    /// To be called after each [`PERIOD`].
+    /// Starts the next period, and forgets the oldest. To be called after each [`PERIOD`].
     pub(super) fn close_period(&self) {
         let mut closed = self.closed.lock();
         if closed.len() == CLOSED_PERIODS {
@@ -248,7 +250,7 @@ mod tests {
     }
 
     #[test]
-    fn so_are_ten_that_each_have_one_request_in_2000_of_an_even_flood() {
+    fn ten_keys_with_one_request_in_2000_of_an_even_flood_are_counted_within_a_tenth() {
         assert_finds_the_top_ten(|rng| {
             if rng.usize(..200) == 0 { rng.usize(..10) } else { 10 + rng.usize(..1_000_000) }
         });
