@@ -98,8 +98,8 @@ impl State {
         changes
     }
 
-    /// Brings the rules into line with the known changes and the time, and logs each change that begins or ends. Resets
-    /// are carried out on the runtime that calls this.
+    /// Brings the rules into line with the known changes and the time, and logs each change that begins or
+    /// ends. Resets are carried out on the runtime that calls this.
     pub(super) fn apply_changes(&self) -> Result<(), ConfigError> {
         let (mut applied, now_ms) = (self.applied.lock(), self.now_ms());
         let changes = {
