@@ -2,10 +2,9 @@
 //!
 //! A process cannot safely set its own, so a test starts the servers and then runs again in a child.
 
-use std::process::Command;
-use std::{env, thread};
+use std::env;
 
-use limiter_testkit::{Cluster, RedisServer, Sentinel};
+use limiter_testkit::{Cluster, RedisServer, Sentinel, rerun_this_test};
 use limiter_tower::{Redis, StoreConfig, StoreErrorKind};
 
 use crate::support::*;
@@ -16,9 +15,7 @@ const RULES: &str = "limits.site.rate = '3/day'\nroutes.'*'.limits = ['site']";
 
 /// Runs the calling test in a child, in which [`URL`] is set, and expects it to pass.
 fn run_child(url: &str, password: &str) {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap()]);
-    let output = command.env(URL, url).env(PASSWORD, password).output().unwrap();
+    let output = rerun_this_test().env(URL, url).env(PASSWORD, password).output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && report.contains(" 1 passed"), "{report}");
 }

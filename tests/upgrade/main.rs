@@ -1,14 +1,13 @@
 //! Runs a playground of the last release beside one of this version, on one Redis, and fails if they pass more
 //! than a quota together. `scripts/check-upgrade` builds both.
 
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::process::{Command, ExitCode};
 use std::thread;
 use std::time::Instant;
 
 use clap::Parser;
-use limiter_testkit::RedisServer;
+use limiter_testkit::{PlaygroundProcess, RedisServer};
 use tempfile::NamedTempFile;
 
 const CLIENTS_EACH: usize = 4;
@@ -20,50 +19,27 @@ struct Args {
     current: PathBuf,
 }
 
-/// Dropping it kills the process.
-struct Playground {
-    process: Child,
-    url: String,
+fn start(program: &Path, framework: &str, config: &Path) -> PlaygroundProcess {
+    PlaygroundProcess::start(Command::new(program).arg("--config").arg(config), framework)
 }
 
-impl Playground {
-    fn start(program: &Path, framework: &str, config: &Path) -> Self {
-        let mut command = Command::new(program);
-        command.args(["--framework", framework, "--listen", "127.0.0.1:0", "--config"]).arg(config);
-        let process = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
-        let mut own = Self { process: process.expect("the playground runs"), url: String::new() };
-        let mut line = String::new();
-        BufReader::new(own.process.stdout.take().expect("piped"))
-            .read_line(&mut line)
-            .expect("text");
-        own.url = line.trim().strip_prefix("listening on ").expect("it has started").to_owned();
-        own
-    }
-
-    /// How many of `tries` requests pass.
-    fn passes(&self, tries: usize) -> usize {
-        let client = || {
-            let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
-            let agent = ureq::Agent::from(config.build());
-            let passes = |_: &usize| {
-                let mut response = agent.get(&self.url).call().expect("an answer");
-                response.body_mut().read_to_vec().expect("a body");
-                response.status() == 200
-            };
-            (0..tries / CLIENTS_EACH).filter(passes).count()
+/// How many of `tries` requests pass.
+fn passes(playground: &PlaygroundProcess, tries: usize) -> usize {
+    let url = format!("http://{}", playground.addr());
+    let client = || {
+        let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+        let agent = ureq::Agent::from(config.build());
+        let passes = |_: &usize| {
+            let mut response = agent.get(&url).call().expect("an answer");
+            response.body_mut().read_to_vec().expect("a body");
+            response.status() == 200
         };
-        thread::scope(|scope| {
-            let clients = [(); CLIENTS_EACH].map(|()| scope.spawn(client));
-            clients.into_iter().map(|own| own.join().expect("no client fails")).sum()
-        })
-    }
-}
-
-impl Drop for Playground {
-    fn drop(&mut self) {
-        _ = self.process.kill();
-        _ = self.process.wait();
-    }
+        (0..tries / CLIENTS_EACH).filter(passes).count()
+    };
+    thread::scope(|scope| {
+        let clients = [(); CLIENTS_EACH].map(|()| scope.spawn(client));
+        clients.into_iter().map(|own| own.join().expect("no client fails")).sum()
+    })
 }
 
 fn main() -> ExitCode {
@@ -78,11 +54,11 @@ fn main() -> ExitCode {
                 redis.url()
             );
             std::fs::write(&config, rules).expect("a writable file");
-            let released = Playground::start(&args.released, frameworks[0], config.path());
-            let current = Playground::start(&args.current, frameworks[1], config.path());
+            let released = start(&args.released, frameworks[0], config.path());
+            let current = start(&args.current, frameworks[1], config.path());
             let began = Instant::now();
             let [old, new] = thread::scope(|scope| {
-                let both = [&released, &current].map(|own| scope.spawn(move || own.passes(tries)));
+                let both = [&released, &current].map(|own| scope.spawn(move || passes(own, tries)));
                 both.map(|own| own.join().expect("no client fails"))
             });
             let bound = per_day + per_day * (began.elapsed().as_secs() as usize + 1) / 86_400;

@@ -4,18 +4,9 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use limiter_testkit::RedisServer;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use limiter_testkit::{RedisServer, allow_open_files};
 
 use crate::support::*;
-
-/// Raises the limit on open files, often 1,024, for this process and those that it starts.
-fn allow_open_files(count: u64) {
-    let limit = getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current < count) {
-        setrlimit(Resource::Nofile, Rlimit { current: Some(count), ..limit }).unwrap();
-    }
-}
 
 #[test]
 fn two_frameworks_on_one_redis_pass_exactly_the_burst_of_2000_concurrent_requests() {

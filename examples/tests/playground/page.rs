@@ -38,7 +38,7 @@ impl Page {
             .connect(&driver.url())
             .await
             .unwrap();
-        browser.goto(&format!("http://{}/_limiter", playground.address)).await.unwrap();
+        browser.goto(&format!("http://{}/_limiter", playground.process.addr())).await.unwrap();
         Self { browser, _driver: driver, _profile: profile }
     }
 
@@ -171,7 +171,7 @@ async fn an_operator_finds_previews_acts_and_undoes() {
     let loaded = page
         .eval("performance.getEntries().map(own => own.name).filter(name => name.includes('//'))")
         .await;
-    let own = format!("http://{}/_limiter", playground.address);
+    let own = format!("http://{}/_limiter", playground.process.addr());
     assert!(
         loaded
             .as_array()

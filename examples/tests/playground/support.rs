@@ -1,14 +1,14 @@
 //! A playground process, and a plain HTTP client for it.
 
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::process::{Child, Command, Stdio};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::Command;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use limiter_testkit::RedisServer;
-use rustix::process::{Pid, Signal, kill_process};
+use limiter_testkit::{PlaygroundProcess, RedisServer};
+use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
@@ -44,19 +44,8 @@ pub(crate) fn run(command: &mut Command) -> Exit {
     Exit { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
 }
 
-pub(crate) struct KillOnDrop(Child);
-
-impl Drop for KillOnDrop {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
 pub(crate) struct Playground {
-    pub(crate) address: SocketAddr,
-    process: KillOnDrop,
-    log: NamedTempFile,
+    pub(crate) process: PlaygroundProcess,
 }
 
 impl Playground {
@@ -69,33 +58,25 @@ impl Playground {
         config: Option<&NamedTempFile>,
         flags: &[&str],
     ) -> Self {
-        let args = ["--framework", framework, "--listen", "127.0.0.1:0", "--workers", "2"];
-        let log = NamedTempFile::new().unwrap();
-        let child = command(config)
-            .args(args)
-            .args(flags)
-            .stdout(Stdio::piped())
-            .stderr(log.reopen().unwrap())
-            .spawn();
-        let mut process = KillOnDrop(child.unwrap());
-        let mut line = String::new();
-        BufReader::new(process.0.stdout.take().unwrap()).read_line(&mut line).unwrap();
-        let Some(address) = line.trim().strip_prefix("listening on http://") else {
-            panic!("it did not start: {}", std::fs::read_to_string(&log).unwrap());
-        };
-        Self { address: address.parse().unwrap(), process, log }
+        let mut command = command(config);
+        Self {
+            process: PlaygroundProcess::start(
+                command.args(["--workers", "2"]).args(flags),
+                framework,
+            ),
+        }
     }
 
     /// Stops the process for `time`, as a stalled machine would.
     pub(crate) fn pause(&self, time: Duration) {
-        let pid = Pid::from_child(&self.process.0);
+        let pid = self.process.pid();
         kill_process(pid, Signal::STOP).unwrap();
         thread::sleep(time);
         kill_process(pid, Signal::CONT).unwrap();
     }
 
     pub(crate) fn log(&self) -> String {
-        std::fs::read_to_string(&self.log).unwrap()
+        self.process.log()
     }
 
     pub(crate) fn status(&self) -> Value {
@@ -113,7 +94,7 @@ impl Playground {
     }
 
     pub(crate) fn connect(&self) -> Connection {
-        let stream = TcpStream::connect(self.address).unwrap();
+        let stream = TcpStream::connect(self.process.addr()).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         Connection(stream)
     }
@@ -192,12 +173,9 @@ pub(crate) fn on_both(config: Option<&NamedTempFile>, test: impl Fn(&Playground)
     });
 }
 
-pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
-    while !condition() {
-        assert!(Instant::now() < deadline, "gave up waiting for {what}");
-        thread::sleep(Duration::from_millis(20));
-    }
+#[track_caller]
+pub(crate) fn eventually(what: &str, holds: impl FnMut() -> bool) {
+    limiter_testkit::eventually(what, PATIENCE, holds);
 }
 
 /// A burst of 100 that does not refill within a test. The long timeout keeps a loaded machine from

@@ -1,12 +1,12 @@
 //! A server or a Cluster, and replicas of a service on it, in this process or another.
 
-use std::process::{Child, Command, Stdio};
+use std::env;
+use std::process::Stdio;
 use std::time::Duration;
-use std::{env, thread};
 
 use limiter_core::{Cache, CacheBuilder, Redis, StoreConfig};
 use limiter_testkit::redis::Commands;
-use limiter_testkit::{Cluster, RedisServer, eventually_async};
+use limiter_testkit::{Cluster, KillOnDrop, RedisServer, eventually_async, rerun_this_test};
 
 use crate::support::{PATIENCE, Rows};
 
@@ -15,7 +15,7 @@ const VICTIM_URLS: &str = "LIMITER_TEST_VICTIM_URLS";
 pub(crate) enum Deployment {
     Server(RedisServer),
     Cluster(Cluster),
-    /// As a [`Victim`] sees its parent's.
+    /// The parent's deployment, as the child of [`Self::start_victim`] sees it.
     Inherited(Vec<String>),
 }
 
@@ -90,26 +90,14 @@ impl Deployment {
     }
 
     /// Runs the current test again in a child process, where [`Self::is_in_victim`] is true.
-    pub(crate) fn start_victim(&self) -> Victim {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", thread::current().name().unwrap()]);
+    pub(crate) fn start_victim(&self) -> KillOnDrop {
+        let mut command = rerun_this_test();
         command.env(VICTIM_URLS, self.urls().join(" ")).stdout(Stdio::null());
-        Victim(command.spawn().unwrap())
+        KillOnDrop(command.spawn().unwrap())
     }
 }
 
-/// Dropping it kills the process, which gets no chance to clean up.
-pub(crate) struct Victim(Child);
-
-impl Drop for Victim {
-    fn drop(&mut self) {
-        // An error means that it has already ended.
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
-}
-
-/// One that a loaded machine does not time out.
+/// A store that a loaded machine does not time out.
 pub(crate) fn store(url: String) -> StoreConfig {
     StoreConfig::url(url, "shop").timeout(PATIENCE)
 }
@@ -120,7 +108,7 @@ pub(crate) async fn connect(config: StoreConfig) -> Redis {
     redis
 }
 
-/// A loaded machine runs out neither its lease nor its deadline.
+/// A cache on Redis whose lease and deadline a loaded machine does not use up.
 pub(crate) fn shared(redis: &Redis, fresh_for: Duration) -> CacheBuilder<u64, u64> {
     Cache::builder("rows", fresh_for).redis(redis).lease(2 * PATIENCE).deadline(PATIENCE)
 }

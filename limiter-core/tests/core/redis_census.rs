@@ -1,12 +1,12 @@
 //! How replicas count each other, and what that costs Redis.
 
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{env, io};
 
 use limiter_core::{Redis, RedisLimiter, StoreConfig};
 use limiter_testkit::redis::{self, InfoDict};
-use limiter_testkit::{Fault, Logs, RedisServer, eventually_async};
+use limiter_testkit::{Fault, Logs, RedisServer, eventually_async, rerun_this_test};
 use tokio::time::sleep;
 
 use crate::support::shared::*;
@@ -56,8 +56,8 @@ impl Process {
 
     /// Runs the calling test again in a child, which must begin with [`Self::serve_if_child`].
     fn start(server: &RedisServer) -> Self {
-        let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", thread::current().name().unwrap()]).env(Self::URL, server.url());
+        let mut command = rerun_this_test();
+        command.env(Self::URL, server.url());
         Self(command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap())
     }
 

@@ -1,11 +1,10 @@
 //! nginx as a reverse proxy.
 
-use std::env;
 use std::net::SocketAddr;
 use std::process::Command;
 
 use crate::port::{ATTEMPTS, Port};
-use crate::process::{CONFIG_FILE, Process};
+use crate::process::{CONFIG_FILE, Process, path_with_sbin};
 
 /// A real nginx process, which `scripts/test` installs. Dropping it kills the process.
 #[derive(Debug)]
@@ -18,9 +17,6 @@ impl Nginx {
     /// Starts a proxy for `upstream`, with more `directives`, and waits until it listens.
     pub fn in_front_of(upstream: SocketAddr, directives: &str) -> Self {
         assert!(upstream.ip().is_loopback(), "nginx forwards to loopback only, not to {upstream}");
-        // Debian puts it in a directory that only root has on the PATH.
-        let mut path = env::var_os("PATH").unwrap_or_default();
-        path.push(":/usr/sbin");
         let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"];
         let folders = folders.map(|kind| format!("{kind}_temp_path {kind};")).concat();
         let try_once = |_| {
@@ -32,7 +28,14 @@ impl Nginx {
                 port.addr()
             );
             let mut command = Command::new("nginx");
-            command.env("PATH", &path).args(["-e", "stderr", "-p", ".", "-c", CONFIG_FILE]);
+            command.env("PATH", path_with_sbin()).args([
+                "-e",
+                "stderr",
+                "-p",
+                ".",
+                "-c",
+                CONFIG_FILE,
+            ]);
             // It logs its version once it has bound its ports.
             Some((Process::start(&mut command, &config, &["nginx/"]).ok()?, port))
         };

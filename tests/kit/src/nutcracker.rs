@@ -1,6 +1,5 @@
 //! The sharding proxy nutcracker, also known as twemproxy.
 
-use std::env;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 
@@ -8,7 +7,7 @@ use tempfile::TempDir;
 
 use crate::RedisServer;
 use crate::port::{ATTEMPTS, Port};
-use crate::process::{CONFIG_FILE, Process};
+use crate::process::{CONFIG_FILE, Process, path_with_sbin};
 use crate::wait::{PATIENCE, eventually};
 
 /// It does not log that it listens, and only a socket in a new directory is surely its own.
@@ -25,9 +24,6 @@ pub struct Nutcracker {
 impl Nutcracker {
     /// Starts a proxy for `server` alone and waits until it listens.
     pub fn in_front_of(server: &RedisServer) -> Self {
-        // Debian puts it in a directory that only root has on the PATH.
-        let mut path = env::var_os("PATH").unwrap_or_default();
-        path.push(":/usr/sbin");
         let dir = TempDir::with_prefix("limiter-proxy-").expect("a temporary directory");
         let socket = dir.path().join(SOCKET);
         let pool = format!("listen: {}\n  redis: true\n  hash_tag: '{{}}'", socket.display());
@@ -35,7 +31,12 @@ impl Nutcracker {
         let try_once = |_| {
             let stats = Port::claim();
             let mut command = Command::new("nutcracker");
-            command.env("PATH", &path).args(["--conf-file", CONFIG_FILE, "--output", "log"]);
+            command.env("PATH", path_with_sbin()).args([
+                "--conf-file",
+                CONFIG_FILE,
+                "--output",
+                "log",
+            ]);
             command.arg(format!("--stats-addr={}", stats.addr().ip()));
             command.arg(format!("--stats-port={}", stats.addr().port()));
             let process = Process::start(&mut command, &config, &["started on pid"]).ok()?;

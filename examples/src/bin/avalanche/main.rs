@@ -18,8 +18,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use indicatif::{ProgressBar, ProgressStyle};
-use limiter_testkit::RedisServer;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use limiter_testkit::{RedisServer, allow_open_files};
 use tokio::runtime::Runtime;
 
 use crate::database::{Catalogue, Database};
@@ -78,7 +77,8 @@ fn run_all(args: &Args) -> Result<()> {
     if args.redis {
         scenarios.push(Scenario::RedisDown);
     }
-    allow_open_files()?;
+    // Both ends of every connection are in this process.
+    allow_open_files(u64::from(2 * traffic::CONNECTIONS + 256));
     let products = (f64::from(Plan::FULL_SIZE) * args.scale).round() as u32;
     let catalogue = Catalogue::create(products)?;
     let plans: Vec<_> = scenarios.into_iter().map(|scenario| Plan { scenario, products }).collect();
@@ -148,14 +148,4 @@ async fn run(
     }
     let (start, replies) = traffic::send(plan, &addresses, redis, progress).await?;
     Ok(Report::new(plan, protected, start, replies, &database.load.lock()))
-}
-
-/// Both ends of every connection are in this process, which is more than many shells allow.
-fn allow_open_files() -> Result<()> {
-    let (limit, needed) = (getrlimit(Resource::Nofile), u64::from(2 * traffic::CONNECTIONS + 256));
-    if limit.current.is_some_and(|current| current < needed) {
-        let current = Some(limit.maximum.map_or(needed, |maximum| maximum.min(needed)));
-        setrlimit(Resource::Nofile, Rlimit { current, ..limit })?;
-    }
-    Ok(())
 }
