@@ -1,7 +1,9 @@
 //! One client, from one address or a handful, must not take a backend from the others.
 
+use limiter_testkit::Misses;
+
 use crate::simulation::Work::{Fails, Flaky, Hangs, NeverReads, NeverUploads, Takes};
-use crate::simulation::{Clients, Misses, Record, backend, clients, ms, run};
+use crate::simulation::{Clients, Record, backend, clients, ms, run};
 
 /// The others are group 0. The abuser begins at 2 s, and has one address or five. `also` says what
 /// else is wrong with a run.
@@ -20,8 +22,8 @@ fn others_are_answered(
             let groups = [others, Clients { addresses, during: 2.0..30.0, ..abuser.clone() }];
             let record = run(rules, &groups, seed);
             let (answered, wrong) = (record.answered(0, 0.0), also(&record));
-            let found = format!("{rules:?}, {groups:?}: {answered:.3} answered; {wrong:?}");
-            misses.check(answered >= 0.99 && wrong.is_none(), found);
+            let found = format!("{answered:.3} answered; {wrong:?}");
+            misses.check(answered >= 0.99 && wrong.is_none(), (rules, &groups), found);
         }
     }
 }

@@ -1,7 +1,9 @@
 //! The outages that a breaker must see, and the healthy backends that it must leave alone.
 
+use limiter_testkit::Misses;
+
 use crate::simulation::Work::{Fails, Flaky, Hangs, Takes};
-use crate::simulation::{Clients, Misses, backend, clients, ms, run};
+use crate::simulation::{Clients, backend, clients, ms, run};
 
 /// The `outage` begins at 10 s, with or without healthy traffic before it.
 fn opens_within(seconds: f64, settings: &str, outage: Clients) {
@@ -11,8 +13,9 @@ fn opens_within(seconds: f64, settings: &str, outage: Clients) {
             let outage =
                 Clients { addresses, during: start..45.0, work_from: 10.0, ..outage.clone() };
             let opened = run(&backend(settings), &[outage], 1).opened.map(|second| second - 10.0);
-            let found = format!("{addresses} addresses from {start} s: opened at {opened:?}");
-            misses.check(opened.is_some_and(|opened| opened <= seconds), found);
+            let (case, found) =
+                (format!("{addresses} addresses from {start} s"), format!("opened at {opened:?}"));
+            misses.check(opened.is_some_and(|opened| opened <= seconds), case, found);
         }
     }
 }

@@ -5,14 +5,13 @@ use std::future::pending;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes, to_bytes};
 use axum::extract::{ConnectInfo, Request};
 use axum::http::{Response, StatusCode};
 use futures_util::stream;
+use limiter_testkit::{Occupancy, p99};
 use limiter_tower::{BreakerState, Clock, Config, Gate, GateLayer, Snapshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
@@ -97,31 +96,19 @@ impl Record {
     }
 
     pub(crate) fn p99(&self, group: usize, from: f64) -> Duration {
-        let mut all: Vec<_> = self.visits(group, from).filter_map(|visit| visit.latency).collect();
-        all.sort_unstable();
-        all[all.len() * 99 / 100]
+        p99(self.visits(group, from).filter_map(|visit| visit.latency))
     }
 }
 
 #[derive(Default)]
 struct Handler {
-    running: AtomicU32,
-    most: AtomicU32,
+    running: Occupancy,
     starts: std::sync::Mutex<Vec<Instant>>,
 }
 
-struct Running(Arc<Handler>);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.running.fetch_sub(1, SeqCst);
-    }
-}
-
 async fn handle(handler: Arc<Handler>, request: Request) -> Result<Response<Body>, Infallible> {
-    handler.most.fetch_max(handler.running.fetch_add(1, SeqCst) + 1, SeqCst);
     handler.starts.lock().unwrap().push(Instant::now());
-    let (_running, mut response) = (Running(handler), Response::new(Body::empty()));
+    let (_running, mut response) = (handler.running.enter(), Response::new(Body::empty()));
     match *request.extensions().get::<Work>().unwrap() {
         Work::Takes(millis) => sleep(ms(millis)).await,
         Work::Fails | Work::Flaky(_) => *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR,
@@ -201,26 +188,10 @@ async fn drive(rules: &str, groups: &[Clients], seed: u64) -> Record {
         assert_eq!((backend.load.in_flight, backend.load.queued), (0, 0), "a slot leaked");
     }
     let starts = handler.starts.lock().unwrap().iter().map(|at| *at - start).collect();
-    Record { visits, starts, most_at_once: handler.most.load(SeqCst), opened, snapshot }
+    Record { visits, starts, most_at_once: handler.running.peak(), opened, snapshot }
 }
 
 /// Rules with one backend, named `db`, on every path. `settings` is the inside of an inline table.
 pub(crate) fn backend(settings: &str) -> String {
     format!("backends.db = {{ {settings} }}\nroutes.'*'.backend = 'db'")
-}
-
-/// Gathers the misses, so that a failure shows every case.
-#[derive(Default)]
-pub(crate) struct Misses(Vec<String>);
-
-impl Misses {
-    pub(crate) fn check(&mut self, met: bool, found: String) {
-        self.0.extend((!met).then_some(found));
-    }
-}
-
-impl Drop for Misses {
-    fn drop(&mut self) {
-        assert!(self.0.is_empty() || std::thread::panicking(), "\n{}", self.0.join("\n"));
-    }
 }

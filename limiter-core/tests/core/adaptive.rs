@@ -5,9 +5,12 @@ use std::fmt::Debug;
 
 use limiter_core::Concurrency;
 use limiter_core::Priority::{High, Low, Normal};
+use limiter_testkit::Misses;
 
 use crate::simulation::Spread::{Exponential, Fixed, LogNormal, TwoRoutes};
-use crate::simulation::{Clients, Misses, Scenario, Server, Spread, steady, step};
+use crate::simulation::{
+    Clients, Scenario, Server, Spread, check_nothing_shed, check_settled, steady, step,
+};
 use crate::support::SECOND;
 
 fn servers() -> impl Iterator<Item = Server> {
@@ -19,9 +22,14 @@ fn servers() -> impl Iterator<Item = Server> {
 fn settles_under(clients: impl Fn(Server) -> Clients) {
     let mut misses = Misses::default();
     for server in servers() {
-        misses.settled(server, &server.under(clients(server), 25).run(), server.pool, 10..25);
+        check_settled(
+            &mut misses,
+            server,
+            &server.under(clients(server), 25).run(),
+            server.pool,
+            10..25,
+        );
     }
-    misses.assert_none();
 }
 
 #[test]
@@ -44,9 +52,8 @@ fn a_cold_start_with_clients_that_leave_after_2_s_settles_within_10_s() {
     let mut misses = Misses::default();
     for server in servers() {
         let scenario = Scenario { patience: 2 * SECOND, ..server.under(server.flood(5.0), 25) };
-        misses.settled(server, &scenario.run(), server.pool, 10..25);
+        check_settled(&mut misses, server, &scenario.run(), server.pool, 10..25);
     }
-    misses.assert_none();
 }
 
 #[test]
@@ -55,9 +62,8 @@ fn an_overload_after_calm_settles_within_10_s() {
     for server in servers() {
         let capacity = server.pool as f64 / server.work;
         let clients = Clients::Open(step(0.5 * capacity, 10, 5.0 * capacity));
-        misses.settled(server, &server.under(clients, 35).run(), server.pool, 20..35);
+        check_settled(&mut misses, server, &server.under(clients, 35).run(), server.pool, 20..35);
     }
-    misses.assert_none();
 }
 
 #[test]
@@ -68,9 +74,8 @@ fn the_limit_does_not_creep_up_in_five_minutes_of_overload() {
         let record = server.under(server.flood(4.0), 300).run();
         let (early, late) = (record.mean_limit(10..70), record.mean_limit(240..300));
         misses.check(late <= early * 1.2, server, format!("from {early:.1} to {late:.1}"));
-        misses.settled(server, &record, server.pool, 240..300);
+        check_settled(&mut misses, server, &record, server.pool, 240..300);
     }
-    misses.assert_none();
 }
 
 /// Overloads each server, before and after it changes at 15 s.
@@ -83,9 +88,8 @@ fn follows(change: impl Fn(Server) -> Server) {
             work: step(server.work, 15, changed.work),
             ..server.under(server.flood(5.0), 35)
         };
-        misses.settled(server, &scenario.run(), changed.pool, 25..35);
+        check_settled(&mut misses, server, &scenario.run(), changed.pool, 25..35);
     }
-    misses.assert_none();
 }
 
 #[test]
@@ -118,7 +122,6 @@ fn shedding_ends_with_the_overload() {
         let answered = record.answered(Normal, 25..35);
         misses.check(answered == 1.0, server, format!("{answered:.3} answered"));
     }
-    misses.assert_none();
 }
 
 /// A server that never queues, under light, moderate and heavy traffic.
@@ -131,8 +134,7 @@ fn healthy(spread: Spread) -> impl Iterator<Item = (impl Debug, Scenario)> {
 
 fn sheds_nothing(cases: impl IntoIterator<Item = (impl Debug, Scenario)>) {
     let mut misses = Misses::default();
-    cases.into_iter().for_each(|(case, scenario)| misses.nothing_shed(case, scenario));
-    misses.assert_none();
+    cases.into_iter().for_each(|(case, scenario)| check_nothing_shed(&mut misses, case, scenario));
 }
 
 /// Healthy servers whose mean latency is multiplied by `factor` of the time.
@@ -210,9 +212,8 @@ fn high_priority_gets_through(concurrency: impl Fn(Server) -> Concurrency) {
         let [low, normal, high] = [Low, Normal, High].map(|rank| record.answered(rank, 10..25));
         let found = format!("answered {low:.3} of low, {normal:.3} of normal, {high:.3} of high");
         misses.check(high >= 0.99 && low < normal, server, found);
-        misses.settled(server, &record, server.pool, 10..25);
+        check_settled(&mut misses, server, &record, server.pool, 10..25);
     }
-    misses.assert_none();
 }
 
 #[test]
@@ -233,8 +234,7 @@ fn low_priority_alone_uses_every_slot() {
             let clients = vec![(Low, server.flood(20.0))];
             let record =
                 Scenario { concurrency, clients, ..server.under(server.flood(0.0), 20) }.run();
-            misses.settled((server, concurrency), &record, server.pool, 10..20);
+            check_settled(&mut misses, (server, concurrency), &record, server.pool, 10..20);
         }
     }
-    misses.assert_none();
 }

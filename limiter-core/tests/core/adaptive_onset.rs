@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use limiter_core::Priority::{High, Normal};
+use limiter_testkit::Misses;
 
 use crate::simulation::Spread::{Exponential, Fixed, LogNormal};
-use crate::simulation::{Clients, Misses, Record, Scenario, Server, steady, step};
+use crate::simulation::{Clients, Record, Scenario, Server, check_nothing_shed, steady, step};
 use crate::support::{HOUR, SECOND};
 
 /// Servers that never queue.
@@ -31,7 +32,6 @@ fn bursts_of_up_to_1_000_at_a_healthy_server_do_not_wait() {
             misses.check(met, (server, size, callers), found);
         }
     }
-    misses.assert_none();
 }
 
 #[test]
@@ -45,7 +45,6 @@ fn larger_and_less_sudden_bursts_at_a_healthy_server_wait_briefly() {
             misses.check(met, (server, size, over), found);
         }
     }
-    misses.assert_none();
 }
 
 #[test]
@@ -59,7 +58,6 @@ fn a_burst_that_a_pool_drains_within_a_second_is_not_shed() {
             misses.check(met, (server, over), found);
         }
     }
-    misses.assert_none();
 }
 
 #[test]
@@ -72,7 +70,6 @@ fn steady_traffic_at_a_cold_healthy_server_waits_for_a_few_calls_at_most() {
             is_absorbed(&record, Server { work: server.work.min(3.0), ..server }, 4.0, 0.1);
         misses.check(met, server, found);
     }
-    misses.assert_none();
 }
 
 #[test]
@@ -83,10 +80,9 @@ fn nothing_is_shed_when_a_healthy_server_slows_tenfold() {
         let ramp = Box::new(|now: f64| 0.02 * (now - 2.0).clamp(1.0, 10.0));
         for (shape, work) in [("at once", step(0.02, 3, 0.2)), ("gradually", ramp)] {
             let scenario = Scenario { work, ..server.under(Clients::Open(steady(300.0)), 15) };
-            misses.nothing_shed((spread, shape), scenario);
+            check_nothing_shed(&mut misses, (spread, shape), scenario);
         }
     }
-    misses.assert_none();
 }
 
 /// Slows each server at 5 s. From a second later, 80% of its pool does work that is answered, in
@@ -114,7 +110,6 @@ fn keeps_serving(patience: Duration, timeout: Option<Duration>, cases: &[Slowdow
             misses.check(used >= least && limit as usize >= pool / 2, (case, spread), found);
         }
     }
-    misses.assert_none();
 }
 
 #[derive(Debug)]
@@ -179,7 +174,6 @@ fn slow_servers_are_controlled(calm: f64) {
             }
         }
     }
-    misses.assert_none();
 }
 
 #[test]

@@ -13,6 +13,7 @@ use futures_util::FutureExt;
 use limiter_core::{
     Backend, BackendConfig, CallError, Clock, Concurrency, Outcome, Priority, Reason,
 };
+use limiter_testkit::{Misses, p99};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
@@ -250,11 +251,7 @@ impl Record {
 
     /// The p99 of the admitted calls, over what it would be if none had queued.
     pub(crate) fn slowdown(&self, span: Range<u32>) -> f64 {
-        let p99 = |mut times: Vec<Duration>| {
-            let rank = times.len() * 99 / 100;
-            *times.select_nth_unstable(rank).1
-        };
-        let (took, work) =
+        let (took, work): (Vec<_>, Vec<_>) =
             self.during(span).filter_map(|call| Some((call.took?, call.work))).unzip();
         p99(took).div_duration_f64(p99(work))
     }
@@ -338,37 +335,20 @@ impl Server {
     }
 }
 
-/// Gathers the misses, so that a failure shows every case.
-#[derive(Default)]
-pub(crate) struct Misses(Vec<String>);
+/// Checks that the pool is 90% used, and that the p99 is within three times that without a queue.
+pub(crate) fn check_settled(
+    misses: &mut Misses,
+    case: impl Debug,
+    record: &Record,
+    pool: usize,
+    span: Range<u32>,
+) {
+    let (used, slowdown) = (record.busy(span.clone()) / pool as f64, record.slowdown(span));
+    let found = format!("{used:.2} of the pool used, p99 {slowdown:.2} times unloaded");
+    misses.check(used >= 0.9 && slowdown <= 3.0, case, found);
+}
 
-impl Misses {
-    pub(crate) fn check(&mut self, met: bool, case: impl Debug, found: String) {
-        if !met {
-            self.0.push(format!("{case:?}: {found}"));
-        }
-    }
-
-    /// The pool is 90% used, and the p99 is within three times that without a queue.
-    pub(crate) fn settled(
-        &mut self,
-        case: impl Debug,
-        record: &Record,
-        pool: usize,
-        span: Range<u32>,
-    ) {
-        let (used, slowdown) = (record.busy(span.clone()) / pool as f64, record.slowdown(span));
-        let found = format!("{used:.2} of the pool used, p99 {slowdown:.2} times unloaded");
-        self.check(used >= 0.9 && slowdown <= 3.0, case, found);
-    }
-
-    pub(crate) fn nothing_shed(&mut self, case: impl Debug, scenario: Scenario) {
-        let record = scenario.run();
-        self.check(record.shed() == 0, case, format!("{} shed", record.shed()));
-    }
-
-    #[track_caller]
-    pub(crate) fn assert_none(self) {
-        assert!(self.0.is_empty(), "\n{}", self.0.join("\n"));
-    }
+pub(crate) fn check_nothing_shed(misses: &mut Misses, case: impl Debug, scenario: Scenario) {
+    let shed = scenario.run().shed();
+    misses.check(shed == 0, case, format!("{shed} shed"));
 }

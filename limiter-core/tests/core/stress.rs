@@ -3,7 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::sync::{Arc, Barrier, Mutex, mpsc};
+use std::sync::{Barrier, Mutex, mpsc};
 use std::task::Poll;
 use std::{future, panic, thread};
 
@@ -14,6 +14,7 @@ use limiter_core::{
     Backend, BackendConfig, BreakerConfig, BreakerState, CallError, Concurrency, Config, Gate,
     ManualClock, Outcome, Priority, Reason,
 };
+use limiter_testkit::Occupancy;
 use tokio::task::yield_now;
 
 use crate::request::Request;
@@ -176,28 +177,6 @@ fn cleaning_a_full_table_among_racing_checks_forgives_nobody() {
     without_deadlock(|| sweep_among_checks(50));
 }
 
-/// Counts calls from inside them.
-#[derive(Default)]
-struct Occupancy {
-    now: AtomicU32,
-    peak: AtomicU32,
-}
-
-struct Occupant<'a>(&'a Occupancy);
-
-impl Occupancy {
-    fn enter(&self) -> Occupant<'_> {
-        self.peak.fetch_max(self.now.fetch_add(1, SeqCst) + 1, SeqCst);
-        Occupant(self)
-    }
-}
-
-impl Drop for Occupant<'_> {
-    fn drop(&mut self) {
-        self.0.now.fetch_sub(1, SeqCst);
-    }
-}
-
 /// A call that the breaker let through, which ends with `outcome` when it is next polled.
 fn begin<'a>(
     backend: &'a Backend,
@@ -268,7 +247,7 @@ fn a_breaker_admits_exactly_its_probes_among_racing_calls() {
             let expected = if failed { BreakerState::Open } else { BreakerState::Closed };
             assert_eq!(backend.breaker_state(), expected);
         }
-        assert_eq!(probes.peak.into_inner(), PROBES);
+        assert_eq!(probes.peak(), PROBES);
     });
 }
 
@@ -321,7 +300,7 @@ fn compete_for_slots(time_passes: bool) {
     let (mut rng, time) = (Rng::with_seed(4), ManualClock::new());
     let config = BackendConfig::new().breaker(None).concurrency(Concurrency::Fixed(SLOTS));
     let backend = Backend::with_clock("db", config.max_hold(DAY), time.clock()).unwrap();
-    let calls = Arc::new(Occupancy::default());
+    let calls = Occupancy::default();
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(THREADS).build();
     let runtime = runtime.unwrap();
     let clients = [(); 24].map(|()| {
@@ -342,7 +321,7 @@ fn compete_for_slots(time_passes: bool) {
     let fates: HashSet<_> =
         clients.into_iter().flat_map(|client| runtime.block_on(client).unwrap()).collect();
 
-    assert_eq!(calls.peak.load(SeqCst), SLOTS);
+    assert_eq!(calls.peak(), SLOTS);
     assert_eq!((backend.load().in_flight, backend.load().expired), (0, 0));
     assert_eq!(fates.contains(&Fate::ShedAfterWaiting), time_passes);
     assert_eq!(fates.len(), 5 + usize::from(time_passes), "not every path was taken: {fates:?}");

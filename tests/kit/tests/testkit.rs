@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use limiter_testkit::redis::{self, Connection, RedisResult};
-use limiter_testkit::{Fault, FaultProxy, Logs, RedisServer, eventually};
+use limiter_testkit::{Fault, FaultProxy, Logs, Misses, RedisServer, eventually};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -139,4 +139,13 @@ fn logs_come_from_the_threads_asked_for() {
     std::thread::spawn(|| tracing::trace!(limit = "there", "event")).join().unwrap();
     assert_eq!(mine.text().trim(), r#"WARN testkit: event limit="here""#);
     assert_eq!(all.count("event"), 2);
+}
+
+#[test]
+#[should_panic(expected = "\n1: slow\n3: shed")]
+fn misses_fail_a_test_and_are_all_listed() {
+    let mut misses = Misses::default();
+    for (is_met, case, found) in [(false, 1, "slow"), (true, 2, "fine"), (false, 3, "shed")] {
+        misses.check(is_met, case, found);
+    }
 }

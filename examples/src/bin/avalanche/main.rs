@@ -147,5 +147,5 @@ async fn run(
         tokio::time::sleep(2 * plan.time_left()).await;
     }
     let (start, replies) = traffic::send(plan, &addresses, redis, progress).await?;
-    Ok(Report::new(plan, protected, start, replies, &database.load.lock()))
+    Ok(Report::new(plan, protected, start, &replies, &database.load.lock()))
 }

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
+use limiter_testkit::p99;
 use serde::Serialize;
 
 use crate::database::Load;
@@ -32,11 +33,10 @@ impl Report {
         plan: Plan,
         protected: bool,
         start: Instant,
-        mut replies: Vec<Reply>,
+        replies: &[Reply],
         load: &Load,
     ) -> Self {
         let took = start.elapsed();
-        replies.sort_unstable_by_key(|reply| reply.latency);
         Self {
             scenario: plan.scenario,
             protected,
@@ -44,7 +44,7 @@ impl Report {
             answered: replies.iter().filter(|reply| reply.answered).count(),
             db_queries: load.arrivals.len(),
             db_peak_in_flight: load.peak_in_flight,
-            p99_ms: replies[replies.len() * 99 / 100].latency.as_micros() as f64 / 1000.0,
+            p99_ms: p99(replies.iter().map(|reply| reply.latency)).as_micros() as f64 / 1000.0,
             arrivals: load.arrivals.iter().map(|arrival| *arrival - start).collect(),
             took,
             budget: plan.budget().filter(|_| protected),
