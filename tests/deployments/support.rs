@@ -96,13 +96,7 @@ pub(crate) async fn recovers(limiter: &RedisLimiter, key: &str) {
 
 /// How many scripts `server` has run, and how often it was asked for a cluster's slots.
 pub(crate) fn calls_to(server: &RedisServer) -> usize {
-    let stats: String = server.query("INFO commandstats");
-    let counts = stats.lines().filter_map(|line| {
-        let (command, rest) = line.strip_prefix("cmdstat_")?.split_once(":calls=")?;
-        let is_ours = ["eval", "evalsha", "cluster", "cluster|slots"].contains(&command);
-        rest.split(',').next()?.parse::<usize>().ok().filter(|_| is_ours)
-    });
-    counts.sum()
+    ["eval", "evalsha", "cluster", "cluster|slots"].iter().map(|own| server.calls_of(own)).sum()
 }
 
 /// Asserts that a store that is left idle adds under one a second to each count of `calls`.

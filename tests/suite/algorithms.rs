@@ -182,12 +182,8 @@ async fn all_algorithms_share_one_round_trip(rig: &Rig) {
     );
     // A server that does not know the script yet is sent the first call twice.
     assert_eq!(server.get("/").status().await, 200);
-    rig.redis().run("CONFIG SET slowlog-max-len 100000");
-    rig.redis().run("CONFIG SET slowlog-log-slower-than 0");
-    rig.redis().run("SLOWLOG RESET");
+    rig.redis().record_commands();
     assert_eq!(server.get("/").status().await, 200);
-    let log: Vec<limiter_testkit::redis::Value> = rig.redis().query("SLOWLOG GET 100000");
-    let calls = log.iter().map(|entry| format!("{entry:?}"));
     let kinds = [
         ":bucket:bucket:",
         ":window:window:",
@@ -195,11 +191,11 @@ async fn all_algorithms_share_one_round_trip(rig: &Rig) {
         ":calendar:year:",
         ":places:places:",
     ];
-    let calls: Vec<_> = calls
-        .filter(|call| call.contains("EVAL") && kinds[..4].iter().any(|kind| call.contains(kind)))
-        .collect();
+    // A call that frees or renews a place may come at any time, and is not counted.
+    let mut calls = rig.redis().recorded_scripts(":v1:");
+    calls.retain(|call| kinds[..4].iter().any(|kind| call.mentions(kind)));
     assert!(
-        matches!(&calls[..], [only] if kinds.iter().all(|kind| only.contains(kind))),
+        matches!(&calls[..], [only] if kinds.iter().all(|kind| only.mentions(kind))),
         "{calls:?}"
     );
 }

@@ -349,10 +349,8 @@ async fn a_refusal_in_memory_tells_the_longer_wait_in_redis(rig: &Rig) {
 async fn a_flood_that_memory_refuses_hardly_reaches_redis(rig: &Rig) {
     let server = rig.serve(BOTH_STORES);
     assert_eq!(server.get("/").user("bob").status().await, 200);
-    rig.redis().run("CONFIG SET slowlog-max-len 100000");
-    rig.redis().run("CONFIG SET slowlog-log-slower-than 0");
     for (users, per_second) in [(1, 1), (400, 32)] {
-        rig.redis().run("SLOWLOG RESET");
+        rig.redis().record_commands();
         let start = std::time::Instant::now();
         for user in (0..users).cycle().take(400) {
             assert_eq!(server.get("/").user(&format!("{user}")).status().await, 429);

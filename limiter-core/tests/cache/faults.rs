@@ -240,10 +240,7 @@ async fn changes_to_ever_new_keys_do_not_grow_a_full_server() {
 
 /// Waits until the log has not been read for half a second, which is five of its intervals.
 async fn until_idle(server: &RedisServer) {
-    let reads = || {
-        let stats: String = server.query("INFO commandstats");
-        stats.lines().find(|line| line.starts_with("cmdstat_xrange")).map(str::to_owned)
-    };
+    let reads = || server.calls_of("xrange");
     let quiet = async || {
         let before = reads();
         sleep(ms(500)).await;

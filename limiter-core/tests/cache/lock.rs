@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use limiter_core::{Lock, LockGuard, Redis};
-use limiter_testkit::{Fault, FaultProxy, RedisServer, eventually_async, redis};
+use limiter_testkit::{Fault, FaultProxy, eventually_async, redis};
 use tokio::time::{sleep, timeout};
 
 use crate::deployment::{Deployment, connect, store};
@@ -37,23 +37,6 @@ fn behind_proxy() -> (Deployment, FaultProxy) {
     let redis = Deployment::server();
     let proxy = FaultProxy::start(redis.masters()[0].addr());
     (redis, proxy)
-}
-
-fn start_recording(server: &RedisServer) {
-    server.run("CONFIG SET slowlog-log-slower-than 0");
-    server.run("SLOWLOG RESET");
-}
-
-/// The scripts that have run on locks, the latest first.
-fn recorded(server: &RedisServer) -> Vec<Vec<Vec<u8>>> {
-    let entries: Vec<Vec<redis::Value>> = server.query("SLOWLOG GET 128");
-    let words =
-        |entry: &Vec<redis::Value>| redis::from_redis_value_ref::<Vec<Vec<u8>>>(&entry[3]).ok();
-    let on_lock = |words: &Vec<Vec<u8>>| {
-        words[0].starts_with(b"EVAL")
-            && String::from_utf8_lossy(&words.concat()).contains(":lock:jobs:")
-    };
-    entries.iter().filter_map(words).filter(on_lock).collect()
 }
 
 async fn holders_take_turns_with_rising_fencing_numbers(redis: Deployment) {
@@ -121,9 +104,9 @@ async fn quick_and_cancelled_rounds_leave_no_lock_and_no_renewal() {
     }
     redis.until_keys(LOCKS, 0).await;
     let silent_for_a_lease = async || {
-        start_recording(&redis.masters()[0]);
+        redis.masters()[0].record_commands();
         sleep(lease).await;
-        recorded(&redis.masters()[0]).is_empty()
+        redis.masters()[0].recorded_scripts(":lock:jobs:").is_empty()
     };
     eventually_async("nothing is renewed", PATIENCE, silent_for_a_lease).await;
     assert!(redis.keys(LOCKS).is_empty());
@@ -163,9 +146,9 @@ async fn an_acquire_delivered_twice_is_undone_by_one_release() {
     let redis = Deployment::server();
     let (server, lock) = (&redis.masters()[0], lock(&redis.connect().await, HOUR));
     hold(&lock).await.release().await.unwrap();
-    start_recording(server);
+    server.record_commands();
     let guard = hold(&lock).await;
-    let acquire = recorded(server).remove(0);
+    let acquire = server.recorded_scripts(":lock:jobs:").remove(0).0;
     let again = redis::Cmd::new().arg(&acquire).query(&mut server.connection());
     assert_eq!(again, Ok((guard.fence(),)));
     assert!(guard.release().await.unwrap());

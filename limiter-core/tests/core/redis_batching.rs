@@ -4,29 +4,24 @@ use std::time::Instant;
 
 use futures_util::future::join_all;
 use limiter_core::{OnOutage, StoreConfig};
-use limiter_testkit::redis::{self, Value};
-use limiter_testkit::{Fault, RedisServer};
+use limiter_testkit::{Command, Fault, RedisServer};
 
 use crate::support::shared::*;
 use crate::support::{HOUR, MINUTE, SECOND, ms, token};
 
 fn logging_every_call() -> RedisServer {
-    RedisServer::start_with(&["--slowlog-log-slower-than", "0", "--slowlog-max-len", "100000"])
+    let server = RedisServer::start();
+    server.record_commands();
+    server
 }
 
 /// The number of keys in each script call on buckets so far.
 fn calls(server: &RedisServer) -> Vec<usize> {
-    let log: Vec<Vec<Value>> =
-        redis::cmd("SLOWLOG").arg("GET").arg(100_000).query(&mut server.connection()).unwrap();
-    let keys = |entry: &Vec<Value>| {
-        let word = |index: usize| match entry[3].as_sequence()?.get(index)? {
-            Value::BulkString(bytes) => str::from_utf8(bytes).ok(),
-            _ => None,
-        };
-        (word(0)?.starts_with("EVAL") && word(3)?.contains(":bucket:"))
-            .then(|| word(2).unwrap().parse().unwrap())
+    let keys = |call: &Command| {
+        let [count, first_key] = [2, 3].map(|at| String::from_utf8_lossy(&call.0[at]));
+        first_key.contains(":bucket:").then(|| count.parse().unwrap())
     };
-    log.iter().filter_map(keys).collect()
+    server.recorded_scripts(":bucket:").iter().filter_map(keys).collect()
 }
 
 #[tokio::test]

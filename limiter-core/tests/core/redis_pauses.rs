@@ -65,10 +65,7 @@ async fn a_replica_that_has_been_idle_asks_before_its_first_call() {
 async fn a_replica_caps_what_it_reads_once_and_ignores_what_it_cannot_read() {
     let server = RedisServer::start();
     let (vendor, time) = replica(&server.url(), "backends.vendor.max_pause = '4s'");
-    let readings = || {
-        let stats: String = server.query("INFO commandstats");
-        stats.lines().find(|line| line.starts_with("cmdstat_mget")).map(str::to_owned)
-    };
+    let readings = || server.calls_of("mget");
     let passes_after_readings = async || {
         for _ in 0..6 {
             let before = readings();

@@ -176,6 +176,31 @@ impl RedisServer {
         self.signal(Signal::CONT);
     }
 
+    /// How often it has run `command`, which is named as in `INFO commandstats`. Calls from scripts count too.
+    pub fn calls_of(&self, command: &str) -> usize {
+        let stats: String = self.query("INFO commandstats");
+        let start = format!("cmdstat_{command}:calls=");
+        let calls = stats.lines().find_map(|line| line.strip_prefix(&start)?.split(',').next());
+        calls.map_or(0, |calls| calls.parse().expect("a count"))
+    }
+
+    /// Records every command from now on in the slow log, and forgets those recorded before.
+    pub fn record_commands(&self) {
+        self.run("CONFIG SET slowlog-max-len 100000");
+        self.run("CONFIG SET slowlog-log-slower-than 0");
+        self.run("SLOWLOG RESET");
+    }
+
+    /// The recorded calls of scripts that have `text` in a word, the latest first. Redis keeps 32 words of each,
+    /// and 128 bytes of a word.
+    pub fn recorded_scripts(&self, text: &str) -> Vec<crate::Command> {
+        let entries: Vec<Vec<redis::Value>> = self.query("SLOWLOG GET 100000");
+        let commands = entries.iter().map(|entry| {
+            crate::Command(redis::from_redis_value_ref(&entry[3]).expect("a list of words"))
+        });
+        commands.filter(|own| (own.is("EVAL") || own.is("EVALSHA")) && own.mentions(text)).collect()
+    }
+
     /// The user and system CPU time that the server has used since it started.
     pub fn cpu_time(&self) -> Duration {
         let info: InfoDict = self.query("INFO cpu");

@@ -25,6 +25,11 @@ impl Command {
         self.0[0].eq_ignore_ascii_case(name.as_bytes())
     }
 
+    /// Whether `text` is part of any of its words.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.0.iter().any(|word| String::from_utf8_lossy(word).contains(text))
+    }
+
     /// For a call of a script, its keys and its arguments.
     pub fn script_inputs(&self) -> Option<(&[Word], &[Word])> {
         let count = self.0.get(2).filter(|_| self.is("EVAL") || self.is("EVALSHA"))?;
