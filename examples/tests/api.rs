@@ -16,7 +16,7 @@ use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
-use limiter_testkit::{RedisServer, eventually_async};
+use limiter_testkit::{RedisServer, avoid_period_end, eventually_async};
 use limiter_tower::{Config, Gate, GateBuilder, ManualClock, StoreConfig};
 use serde_json::{Value, json};
 use tokio::net::{TcpListener, TcpStream};
@@ -55,6 +55,8 @@ struct Fleet {
 
 impl Fleet {
     async fn start() -> Self {
+        let monthly = gate().build().unwrap().limit("monthly").unwrap();
+        avoid_period_end(monthly.check("anyone").await.unwrap().reset_after()).await;
         let redis = RedisServer::start();
         let replica = async || {
             let gate = gate().store(StoreConfig::url(redis.url(), "api").timeout(PATIENCE));

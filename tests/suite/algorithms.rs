@@ -22,14 +22,15 @@ cases!(tower_on_both_stores: a_long_count_outlives_a_look_under_a_shorter_period
 
 cases!(redis: all_algorithms_share_one_round_trip, each_brings_what_it_spent_in_memory_to_redis);
 
-/// Runs `case` with the settings of a window and of a calendar, in whose rates `/year` stands.
-async fn for_each(case: impl AsyncFn(&str)) {
+/// Runs `case` with the settings of a window and then of a calendar. It must add a rate by the year.
+async fn for_each(rig: &Rig, case: impl AsyncFn(&str)) {
     case("algorithm = 'sliding_window', key = 'user'").await;
+    rig.avoid_new_year("Asia/Tokyo").await;
     case("algorithm = 'calendar', key = 'user', time_zone = 'Asia/Tokyo'").await;
 }
 
 async fn each_passes_exactly_its_count_and_tells_what_is_left(rig: &Rig) {
-    for_each(async |own| {
+    for_each(rig, async |own| {
         let headers = "responses.headers = ['x-ratelimit', 'ietf-draft-12']\n";
         let server =
             rig.serve(&(headers.to_owned() + &one_limit(&format!("{own}, rate = '20/year'"))));
@@ -52,7 +53,7 @@ async fn each_passes_exactly_its_count_and_tells_what_is_left(rig: &Rig) {
 }
 
 async fn each_is_charged_with_the_other_limits_or_not_at_all(rig: &Rig) {
-    for_each(async |own| {
+    for_each(rig, async |own| {
         let (server, gate) = rig.serve_gate(&format!(
             "limits = {{ only = {{ {own}, rate = '10/year' }}, bucket = {{ rate = '4/year', key = 'user' }} }}
              routes.'/cheap'.limits = ['only', {{ name = 'bucket', cost = 3 }}]
@@ -71,7 +72,7 @@ async fn each_is_charged_with_the_other_limits_or_not_at_all(rig: &Rig) {
 }
 
 async fn each_settles_what_is_metered_and_spares_other_statuses(rig: &Rig) {
-    for_each(async |own| {
+    for_each(rig, async |own| {
         let (server, gate) = rig.serve_gate(&format!(
             "limits.only = {{ {own}, rate = '1000/year', metered = true, charge_on = ['2xx'] }}
              routes.'*'.limits = [{{ name = 'only', cost = 100 }}]"
@@ -91,7 +92,7 @@ async fn each_settles_what_is_metered_and_spares_other_statuses(rig: &Rig) {
 }
 
 async fn each_keeps_what_was_spent_through_plans_and_reloads(rig: &Rig) {
-    for_each(async |own| {
+    for_each(rig, async |own| {
         let rules =
             |count| one_limit(&format!("{own}, rate = '{count}/year', plans.pro = '10/year'"));
         let (server, gate) = rig.serve_gate(&rules(3));
@@ -106,7 +107,7 @@ async fn each_keeps_what_was_spent_through_plans_and_reloads(rig: &Rig) {
 }
 
 async fn each_can_be_a_shadow(rig: &Rig) {
-    for_each(async |own| {
+    for_each(rig, async |own| {
         let (server, gate) =
             rig.serve_gate(&one_limit(&format!("{own}, rate = '2/year', shadow = true")));
         assert_eq!(server.get("/").user("ann").times(5).await, [200; 5]);
@@ -173,6 +174,7 @@ async fn a_long_count_outlives_a_look_under_a_shorter_period(rig: &Rig) {
 }
 
 async fn all_algorithms_share_one_round_trip(rig: &Rig) {
+    rig.avoid_new_year("UTC").await;
     let server = rig.serve(
         "limits.bucket.rate = '9/day'
          limits.window = { algorithm = 'sliding_window', rate = '9/day', ban.for = '1h' }
@@ -201,7 +203,7 @@ async fn all_algorithms_share_one_round_trip(rig: &Rig) {
 }
 
 async fn each_brings_what_it_spent_in_memory_to_redis(rig: &Rig) {
-    for_each(async |own| {
+    for_each(rig, async |own| {
         let rules = |store| one_limit(&format!("{own}, rate = '3/year'{store}"));
         let (server, gate) = rig.serve_gate(&rules(", store = 'memory'"));
         assert_eq!(server.get("/").user("ann").times(2).await, [200; 2]);

@@ -71,6 +71,7 @@ async fn an_override_knows_its_key_in_any_spelling(rig: &Rig) {
 }
 
 async fn an_identitys_quota_takes_on_the_limits_algorithm(rig: &Rig) {
+    rig.avoid_new_year("Asia/Tokyo").await;
     let rules = one_limit(
         "algorithm = 'calendar', rate = '1/year', time_zone = 'Asia/Tokyo', key = 'user'",
     );

@@ -1,8 +1,8 @@
 //! Damaged replies from Redis, and damaged values in it. `scripts/fuzz` searches for more of the latter.
 
-use limiter_core::{CalendarUnit, OnOutage, Quota, Redis, RedisLimiter};
+use limiter_core::{CalendarUnit, Limiter, OnOutage, Quota, Redis, RedisLimiter};
 use limiter_testkit::redis::Commands;
-use limiter_testkit::{Fault, RedisServer, eventually_async};
+use limiter_testkit::{Fault, RedisServer, avoid_period_end, eventually_async};
 
 use crate::support::shared::*;
 use crate::support::{HOUR, ms, token};
@@ -128,6 +128,7 @@ async fn a_damaged_tally_fails_no_call_and_a_reset_mends_it() {
     for quota in
         [Quota::sliding_window(9, HOUR), Quota::calendar(9, CalendarUnit::Year)].map(Result::unwrap)
     {
+        avoid_period_end(Limiter::new(quota).check(()).reset_after()).await;
         let limiter = RedisLimiter::new(&redis, "api", quota).unwrap();
         limiter.check("ann").await.unwrap();
         let key = server

@@ -2,17 +2,17 @@
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use limiter_core::{CalendarUnit, OnOutage, Quota, RedisLimiter, StoreConfig};
-use limiter_testkit::{Fault, RedisServer, eventually_async};
+use limiter_core::{CalendarUnit, Limiter, OnOutage, Quota, RedisLimiter, StoreConfig};
+use limiter_testkit::{Fault, RedisServer, avoid_period_end, eventually_async};
 
 use crate::support::shared::*;
 use crate::support::{DAY, SECOND, ms};
 
-fn quotas(count: u64) -> [Quota; 2] {
-    [
-        Quota::sliding_window(count, DAY).unwrap(),
-        Quota::calendar(count, CalendarUnit::Year).unwrap(),
-    ]
+/// A window and a calendar, neither of which gives a token back during a test.
+async fn quotas(count: u64) -> [Quota; 2] {
+    let calendar = Quota::calendar(count, CalendarUnit::Year).unwrap();
+    avoid_period_end(Limiter::new(calendar).check(()).reset_after()).await;
+    [Quota::sliding_window(count, DAY).unwrap(), calendar]
 }
 
 async fn until_left(limiter: &RedisLimiter, left: u64) {
@@ -29,7 +29,7 @@ fn lenient(url: String, quota: Quota) -> RedisLimiter {
 async fn four_replicas_pass_exactly_the_count() {
     let server = RedisServer::start();
     for (count, key) in [(1, "job"), (100, "ann"), (1_500, "bob")] {
-        for quota in quotas(count) {
+        for quota in quotas(count).await {
             let fleet = [(); 4].map(|()| replica(strict(server.url()), quota));
             let passed = join_all(fleet.iter().map(|own| passes(own, key, 500))).await;
             assert_eq!(passed.iter().sum::<usize>() as u64, count, "{quota}");
@@ -52,7 +52,7 @@ async fn a_waiter_passes_when_the_window_has_moved_on() {
 
 #[tokio::test]
 async fn an_outage_leaves_each_replica_its_share_of_the_rest_and_redis_hears_of_it() {
-    for quota in quotas(30) {
+    for quota in quotas(30).await {
         let (server, proxy) = behind_proxy(Fault::None);
         let (cut_off, other) = (lenient(proxy.url(), quota), lenient(server.url(), quota));
         eventually_async("both are counted", PATIENCE, async || cut_off.replicas() == 2).await;

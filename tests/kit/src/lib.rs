@@ -50,7 +50,7 @@ pub use sentinel::Sentinel;
 pub use server::RedisServer;
 pub use stand_in::{Command, StandIn};
 pub use tls::Certificates;
-pub use wait::{eventually, eventually_async};
+pub use wait::{avoid_period_end, eventually, eventually_async};
 
 /// Settings under which a property test tries the same `cases` inputs on every run and writes no
 /// file.

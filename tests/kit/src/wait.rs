@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 /// Generous, because the machine may be loaded; only a broken test waits this long.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
+/// Longer than any test of a calendar quota takes on a loaded machine.
+const CALENDAR_MARGIN: Duration = Duration::from_secs(300);
+
 const POLL_EVERY: Duration = Duration::from_millis(2);
 
 /// Polls `holds` until it is true.
@@ -32,6 +35,15 @@ pub async fn eventually_async(
     while !holds().await {
         check_deadline(what, start, deadline);
         tokio::time::sleep(POLL_EVERY).await;
+    }
+}
+
+/// Waits for a calendar's next period if the present one, of which `left` remains, could end during the test.
+///
+/// Redis counts by its own clock, which no test can stop, and every count starts again when a period ends.
+pub async fn avoid_period_end(left: Duration) {
+    if left < CALENDAR_MARGIN {
+        tokio::time::sleep(left + Duration::from_secs(1)).await;
     }
 }
 

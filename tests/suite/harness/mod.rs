@@ -14,8 +14,11 @@ mod site;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
-use limiter_testkit::{RedisServer, eventually_async};
-use limiter_tower::{Backend, ClientConfig, Config, Gate, GateBuilder, ManualClock, StoreConfig};
+use limiter_testkit::{RedisServer, avoid_period_end, eventually_async};
+use limiter_tower::{
+    Backend, CalendarUnit, ClientConfig, Config, Gate, GateBuilder, Limiter, ManualClock, Quota,
+    StoreConfig,
+};
 
 pub(crate) use self::client::{Client, Request, Response, at_once, in_turn};
 pub(crate) use self::handler::Ending;
@@ -145,6 +148,15 @@ impl Rig {
 
     pub(crate) fn serve_site(&self, site: Site) -> Server {
         Server::start(self.framework, site)
+    }
+
+    /// On Redis, waits for the new year if the old one in `zone` could end during the test.
+    pub(crate) async fn avoid_new_year(&self, zone: &str) {
+        if self.redis.is_some() {
+            let yearly =
+                Quota::calendar(1, CalendarUnit::Year).unwrap().in_time_zone(zone).unwrap();
+            avoid_period_end(Limiter::new(yearly).check(()).reset_after()).await;
+        }
     }
 
     /// Lets time pass for the gate and its store, which on Redis takes that long.
