@@ -17,6 +17,13 @@ fn assert_nothing_was_denied(server: &RedisServer) {
     assert_eq!(server.query::<Value>("ACL LOG"), Value::Array(Vec::new()));
 }
 
+#[test]
+fn the_permissions_of_these_tests_are_the_documented_ones() {
+    let words = include_str!("../../docs/redis.md").split_whitespace();
+    let page = Vec::from_iter(words).join(" ").replace("~PREFIX:", &format!("~{PREFIX}:"));
+    assert!(page.contains(&format!("{ACL}`")) && page.contains(&format!("`{CLUSTER_ACL}`")));
+}
+
 #[tokio::test]
 async fn the_documented_permissions_are_enough() {
     let server = RedisServer::start();

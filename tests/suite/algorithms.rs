@@ -121,12 +121,8 @@ async fn each_can_be_a_shadow(rig: &Rig) {
 
 async fn a_window_lets_a_client_in_again_when_it_said_it_would(rig: &Rig) {
     let server = rig.serve(&one_limit("algorithm = 'sliding_window', rate = '1/2s'"));
-    let refused = loop {
-        let response = server.get("/").await;
-        if response.status == 429 {
-            break response;
-        }
-    };
+    let refused = server.get("/").until_refused().await;
+    refused.assert_limited_by("only");
     rig.wait(Duration::from_secs(refused.number("retry-after"))).await;
     assert_eq!(server.get("/").status().await, 200);
 }

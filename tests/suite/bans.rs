@@ -26,13 +26,9 @@ cases!(redis:
 
 /// Sends `request` until it is refused, and returns the seconds that it is banned for.
 async fn provoke(request: Request) -> u64 {
-    loop {
-        let response = request.clone().await;
-        if response.status != 200 {
-            response.assert_problem(429, "banned");
-            return response.number("retry-after");
-        }
-    }
+    let response = request.until_refused().await;
+    response.assert_problem(429, "banned");
+    response.number("retry-after")
 }
 
 async fn a_ban_outlasts_its_limit_and_doubles_the_next_time(rig: &Rig) {

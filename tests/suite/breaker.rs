@@ -216,11 +216,15 @@ async fn a_stalled_upload_does_not_keep_the_probe(rig: &Rig) {
     let (request, _stall) = server.post("/").slow_upload();
     let _stalled = server.begin(request).await;
     assert_eq!(server.get("/").status().await, 503);
+    // The clock moves by at most 10 s, so it is not `slow_call` that ends the stalled probe.
+    let mut steps = 0..1_000;
     let served = async || {
-        rig.time.advance(SECOND / 100);
+        if steps.next().is_some() {
+            rig.time.advance(SECOND / 100);
+        }
         server.get("/").status().await == 200
     };
-    limiter_testkit::eventually_async("another call probes", 10 * SECOND, served).await;
+    eventually_async("another call probes", PATIENCE, served).await;
     assert_eq!(db.breaker_state(), BreakerState::Closed);
 }
 

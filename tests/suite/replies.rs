@@ -48,15 +48,10 @@ async fn a_wait_under_a_second_is_rounded_up(rig: &Rig) {
 
 async fn a_client_that_obeys_retry_after_passes(rig: &Rig) {
     let server = rig.serve(&one_limit("rate = '1/1.4s'"));
-    // On a loaded machine, Redis may refill between two requests.
-    for _ in 0..20 {
-        let response = server.get("/").await;
-        if response.status == 429 {
-            rig.wait(response.number("retry-after") as u32 * SECOND).await;
-            return assert_eq!(server.get("/").status().await, 200);
-        }
-    }
-    panic!("nothing was refused");
+    let refused = server.get("/").until_refused().await;
+    refused.assert_limited_by("only");
+    rig.wait(refused.number("retry-after") as u32 * SECOND).await;
+    assert_eq!(server.get("/").status().await, 200);
 }
 
 async fn retry_after_is_that_of_the_slowest_limit(rig: &Rig) {

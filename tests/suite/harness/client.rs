@@ -208,6 +208,17 @@ impl Request {
         in_turn(vec![self; count]).await
     }
 
+    /// Sends it until the answer is not a 200. On a loaded machine, Redis may refill between two requests.
+    pub(crate) async fn until_refused(self) -> Response {
+        for _ in 0..100 {
+            let response = self.clone().await;
+            if response.status != 200 {
+                return response;
+            }
+        }
+        panic!("nothing was refused");
+    }
+
     /// `Err` if the server closes the connection without a complete answer.
     pub(crate) async fn try_send(self) -> hyper::Result<Response> {
         self.open().await?.finish().await
