@@ -13,7 +13,7 @@ use tokio::runtime::{self, Runtime};
 use tower::ServiceExt;
 
 pub(crate) struct Target {
-    /// That of its file.
+    /// The name of its file, by which `scripts/fuzz` asks for it.
     pub(crate) name: &'static str,
     /// Good input, from which the search starts.
     pub(crate) seeds: &'static [&'static str],

@@ -14,7 +14,7 @@ use limiter_testkit::redis::{Cmd, Commands, InfoDict};
 const FIXTURE: &str = include_str!("fixtures/redis-0.1.0.txt");
 /// When the fixture was written, in milliseconds since 1970.
 const WRITTEN: u64 = 1_799_081_950_679;
-/// It is ahead of the clock, so that only the counter can explain what follows it.
+/// The fencing counter in the fixture. It is ahead of the clock, so only the counter can explain the next number.
 const FENCE: u64 = 8_000_000_000_000_000;
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -125,7 +125,7 @@ async fn released_values_are_read_whole() {
     assert_eq!(lock.try_acquire("job").await.unwrap().unwrap().fence(), FENCE + 2);
 }
 
-/// So a released replica reads what a newer one writes.
+/// Equal values mean that a released replica reads what a newer one writes.
 #[tokio::test]
 async fn the_same_calls_store_the_same_values_but_for_their_times() {
     let server = RedisServer::start();

@@ -63,7 +63,7 @@ async fn a_stream_that_breaks_is_a_failure_and_is_not_retried() {
 }
 
 #[tokio::test]
-async fn so_is_a_small_answer_of_known_length_which_holds_its_slot_meanwhile() {
+async fn a_small_answer_of_known_length_holds_its_slot_and_is_a_failure_if_it_breaks() {
     for kind in BOTH {
         let rig =
             Rig::new(kind, "concurrency = 1\nbreaker = { min_calls = 1, open_for = '1h' }").await;

@@ -138,10 +138,10 @@ async fn a_refusal_by_one_key_gives_back_the_charge_on_another() {
 async fn a_frozen_node_leaves_the_others_on_redis() {
     let cluster = Cluster::start();
     // The first is also the first that the store asks for the slots.
-    let [sick, well @ ..] = cluster.masters() else { unreachable!() };
+    let [sick, healthy @ ..] = cluster.masters() else { unreachable!() };
     let finder = limiter(&store(config(&cluster)), 1_000);
     let stranded = client_on(sick, &finder).await;
-    let served = [client_on(&well[0], &finder).await, client_on(&well[1], &finder).await];
+    let served = [client_on(&healthy[0], &finder).await, client_on(&healthy[1], &finder).await];
     let redis = impatient_store(config(&cluster));
     let old = limiter(&redis, 1_000);
     until_answered(&old, &stranded).await;

@@ -116,7 +116,7 @@ async fn a_proxy_that_routes_by_the_first_key_is_refused_before_any_charge() {
 }
 
 #[tokio::test]
-async fn such_a_proxy_is_exact_with_one_shard_and_leaves_no_trace_of_its_trial() {
+async fn a_sharding_proxy_is_exact_with_one_shard_and_leaves_no_trace_of_its_trial() {
     let shards = [RedisServer::start()];
     let proxy = sharding_proxy(&shards, false);
     assert_many_keys_are_exact(at(proxy.url())).await;

@@ -85,7 +85,7 @@ pub(crate) async fn until_answered(limiter: &RedisLimiter, key: &str) {
     eventually_async("Redis answers", PATIENCE, async || limiter.peek(key).await.is_ok()).await;
 }
 
-/// Like [`until_answered`], for a server that has just become well.
+/// Like [`until_answered`], for a server that has just become healthy.
 pub(crate) async fn recovers(limiter: &RedisLimiter, key: &str) {
     let start = Instant::now();
     until_answered(limiter, key).await;

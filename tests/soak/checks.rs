@@ -81,7 +81,7 @@ pub(crate) fn keys(samples: &[Sample]) -> Check {
     let most = samples.iter().map(|sample| sample.crowded_keys).max().unwrap_or(0);
     let leased = samples.iter().filter(|sample| sample.leases > 0).count();
     Check {
-        // Nor would a table that never filled, or a key that was never leased.
+        // A table that never filled would prove nothing, nor would a key that was never leased.
         holds: most == MAX_KEYS && leased > 0,
         figures: format!("keys: at most {most} of {MAX_KEYS}; leases in {leased} samples"),
     }

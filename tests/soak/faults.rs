@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use limiter_testkit::RedisServer;
 use parking_lot::Mutex;
 
-/// How long Redis stays well, dead or frozen. Longer than the 2 s that a gate may take to return.
+/// How long Redis stays healthy, dead or frozen. Longer than the 2 s that a gate may take to return.
 const PHASE: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Default)]
@@ -16,7 +16,7 @@ pub(crate) struct Faults {
     pub(crate) freezes: u64,
 }
 
-/// Blocks for as many rounds as fit before `end`, and leaves the server well.
+/// Blocks for as many rounds as fit before `end`, and leaves the server healthy.
 pub(crate) fn inflict(redis: &RedisServer, faults: &Mutex<Faults>, end: Instant) {
     while Instant::now() + PHASE * 4 < end {
         sleep(PHASE);

@@ -22,8 +22,8 @@ use crate::service::{REPLICAS, USER_HEADER};
 /// A request that takes longer is stuck, which fails the run.
 const STUCK: Duration = Duration::from_secs(120);
 /// How long a client that leaves stays.
-const PATIENCE: Duration = Duration::from_millis(40);
-/// Each flow has this many, spread evenly over the fleet.
+const LEAVES_AFTER: Duration = Duration::from_millis(40);
+/// The connections of each flow, which are spread evenly over the fleet.
 pub(crate) const CONNECTIONS: usize = 3 * REPLICAS;
 /// The part of the run in which the flooder is at work.
 pub(crate) const FLOOD: Range<f64> = 0.4..0.5;
@@ -35,11 +35,11 @@ pub(crate) enum Client {
     Greedy(Bound),
     /// A new key for each request.
     Stranger,
-    /// The same, only during the [`FLOOD`].
+    /// A new key for each request, only during the [`FLOOD`].
     Flooder,
     /// A new key for each request, and hangs up before the answer is complete.
     Leaver,
-    /// The same with one key.
+    /// One key, and hangs up before the answer is complete.
     Abuser,
 }
 
@@ -84,7 +84,7 @@ impl Flow {
             self.tally.lock().sent += 1;
             let request = Request::get(self.path).header(USER_HEADER, self.user());
             let answer = exchange(&mut connection, request, String::new());
-            let answer = timeout(if leaves { PATIENCE } else { STUCK }, answer).await;
+            let answer = timeout(if leaves { LEAVES_AFTER } else { STUCK }, answer).await;
             match answer.ok().transpose()?.map(|(status, _)| status.as_u16()) {
                 Some(200) => self.tally.lock().passed += 1,
                 Some(429 | 503) => self.tally.lock().refused += 1,

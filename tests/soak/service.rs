@@ -23,10 +23,10 @@ use tokio::time::sleep;
 use crate::Error;
 
 pub(crate) const REPLICAS: usize = 4;
-/// Of most limits, per second, at their most generous.
+/// The rate of most limits, per second. Every other reload halves it, and the burst.
 pub(crate) const RATE: u64 = 20;
 pub(crate) const BURST: u64 = 40;
-/// The same for the bucket that is large enough to be leased.
+/// The rate, per second, of the bucket that is large enough to be leased.
 pub(crate) const LEASED_RATE: u64 = 400;
 pub(crate) const LEASED_BURST: u64 = 2_000;
 pub(crate) const WINDOW_SECONDS: u64 = 2;

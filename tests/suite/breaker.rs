@@ -282,9 +282,9 @@ async fn a_throttled_request_takes_no_probe(rig: &Rig) {
 
 async fn one_sick_replica_does_not_cut_off_the_rest(rig: &Rig) {
     let rules = one_backend(TOUCHY) + &one_limit("rate = '9/day'");
-    let (sick, well) = (rig.serve(&rules), rig.serve(&rules));
+    let (sick, healthy) = (rig.serve(&rules), rig.serve(&rules));
     assert_eq!(sick.get("/").answer(500).times(2).await, [500, 503]);
-    assert_eq!(well.get("/").await.left_of(), (7, 9));
+    assert_eq!(healthy.get("/").await.left_of(), (7, 9));
 }
 
 async fn it_can_be_forced_either_way(rig: &Rig) {

@@ -1,4 +1,4 @@
-//! What requests get while Redis is away.
+//! What requests get while Redis is unreachable.
 
 use std::future::{Ready, ready};
 use std::net::TcpListener;
@@ -28,7 +28,7 @@ cases!(redis: what_an_outage_refused_is_not_charged_afterwards,
 );
 
 /// A server whose Redis worked, and then died.
-async fn bereft(rig: &Rig, rules: &str, store: StoreConfig) -> Server {
+async fn after_redis_died(rig: &Rig, rules: &str, store: StoreConfig) -> Server {
     let gate = build(rig.builder(rules).store(store));
     gate.ready().await.unwrap();
     rig.redis().kill();
@@ -41,7 +41,7 @@ async fn local_enforces_this_replicas_share(rig: &Rig) {
     for other in &others {
         other.ready().await.unwrap();
     }
-    let server = bereft(rig, &rules, rig.store()).await;
+    let server = after_redis_died(rig, &rules, rig.store()).await;
     assert_eq!(server.get("/").times(3).await, [200, 200, 429]);
     rig.time.advance(12 * 3_600 * SECOND);
     assert_eq!(server.get("/").times(2).await, [200, 429]);
@@ -49,13 +49,13 @@ async fn local_enforces_this_replicas_share(rig: &Rig) {
 
 async fn allow_lets_everything_pass(rig: &Rig) {
     let store = rig.store().on_outage(OnOutage::Allow);
-    let server = bereft(rig, &one_limit("rate = '1/day'"), store).await;
+    let server = after_redis_died(rig, &one_limit("rate = '1/day'"), store).await;
     assert_eq!(server.get("/").times(5).await, [200; 5]);
 }
 
 async fn refuse_is_a_503_that_cors_decorates(rig: &Rig) {
     let store = rig.store().on_outage(OnOutage::Refuse);
-    let server = bereft(rig, &one_limit("rate = '9/day'"), store).await;
+    let server = after_redis_died(rig, &one_limit("rate = '9/day'"), store).await;
     let response = server.get("/").header("origin", "https://app.example").await;
     response.assert_problem(503, "store_unavailable");
     assert!(response.number("retry-after") >= 1);
@@ -70,7 +70,7 @@ async fn a_limit_may_choose_for_itself(rig: &Rig) {
                  routes.'*'.limits = ['open']
                  routes.'/local'.limits = ['local']
                  routes.'/closed'.limits = ['closed']";
-    let server = bereft(rig, rules, rig.store().on_outage(OnOutage::Refuse)).await;
+    let server = after_redis_died(rig, rules, rig.store().on_outage(OnOutage::Refuse)).await;
     assert_eq!(server.get("/").times(3).await, [200; 3]);
     assert_eq!(server.get("/local").times(3).await, [200, 200, 429]);
     assert_eq!(server.get("/closed").status().await, 503);
@@ -81,7 +81,7 @@ async fn a_refusal_for_the_outage_charges_no_limit_in_memory(rig: &Rig) {
                  limits.fleet = { rate = '5/day', on_outage = 'refuse' }
                  routes.'*'.limits = ['own']
                  routes.'/fleet'.limits = ['fleet']";
-    let server = bereft(rig, rules, rig.store()).await;
+    let server = after_redis_died(rig, rules, rig.store()).await;
     assert_eq!(server.get("/fleet").times(3).await, [503; 3]);
     assert_eq!(server.get("/").await.left_of(), (4, 5));
 }
@@ -89,7 +89,7 @@ async fn a_refusal_for_the_outage_charges_no_limit_in_memory(rig: &Rig) {
 async fn a_fallback_stands_in_for_the_refusal(rig: &Rig) {
     let rules = one_limit("rate = '9/day', on_outage = 'refuse'")
         + "routes.'*'.fallback = { status = 200, body = 'later' }";
-    let server = bereft(rig, &rules, rig.store()).await;
+    let server = after_redis_died(rig, &rules, rig.store()).await;
     server.get("/").await.assert_degraded("store_unavailable", "later");
 }
 

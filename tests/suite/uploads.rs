@@ -12,10 +12,10 @@ use crate::harness::{Framework, PATIENCE, Rig, SECOND, Server, one_backend, one_
 
 cases!(both_stores: a_refusal_arrives_whatever_the_size, a_refusal_arrives_through_nginx);
 cases!(memory:
-    so_do_a_shed_request_and_a_fallback,
+    a_503_and_a_fallback_arrive_whatever_the_size,
     a_body_that_never_comes_delays_no_refusal_and_is_given_up,
     an_endless_body_is_cut_off,
-    a_client_that_waits_to_be_asked_is_not,
+    a_client_that_waits_for_100_continue_is_refused_without_it,
     a_slow_client_gets_its_refusal_or_timeout,
     a_client_that_does_not_wait_to_be_asked_gets_its_refusal,
 );
@@ -72,7 +72,7 @@ async fn a_refusal_arrives_through_nginx(rig: &Rig) {
     }
 }
 
-async fn so_do_a_shed_request_and_a_fallback(rig: &Rig) {
+async fn a_503_and_a_fallback_arrive_whatever_the_size(rig: &Rig) {
     for (fallback, expected) in [("", 503), ("routes.'POST *'.fallback.status = 202", 202)] {
         let (server, db) = rig.serve_db(&(one_backend("") + fallback));
         db.force_open();
@@ -96,7 +96,7 @@ async fn an_endless_body_is_cut_off(rig: &Rig) {
     timeout(20 * SECOND, flood).await.expect("the server hangs up");
 }
 
-async fn a_client_that_waits_to_be_asked_is_not(rig: &Rig) {
+async fn a_client_that_waits_for_100_continue_is_refused_without_it(rig: &Rig) {
     let server = spent(rig).await;
     let mut socket = begin(server.addr(), "content-length: 1000000\r\nexpect: 100-continue").await;
     let mut first = status(&mut socket).await.unwrap();

@@ -78,7 +78,7 @@ impl Sentinel {
         self.sentinels.iter().map(RedisServer::url).collect()
     }
 
-    /// Begins a failover although the master is well. It goes on accepting writes for some seconds.
+    /// Begins a failover although the master is healthy. It goes on accepting writes for some seconds.
     pub fn order_failover(&self) {
         self.sentinels[0].run(&format!("SENTINEL FAILOVER {}", Self::NAME));
     }

@@ -37,7 +37,7 @@ impl Plain {
         }
         let product = database.product(id).await?;
         if let Some(product) = &product {
-            // The answer is good even if Redis is away.
+            // The answer is good even if Redis is unreachable.
             let _ = self.set(id, product.clone(), FRESH_FOR).await;
         }
         Ok(product)

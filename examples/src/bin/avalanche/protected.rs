@@ -14,7 +14,7 @@ use crate::{FRESH_FOR, Result};
 
 /// The share of unknown ids that the filter lets through.
 const FALSE_POSITIVES: f64 = 0.005;
-/// Long, because here the traffic, the replicas and Redis all compete for the same cores.
+/// The timeout of queries and of Redis. It is long, because here the traffic, the replicas and Redis all compete for the same cores.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Protected {
