@@ -11,7 +11,7 @@ use crate::Error;
 use crate::faults::Faults;
 use crate::flows::Bound;
 use crate::load::{ABUSER, Client, FLOOD, Flow, Tally};
-use crate::service::{MAX_KEYS, PLACES, Replica, SLOTS};
+use crate::service::{MAX_KEYS, PLACES, Places, Replica, SLOTS};
 
 /// How far the heap may stay above its level before the flood, in KiB.
 const MEMORY_SLACK: u64 = 2048;
@@ -102,22 +102,25 @@ pub(crate) fn outages(samples: &[Sample]) -> Check {
 
 /// Once the clients have gone, a replica holds no slot and no place.
 pub(crate) async fn released(Replica { gate, work, .. }: &Replica) -> Result<Check, Error> {
-    let (backend, places) =
-        gate.backend("work").zip(gate.limit("places")).ok_or("a rule is missing")?;
+    let backend = gate.backend("work").ok_or("a backend is missing")?;
+    let limits = ["places", "strict_places"].map(|name| gate.limit(name));
     // Well short of the times after which a leaked slot or place would be freed.
     let deadline = Instant::now() + Duration::from_secs(2);
     let mut held = u64::MAX;
     while held > 0 && Instant::now() < deadline {
         tokio::time::sleep(Duration::from_millis(10)).await;
-        held =
-            u64::from(backend.load().in_flight) + PLACES - places.peek(ABUSER).await?.remaining();
+        held = u64::from(backend.load().in_flight);
+        for limit in &limits {
+            let limit = limit.as_ref().ok_or("a limit is missing")?;
+            held += u64::from(PLACES) - limit.peek(ABUSER).await?.remaining();
+        }
     }
     let Load { expired, .. } = backend.load();
-    let [running, peak, hangs, streams] =
-        [&work.running, &work.peak, &work.hangs, &work.streams].map(|count| count.load(SeqCst));
+    let (running, peak) = (work.running.now(), work.running.peak());
+    let [hangs, streams] = [&work.hangs, &work.streams].map(|count| count.load(SeqCst));
     Ok(Check {
         // Beside hung calls, light callers may have as many slots again.
-        holds: held + expired + running as u64 == 0
+        holds: held + expired + u64::from(running) == 0
             && peak <= 2 * SLOTS
             && hangs > 0
             && streams > 0,
@@ -126,6 +129,22 @@ pub(crate) async fn released(Replica { gate, work, .. }: &Replica) -> Result<Che
              {peak} for {SLOTS} slots; {hangs} clients left mid-handler, {streams} mid-stream"
         ),
     })
+}
+
+/// Holds the abuser's peak of requests in flight on the whole fleet to its limit.
+pub(crate) fn places(Places { with_shares, strict }: &Places) -> [Check; 2] {
+    // In an outage each of n replicas grants 1/n of the places. Redis learns of those only once it is back, and
+    // until then can grant all of its own beside them.
+    [("places", with_shares, 2 * PLACES), ("strict_places", strict, PLACES)].map(
+        |(name, in_flight, bound)| {
+            let peak = in_flight.peak();
+            Check {
+                // A limit that never filled would prove nothing.
+                holds: (PLACES..=bound).contains(&peak),
+                figures: format!("peak of {name}: {peak} in flight, of at most {bound}"),
+            }
+        },
+    )
 }
 
 /// Holds each greedy client to its bound between any two samples.

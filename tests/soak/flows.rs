@@ -65,6 +65,11 @@ pub(crate) fn all() -> Vec<Flow> {
         Flow::new("/work/hang", Leaver, 30),
         Flow::new("/work/stream", Leaver, 30),
         Flow::new("/work/hang", Abuser, 120),
-        Flow::new("/export/stream", Abuser, 120),
+        // A connection holds one place at most, so it takes several flows to ask for more than the bounds.
+        Flow::new("/export/stream", Abuser, 200),
+        Flow::new("/export/stream", Abuser, 200),
+        Flow::new("/export/stream", Abuser, 200),
+        Flow::new("/strict/stream", Abuser, 200),
+        Flow::new("/strict/stream", Abuser, 200),
     ]
 }

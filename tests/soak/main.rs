@@ -1,6 +1,6 @@
 //! Runs a fleet of both frameworks on loopback under every algorithm, ever-new keys, a flood, abusers,
 //! reloads, console changes and Redis outages. It fails unless memory levels off and comes back, slots and
-//! places return, and every limit keeps its bound.
+//! places return, and every limit keeps its bound, on passes or on requests in flight.
 
 mod checks;
 mod faults;
@@ -16,14 +16,14 @@ use std::time::Duration;
 
 use clap::Parser;
 use futures_util::future::try_join_all;
-use limiter_testkit::RedisServer;
+use limiter_testkit::{RedisServer, allow_open_files};
 use parking_lot::Mutex;
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tokio::time::{Instant, sleep};
 
 use crate::checks::{Check, Sample};
 use crate::load::{CONNECTIONS, Client, Flow, Tally};
-use crate::service::{REPLICAS, Replica};
+use crate::service::{Places, REPLICAS, Replica};
 
 type Error = Box<dyn std::error::Error + Send + Sync>;
 
@@ -42,10 +42,13 @@ struct Args {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<ExitCode, Error> {
     let seconds = Args::parse().seconds;
+    // Both ends of every connection are in this process.
+    allow_open_files(4_096);
     let redis = Arc::new(RedisServer::start());
-    let url = redis.url();
-    let fleet =
-        &(0..REPLICAS).map(|nth| Replica::start(&url, nth)).collect::<Result<Vec<_>, _>>()?;
+    let (url, places) = (redis.url(), Places::default());
+    let fleet = &(0..REPLICAS)
+        .map(|nth| Replica::start(&url, nth, &places))
+        .collect::<Result<Vec<_>, _>>()?;
     // Each replica has counted all others only by the second round.
     for replica in fleet.iter().chain(fleet) {
         replica.gate.ready().await?;
@@ -86,6 +89,7 @@ async fn main() -> Result<ExitCode, Error> {
     for replica in fleet {
         checks.push(checks::released(replica).await?);
     }
+    checks.extend(checks::places(&places));
     checks.extend(checks::bounds(&samples, &flows));
     for Check { holds, figures } in &checks {
         println!("{} {figures}", if *holds { "ok    " } else { "FAILED" });

@@ -17,6 +17,7 @@ use axum::{Router, middleware};
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use limiter_actix::GateMiddleware;
+use limiter_testkit::Occupancy;
 use limiter_tower::{Config, Console, Gate, GateLayer, Identity};
 use tokio::time::sleep;
 
@@ -31,8 +32,8 @@ pub(crate) const LEASED_RATE: u64 = 400;
 pub(crate) const LEASED_BURST: u64 = 2_000;
 pub(crate) const WINDOW_SECONDS: u64 = 2;
 pub(crate) const MAX_KEYS: usize = 256;
-pub(crate) const SLOTS: usize = 4;
-pub(crate) const PLACES: u64 = 8;
+pub(crate) const SLOTS: u32 = 4;
+pub(crate) const PLACES: u32 = 8;
 pub(crate) const USER_HEADER: &str = "x-user";
 pub(crate) const TOKEN: &str = "a-token-of-enough-length";
 
@@ -63,6 +64,7 @@ fn config(redis_url: &str, nth: usize, reloads: u64) -> Result<Config, Error> {
         window = {{ algorithm = "sliding_window", rate = "{per_window}/{WINDOW_SECONDS}s", {strict} }}
         calendar = {{ algorithm = "calendar", rate = "{per_minute}/min", {strict} }}
         places = {{ algorithm = "concurrency", in_flight = {PLACES}, key = "user" }}
+        strict_places = {{ algorithm = "concurrency", in_flight = {PLACES}, {strict} }}
         vendor = {{ rate = "{rate}/s", burst = {burst}, on_outage = "refuse" }}
 
         [backends]
@@ -84,6 +86,7 @@ fn config(redis_url: &str, nth: usize, reloads: u64) -> Result<Config, Error> {
         "/calendar".limits = ["calendar"]
         "/vendor".backend = "vendor"
         "/export/stream".limits = ["places"]
+        "/strict/stream".limits = ["strict_places"]
         "/work/{{kind}}" = {{ limits = ["memory", "redis_local"], backend = "work" }}
         "#
     ))?)
@@ -98,11 +101,12 @@ pub(crate) struct Replica {
 
 impl Replica {
     /// Serves on a free loopback port, on a thread that ends with the process. Odd replicas run actix.
-    pub(crate) fn start(redis_url: &str, nth: usize) -> Result<Self, Error> {
+    pub(crate) fn start(redis_url: &str, nth: usize, places: &Places) -> Result<Self, Error> {
         let gate = Gate::builder().config(config(redis_url, nth, 0)?).build()?;
         let (listener, console) = (TcpListener::bind("127.0.0.1:0")?, Console::new(&gate, TOKEN)?);
         listener.set_nonblocking(true)?;
-        let (address, work) = (listener.local_addr()?, Arc::<Work>::default());
+        let address = listener.local_addr()?;
+        let work = Arc::new(Work { places: places.clone(), ..Work::default() });
         let site = Site { gate: gate.clone(), console, work: work.clone() };
         thread::spawn(move || {
             let system = actix_web::rt::System::new();
@@ -178,23 +182,34 @@ fn identity(header: Option<&[u8]>) -> Identity {
     Identity::new(String::from_utf8_lossy(header.unwrap_or(b"nobody")).into_owned())
 }
 
+/// The abuser's requests in flight on the whole fleet, as the handlers count them.
+#[derive(Default, Clone)]
+pub(crate) struct Places {
+    /// Under the limit `places`, of which each replica enforces its share in an outage.
+    pub(crate) with_shares: Occupancy,
+    /// Under the limit `strict_places`, which refuses in an outage.
+    pub(crate) strict: Occupancy,
+}
+
 /// The work in progress on one replica, as its handlers count it themselves.
 #[derive(Default)]
 pub(crate) struct Work {
     /// Behind the backend `work`.
-    pub(crate) running: AtomicUsize,
-    pub(crate) peak: AtomicUsize,
+    pub(crate) running: Occupancy,
+    places: Places,
     pub(crate) hangs: AtomicUsize,
     pub(crate) streams: AtomicUsize,
 }
 
 impl Work {
     /// The answer's body, if it is a stream. That, and a hang, end only when the client leaves.
-    async fn handle(
-        self: &Arc<Self>,
-        path: &str,
-    ) -> Option<BoxStream<'static, Result<Bytes, Infallible>>> {
-        let running = path.starts_with("/work/").then(|| Running::start(self.clone()));
+    async fn handle(&self, path: &str) -> Option<BoxStream<'static, Result<Bytes, Infallible>>> {
+        let running = match path.split('/').nth(1) {
+            Some("work") => Some(self.running.enter()),
+            Some("export") => Some(self.places.with_shares.enter()),
+            Some("strict") => Some(self.places.strict.enter()),
+            _ => None,
+        };
         match path.rsplit('/').next() {
             Some("brief") => sleep(Duration::from_millis(10)).await,
             Some("hang") => {
@@ -212,20 +227,5 @@ impl Work {
             _ => {}
         }
         None
-    }
-}
-
-struct Running(Arc<Work>);
-
-impl Running {
-    fn start(work: Arc<Work>) -> Self {
-        work.peak.fetch_max(work.running.fetch_add(1, SeqCst) + 1, SeqCst);
-        Self(work)
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.running.fetch_sub(1, SeqCst);
     }
 }
