@@ -9,6 +9,7 @@
 #[allow(dead_code, reason = "only the command line reports what was skipped")]
 #[path = "../../limiter-cli/src/logs/mod.rs"]
 mod logs;
+mod operator;
 mod support;
 mod targets;
 

@@ -2,15 +2,20 @@
 
 use std::net::SocketAddr;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::http::request::Builder;
 use axum::http::{Request, Response};
 use http_body_util::BodyExt;
-use limiter_tower::{Config, ConfigError, Gate, GateLayer, ManualClock};
+use limiter_testkit::RedisServer;
+use limiter_tower::{Config, ConfigError, Gate, GateLayer, ManualClock, OnOutage, StoreConfig};
 use tokio::runtime::{self, Runtime};
 use tower::ServiceExt;
+
+/// Under the 30 s after which the fuzzer calls an input a hang, so that a panic can say what is awaited.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(20);
 
 pub(crate) struct Target {
     /// The name of its file, by which `scripts/fuzz` asks for it.
@@ -40,6 +45,11 @@ pub(crate) fn gate(config: Config) -> Result<Gate, ConfigError> {
 
 pub(crate) fn gate_of(rules: &str) -> Gate {
     gate(Config::from_toml(rules).unwrap()).unwrap()
+}
+
+/// A store on `server` that hides no outage, and that a loaded machine does not time out.
+pub(crate) fn store(server: &RedisServer) -> StoreConfig {
+    StoreConfig::url(server.url(), "shop").timeout(PATIENCE).on_outage(OnOutage::Refuse)
 }
 
 /// A handler that answers 200, behind `gate`.

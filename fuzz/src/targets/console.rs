@@ -1,14 +1,15 @@
 //! A call to the console is answered in JSON. A change that is refused leaves nothing, and one that is taken can be
-//! served under and undone.
+//! served under and undone. A key that is reset has its whole quota.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use axum::Router;
-use axum::http::Request;
-use limiter_tower::{Console, GateLayer};
-use serde_json::{Value, json};
+use limiter_tower::{Config, Gate, ManualClock};
+use serde_json::json;
 
-use crate::support::{Target, gate_of, get, lines, send, status};
+use crate::operator::{RULES, app, assert_serves, call};
+use crate::support::{Target, lines};
 
 pub(super) const TARGET: Target = Target {
     name: "console",
@@ -21,43 +22,37 @@ pub(super) const TARGET: Target = Target {
         "preview\n{\"action\":\"degrade\",\"route\":\"GET /a/{id}\"}",
         "changes\n{\"action\":\"breaker\",\"backend\":\"db\",\"state\":\"open\"}",
         "show\n{\"limit\":\"a\",\"key\":\"2001:db8::/64\",\"plan\":\"pro\"}",
+        "reset\n{\"limit\":\"a\",\"key\":\"10.0.0.1\"}",
+        "reset\n{\"limit\":\"b\",\"key\":\"user:ann\",\"plan\":\"pro\"}",
+        "reset\n{\"limit\":\"c\",\"key\":\"@0123456789abcdef\"}",
         "undo\n{\"id\":\"0123\"}",
     ],
     check,
 };
 
-const TOKEN: &str = "a-token-of-enough-length";
-const RULES: &str = r#"
-    limits.a = { rate = "9/s", plans.pro = "99/s" }
-    limits.b = { algorithm = "calendar", rate = "9/month", key = "user" }
-    limits.c = { algorithm = "concurrency", in_flight = 9, key = ["header:a", "route"] }
-    backends.db = {}
-    routes."GET /a/{id}" = { limits = ["a", "b", "c"], backend = "db" }
-"#;
-
-fn call(app: &Router, method: &str, name: &[u8], body: &[u8]) -> Option<(u16, Value)> {
-    let head = Request::builder().method(method).uri([b"/ops/api/", name].concat());
-    let response = send(app, head.header("authorization", format!("Bearer {TOKEN}")), body)?;
-    Some((response.status().as_u16(), serde_json::from_slice(response.body()).unwrap()))
-}
-
 fn check(input: &[u8]) {
-    static APP: LazyLock<Router> = LazyLock::new(|| {
-        let gate = gate_of(RULES);
-        let console = limiter_tower::console("/ops", &Console::new(&gate, TOKEN).unwrap());
-        console.fallback(async || "{}").layer(GateLayer::new(&gate))
+    static RIG: LazyLock<(Router, ManualClock)> = LazyLock::new(|| {
+        let (config, time) = (Config::from_toml(RULES).unwrap(), ManualClock::new());
+        let gate = Gate::builder().config(config).clock(time.clock()).build().unwrap();
+        (app(&gate).unwrap(), time)
     });
-    let [name, body] = lines(input);
-    // A reset stays listed until it expires, which on this clock is never.
-    if name.starts_with(b"reset") {
-        return;
-    }
-    let Some((code, answer)) = call(&APP, "POST", name, body) else { return };
+    let ((app, time), [name, body]) = (&*RIG, lines(input));
+    let Some((code, answer)) = call(app, "POST", name, body) else { return };
     assert!(code < 500 || answer["code"].is_string(), "{code} {answer}");
-    assert!(status(&APP, get(b"/a/1")).is_some_and(|own| [200, 403, 429, 503].contains(&own)));
+    if code == 200 && name.starts_with(b"reset") && answer["text"].is_string() {
+        let (code, shown) = call(app, "POST", b"show", body).unwrap();
+        // A key that is too long to keep can be reset by its handle, but not shown.
+        assert!(
+            code == 404 || (code == 200 && shown["remaining"] == shown["limit"]),
+            "{code} {shown}"
+        );
+        // A reset cannot be undone. It has to expire, or the console's ledger would fill with them.
+        time.advance(Duration::from_secs(10));
+    }
+    assert_serves(app);
     if code == 200 && answer["id"].is_string() {
         let undo = json!({ "id": answer["id"] }).to_string();
-        assert_eq!(call(&APP, "POST", b"undo", undo.as_bytes()).unwrap().0, 200);
+        assert_eq!(call(app, "POST", b"undo", undo.as_bytes()).unwrap().0, 200);
     }
-    assert_eq!(call(&APP, "GET", b"changes", b"").unwrap().1["changes"], json!([]));
+    assert_eq!(call(app, "GET", b"changes", b"").unwrap().1["changes"], json!([]));
 }

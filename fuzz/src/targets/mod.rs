@@ -8,12 +8,14 @@ mod forwarding;
 mod pattern;
 mod request;
 mod stored;
+mod stored_changes;
+mod stored_reports;
 mod vendor;
 mod words;
 
 use crate::support::Target;
 
-pub(crate) static ALL: [Target; 10] = [
+pub(crate) static ALL: [Target; 12] = [
     access_log::TARGET,
     body::TARGET,
     console::TARGET,
@@ -22,6 +24,8 @@ pub(crate) static ALL: [Target; 10] = [
     pattern::TARGET,
     request::TARGET,
     stored::TARGET,
+    stored_changes::TARGET,
+    stored_reports::TARGET,
     vendor::TARGET,
     words::TARGET,
 ];

@@ -7,13 +7,11 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use axum::Router;
-use limiter_testkit::RedisServer;
 use limiter_testkit::redis::{Commands, Connection};
-use limiter_tower::{
-    Cache, Config, Filter, FilterError, Gate, ManualClock, OnOutage, Redis, StoreConfig,
-};
+use limiter_testkit::{RedisServer, eventually};
+use limiter_tower::{Cache, Config, Filter, FilterError, Gate, ManualClock, Redis};
 
-use crate::support::{Target, app, block_on, get, status};
+use crate::support::{PATIENCE, Target, app, block_on, get, status, store};
 
 pub(super) const TARGET: Target = Target {
     name: "stored",
@@ -32,7 +30,6 @@ pub(super) const TARGET: Target = Target {
     check,
 };
 
-const PATIENCE: Duration = Duration::from_secs(20);
 const LIMITS: [&str; 4] = ["bucket", "window", "calendar", "places"];
 const RULES: &str = r#"
     limits.bucket.rate = "2000/day"
@@ -52,7 +49,7 @@ struct Rig {
     raw: Connection,
     /// Each key with a good value.
     samples: Vec<(String, Vec<u8>)>,
-    _server: RedisServer,
+    server: RedisServer,
 }
 
 async fn load(id: u64) -> std::io::Result<Option<Vec<(String, u64)>>> {
@@ -70,8 +67,7 @@ fn cache(redis: &Redis) -> Cache<u64, Vec<(String, u64)>> {
 impl Rig {
     fn new() -> Self {
         let (server, time) = (RedisServer::start(), ManualClock::new());
-        let store =
-            StoreConfig::url(server.url(), "shop").timeout(PATIENCE).on_outage(OnOutage::Refuse);
+        let store = store(&server);
         let config = Config::from_toml(RULES).unwrap().store(store.clone());
         let gate = Gate::builder().config(config).clock(time.clock()).build().unwrap();
         let (app, redis, mut raw) = (app(&gate), Redis::new(store).unwrap(), server.connection());
@@ -87,7 +83,7 @@ impl Rig {
 
         let mut sample = |pattern: &str| {
             let mut found = None;
-            limiter_testkit::eventually(pattern, PATIENCE, || {
+            eventually(pattern, PATIENCE, || {
                 block_on(tokio::task::yield_now());
                 found = raw.keys::<_, Vec<String>>(pattern).unwrap().pop();
                 found.is_some()
@@ -108,10 +104,10 @@ impl Rig {
             leases,
             ("shop:v1:pause:db:{pause}".into(), b"9999999999999 250".into()),
         ]);
-        Self { gate, time, app, redis, filters, raw, samples, _server: server }
+        Self { gate, time, app, redis, filters, raw, samples, server }
     }
 
-    /// Returns the key.
+    /// Stores a damaged value, and returns its key.
     fn plant(&mut self, pick: u8, resize: u8, patch: &[u8]) -> String {
         let (key, mut value) = self.samples[usize::from(pick) % self.samples.len()].clone();
         value.resize((value.len() + usize::from(resize)).saturating_sub(usize::from(b'@')), 0);
@@ -132,10 +128,23 @@ impl Rig {
             block_on(limit.reset("10.0.0.1")).unwrap();
         }
         assert_eq!(status(&self.app, get(b"/")), Some(200));
+        self.time.advance(Duration::from_secs(1));
+    }
+
+    /// A backend reads the stored pause in the background, whenever it has a pause of its own to tell.
+    fn check_pause(&self) {
         let db = self.gate.backend("db").unwrap();
-        db.pause(Duration::from_millis(1));
+        self.server.record_commands();
+        // It makes one call at a time, and may have to send its script twice. So by the third call, it has taken in
+        // a reply from after the damage.
+        eventually("the pause is read", PATIENCE, || {
+            db.pause(Duration::from_millis(1));
+            assert!(self.gate.snapshot().store.unwrap().up, "the pause has begun an outage");
+            self.server.recorded_scripts(":pause:db:").len() >= 3
+        });
         assert!(db.paused_for() <= Some(Duration::from_millis(2)));
         self.time.advance(Duration::from_secs(1));
+        assert!(matches!(status(&self.app, get(b"/")), Some(200 | 429)));
     }
 
     async fn check_cache(&self) {
@@ -165,6 +174,7 @@ fn check(input: &[u8]) {
     RIG.with_borrow_mut(|rig| match rig.plant(*pick, *resize, patch) {
         key if key.contains(":cache:") => block_on(rig.check_cache()),
         key if key.contains(":filter:") => block_on(rig.check_filters()),
+        key if key.contains(":pause:") => rig.check_pause(),
         _ => rig.check_limits(),
     });
 }
