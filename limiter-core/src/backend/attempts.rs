@@ -39,10 +39,12 @@ impl Retry {
     }
 }
 
-/// Its user calls [`Self::run`] and [`Self::again`] in turn, for as long as the latter says so.
+/// The attempts at one call. After [`Self::start`], its user calls [`Self::run`] and [`Self::again`] in turn, for
+/// as long as the latter says so.
 pub(crate) struct Attempts<'b> {
     state: &'b Arc<BackendState>,
     request: SlotRequest,
+    /// The attempts so far, the current one included.
     made: u64,
     /// When the backend's `timeout` ends, counted from before the first attempt.
     deadline: Option<Moment>,
@@ -55,23 +57,21 @@ pub(crate) struct Attempts<'b> {
 struct Plan {
     at: Moment,
     point: RampPoint,
-    /// It does not wait beyond this, for a pause that grows, a turn or a slot.
+    /// The retry does not wait beyond this, for a pause that grows, a turn or a slot.
     latest: Moment,
 }
 
 impl<'b> Attempts<'b> {
+    pub(super) fn new(state: &'b Arc<BackendState>, request: SlotRequest) -> Self {
+        let deadline = state.timeout.after(state.clock.now());
+        Self { state, request, made: 1, deadline, call: Call::new(state.clone()) }
+    }
+
     /// Starts the first attempt, unless the backend refuses it.
-    pub(super) async fn start(
-        state: &'b Arc<BackendState>,
-        request: SlotRequest,
-    ) -> Result<Self, Refusal> {
-        let (deadline, mut call) =
-            (state.timeout.after(state.clock.now()), Call::new(state.clone()));
-        if let Some(wait) = Entry::new(request).start(&mut call)? {
-            wait.await?;
-        }
-        state.retries.count_call(state.clock.now());
-        Ok(Self { state, request, made: 1, deadline, call })
+    pub(crate) async fn start(&mut self) -> Result<(), Refusal> {
+        Entry::new(self.request).enter(&mut self.call).await?;
+        self.state.retries.count_call(self.call.started);
+        Ok(())
     }
 
     /// Drives the attempt that has been started, until it ends or times out.
@@ -133,9 +133,7 @@ impl<'b> Attempts<'b> {
         // A runtime that is behind may not have fired the timer for `latest` yet.
         let mut call = (clock.now() < latest).then(|| Call::new(self.state.clone()))?;
         let entry = Entry { point: Some(point), ..Entry::new(self.request) };
-        if let Some(wait) = entry.start(&mut call).ok()? {
-            wait.await.ok()?;
-        }
+        entry.enter(&mut call).await.ok()?;
         Some(call)
     }
 }

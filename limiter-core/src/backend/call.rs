@@ -28,7 +28,7 @@ pub(crate) struct Call<B: Borrow<BackendState>> {
     pub(super) slot: Option<Slot>,
     /// Those to the backend's limits. Once the call has started, they are kept only for their places in flight.
     pub(crate) charges: Option<Box<Charges>>,
-    started: Moment,
+    pub(super) started: Moment,
     /// The deadlines follow the backend's settings as they were when the call started.
     timeout_at: Option<Moment>,
     slow_at: Option<Moment>,

@@ -2,9 +2,10 @@
 //! breaker's permit.
 
 use std::borrow::Borrow;
+use std::future::{Ready, ready};
 use std::sync::Arc;
 
-use futures_util::future::{BoxFuture, OptionFuture};
+use futures_util::future::{BoxFuture, Either, OptionFuture};
 
 use super::call::Call;
 use super::slots::SlotOffer;
@@ -30,9 +31,23 @@ impl Entry {
         Self { request, awaits_fleet: true, point: None }
     }
 
-    /// Starts `call`, or returns the wait that will. A call that is refused is charged nothing.
+    /// Starts `call`, after any wait that it needs. A call that is refused is charged nothing.
     ///
-    /// This is no `async fn`, and fills `call` in where it lies: moving that takes as long as all the checks.
+    /// `call` is filled in where it lies, since moving it takes as long as all the checks. This is no `async fn`,
+    /// so that those are inlined into the caller.
+    #[inline(always)]
+    pub(crate) fn enter<B: Borrow<BackendState> + Send>(
+        self,
+        call: &mut Call<B>,
+    ) -> Either<Ready<Result<(), Refusal>>, Wait<'_>> {
+        match self.start(call) {
+            Ok(None) => Either::Left(ready(Ok(()))),
+            Ok(Some(wait)) => Either::Right(wait),
+            Err(refusal) => Either::Left(ready(Err(refusal))),
+        }
+    }
+
+    /// Starts `call` at once, or returns the wait that will start it.
     #[inline(always)]
     pub(crate) fn start<B: Borrow<BackendState> + Send>(
         self,

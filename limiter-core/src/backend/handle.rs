@@ -90,8 +90,7 @@ impl Backend {
     }
 
     /// Runs `future` unless the backend is paused, over its limits, out of slots or has an open breaker.
-    /// An `Err`, a panic, a timeout and a call past
-    /// `slow_call` are failures. Needs a Tokio runtime with timers.
+    /// An `Err`, a panic, a timeout and a call past `slow_call` are failures. Needs a Tokio runtime with timers.
     ///
     /// # Errors
     ///
@@ -123,9 +122,7 @@ impl Backend {
     ) -> Result<T, CallError<E>> {
         let request = SlotRequest { priority, caller: self.caller };
         let mut call = Call::new(&*self.state);
-        if let Some(wait) = Entry::new(request).start(&mut call).map_err(CallError::Refused)? {
-            wait.await.map_err(CallError::Refused)?;
-        }
+        Entry::new(request).enter(&mut call).await.map_err(CallError::Refused)?;
         let result = call.guard(std::pin::pin!(future)).await.map_err(CallError::Refused)?;
         call.finish(judge(&result));
         result.map_err(CallError::Failed)
@@ -162,7 +159,8 @@ impl Backend {
         mut attempt: impl FnMut() -> F,
         mut judge: impl FnMut(&Result<T, E>) -> Retry,
     ) -> Result<T, CallError<E>> {
-        let mut attempts = self.attempts(priority).await.map_err(CallError::Refused)?;
+        let mut attempts = self.attempts(priority);
+        attempts.start().await.map_err(CallError::Refused)?;
         loop {
             let result = attempts.run(attempt()).await.map_err(CallError::Refused)?;
             let retry = judge(&result);
@@ -172,9 +170,8 @@ impl Backend {
         }
     }
 
-    pub(crate) async fn attempts(&self, priority: Priority) -> Result<Attempts<'_>, Refusal> {
-        let request = SlotRequest { priority, caller: self.caller };
-        Attempts::start(&self.state, request).await
+    pub(crate) fn attempts(&self, priority: Priority) -> Attempts<'_> {
+        Attempts::new(&self.state, SlotRequest { priority, caller: self.caller })
     }
 
     /// Refuses calls for `length`, or for the backend's `max_pause` if that is shorter, on every replica that

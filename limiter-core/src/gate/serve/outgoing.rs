@@ -22,7 +22,9 @@ impl<'b> Outgoing<'b> {
     ///
     /// If the backend refuses it.
     pub async fn start(backend: &'b Backend, priority: Priority) -> Result<Self, Refusal> {
-        Ok(Self { backend, attempts: backend.attempts(priority).await? })
+        let mut attempts = backend.attempts(priority);
+        attempts.start().await?;
+        Ok(Self { backend, attempts })
     }
 
     /// Whether a request may be sent twice. Its body must allow that too.
