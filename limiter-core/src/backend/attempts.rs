@@ -74,6 +74,11 @@ impl<'b> Attempts<'b> {
         Ok(())
     }
 
+    /// Whether the backend's settings allow no attempt after the current one.
+    pub(crate) fn is_last(&self) -> bool {
+        self.made >= self.state.retries.config().attempts
+    }
+
     /// Drives the attempt that has been started, until it ends or times out.
     pub(crate) async fn run<F: Future>(&mut self, attempt: F) -> Result<F::Output, Refusal> {
         self.call.guard(pin!(attempt)).await

@@ -1,10 +1,9 @@
-//! The requests and responses of the `http` crate, as a backend sees them.
+//! What both clients read from the types of the `http` crate.
 
 use std::borrow::Cow;
 
-use http::{Extensions, HeaderMap, Method, StatusCode};
-use limiter_core::adapter::Outgoing;
-use limiter_core::{Backend, Identity, Priority, Retry};
+use http::{Extensions, HeaderMap};
+use limiter_core::{Backend, Identity, Priority};
 
 /// The handle for the user that a request's extensions name, if they do.
 pub(super) fn for_user<'b>(backend: &'b Backend, extensions: &Extensions) -> Cow<'b, Backend> {
@@ -16,16 +15,10 @@ pub(super) fn priority(extensions: &Extensions) -> Priority {
     extensions.get().copied().unwrap_or_default()
 }
 
-pub(super) fn is_idempotent(method: &Method, headers: &HeaderMap) -> bool {
-    Outgoing::is_idempotent(
-        method.as_str(),
-        headers.get("idempotency-key").map(|key| key.as_bytes()),
-    )
-}
-
-/// See [`Outgoing::judge`].
-pub(super) fn judge(outgoing: &Outgoing<'_>, status: StatusCode, headers: &HeaderMap) -> Retry {
-    let lines =
-        |name: &str| headers.get_all(name).into_iter().filter_map(|line| line.to_str().ok());
-    outgoing.judge(status.as_u16(), lines)
+/// The lines of the header `name` that are text.
+pub(super) fn lines<'h>(
+    headers: &'h HeaderMap,
+    name: &str,
+) -> impl Iterator<Item = &'h str> + use<'h> {
+    headers.get_all(name).into_iter().filter_map(|line| line.to_str().ok())
 }

@@ -1,13 +1,14 @@
 //! A backend as a tower layer.
 
 use std::future::poll_fn;
+use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use http::{Request, Response};
+use http::{HeaderValue, Request, Response};
 use http_body::Body;
-use limiter_core::adapter::Outgoing;
-use limiter_core::{Backend, CallError, Retry};
+use limiter_core::adapter::{Outgoing, Upload};
+use limiter_core::{Backend, CallError};
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -77,41 +78,121 @@ where
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, mut request: Request<In>) -> Self::Future {
+    fn call(&mut self, request: Request<In>) -> Self::Future {
         let backend = exchange::for_user(&self.backend, request.extensions()).into_owned();
-        let mut inner = self.inner.clone();
+        let client = Client { service: self.inner.clone(), is_usable: true, bodies: PhantomData };
         Box::pin(async move {
-            let started = Outgoing::start(&backend, exchange::priority(request.extensions()));
-            let mut outgoing = started.await.map_err(CallError::Refused)?;
-            let is_idempotent = exchange::is_idempotent(request.method(), request.headers());
-            loop {
-                let (head, mut body) = request.into_parts();
-                let copy = is_idempotent.then(|| replay::copy(&mut body)).flatten();
-                let mut copy = copy.map(|body| Request::from_parts(head.clone(), body));
-                if copy.is_none() && !body.is_end_stream() {
-                    upload::attach(
-                        UploadWatch { upload: outgoing.watch_upload(), drain: None },
-                        &mut body,
-                    );
-                }
-                let attempt = async {
-                    // A service that has failed to become ready must not be called again.
-                    poll_fn(|cx| inner.poll_ready(cx)).await.inspect_err(|_| copy = None)?;
-                    inner.call(Request::from_parts(head, body)).await
-                };
-                let result = outgoing.run(attempt).await.map_err(CallError::Refused)?;
-                let judge =
-                    |own: &Response<Out>| exchange::judge(&outgoing, own.status(), own.headers());
-                let retry = result.as_ref().map_or(Retry::Soon, judge);
-                match (outgoing.again(retry, copy.is_some()).await, copy) {
-                    (true, Some(copy)) => request = copy,
-                    _ => {
-                        let response = result.map_err(CallError::Failed)?;
-                        let watch = outgoing.into_watch(response.body().is_end_stream());
-                        return Ok(response.map(|body| GateBody::followed(body, watch)));
-                    }
-                }
-            }
+            let priority = exchange::priority(request.extensions());
+            let (response, watch) = client.send(&backend, priority, request).await?;
+            Ok(response.map(|body| GateBody::followed(body, watch)))
         })
+    }
+}
+
+/// The inner service, for the attempts at one request.
+struct Client<S, In, Out> {
+    service: S,
+    /// A service that has failed to become ready must not be called again.
+    is_usable: bool,
+    bodies: PhantomData<fn(In) -> Out>,
+}
+
+impl<S, In, Out> Outgoing for Client<S, In, Out>
+where
+    S: Service<Request<In>, Response = Response<Out>, Error: Send, Future: Send> + Send,
+    In: Body + Send + 'static,
+    Out: Body + Send + 'static,
+{
+    type Request = Request<In>;
+    type Response = Response<Out>;
+    type Error = S::Error;
+
+    fn method(request: &Request<In>) -> &str {
+        request.method().as_str()
+    }
+
+    fn request_header<'r>(request: &'r Request<In>, name: &str) -> Option<&'r [u8]> {
+        request.headers().get(name).map(HeaderValue::as_bytes)
+    }
+
+    fn copy(request: &mut Request<In>) -> Option<Request<In>> {
+        let mut copy = Request::new(replay::copy(request.body_mut())?);
+        *copy.method_mut() = request.method().clone();
+        *copy.uri_mut() = request.uri().clone();
+        *copy.version_mut() = request.version();
+        *copy.headers_mut() = request.headers().clone();
+        *copy.extensions_mut() = request.extensions().clone();
+        Some(copy)
+    }
+
+    fn watch_upload(request: &mut Request<In>, upload: impl FnOnce() -> Upload) {
+        if !request.body().is_end_stream() {
+            upload::attach(UploadWatch { upload: upload(), drain: None }, request.body_mut());
+        }
+    }
+
+    async fn attempt(&mut self, request: Request<In>) -> Result<Response<Out>, S::Error> {
+        poll_fn(|cx| self.service.poll_ready(cx)).await.inspect_err(|_| self.is_usable = false)?;
+        self.service.call(request).await
+    }
+
+    fn is_usable(&self) -> bool {
+        self.is_usable
+    }
+
+    fn status(response: &Response<Out>) -> u16 {
+        response.status().as_u16()
+    }
+
+    fn response_header<'r>(
+        response: &'r Response<Out>,
+        name: &str,
+    ) -> impl Iterator<Item = &'r str> + use<'r, S, In, Out> {
+        exchange::lines(response.headers(), name)
+    }
+
+    fn is_empty(response: &Response<Out>) -> bool {
+        response.body().is_end_stream()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{Ready, ready};
+    use std::sync::Arc;
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use limiter_core::BackendConfig;
+    use tower::ServiceExt;
+
+    use super::*;
+
+    /// Counts how often it is asked whether it is ready.
+    #[derive(Clone, Default)]
+    struct NeverReady(Arc<AtomicUsize>);
+
+    impl Service<Request<String>> for NeverReady {
+        type Response = Response<String>;
+        type Error = &'static str;
+        type Future = Ready<Result<Response<String>, &'static str>>;
+
+        fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), &'static str>> {
+            self.0.fetch_add(1, Relaxed);
+            Poll::Ready(Err("closed"))
+        }
+
+        fn call(&mut self, _: Request<String>) -> Self::Future {
+            ready(Err("called"))
+        }
+    }
+
+    #[tokio::test]
+    async fn a_service_that_fails_to_become_ready_is_not_tried_again() {
+        let backend = Backend::new("vendor", BackendConfig::new()).unwrap();
+        let service = NeverReady::default();
+        let client = BackendLayer::new(&backend).layer(service.clone());
+        let error = client.oneshot(Request::new(String::new())).await.unwrap_err();
+        assert_eq!((error, service.0.load(Relaxed)), (CallError::Failed("closed"), 1));
     }
 }

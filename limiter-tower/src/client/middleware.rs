@@ -1,8 +1,8 @@
 //! A backend as middleware for reqwest.
 
-use http::Extensions;
-use limiter_core::adapter::Outgoing;
-use limiter_core::{Backend, Outcome, Refusal, Retry};
+use http::{Extensions, HeaderValue};
+use limiter_core::adapter::{BodyWatch, Outgoing, Upload};
+use limiter_core::{Backend, CallError, Refusal};
 use reqwest::{Body, Request, Response, ResponseBuilderExt};
 use reqwest_middleware::{Error, Middleware, Next};
 
@@ -40,44 +40,79 @@ impl BackendMiddleware {
 impl Middleware for BackendMiddleware {
     async fn handle(
         &self,
-        mut request: Request,
+        request: Request,
         extensions: &mut Extensions,
         next: Next<'_>,
     ) -> Result<Response, Error> {
         let backend = exchange::for_user(&self.0, extensions);
-        let started = Outgoing::start(&backend, exchange::priority(extensions));
-        let mut outgoing = started.await.map_err(Error::middleware)?;
-        let is_idempotent = exchange::is_idempotent(request.method(), request.headers());
-        if let Some(stream) = request.body_mut().as_mut().filter(|body| body.as_bytes().is_none()) {
-            *stream =
-                Body::wrap(UploadWatch { upload: outgoing.watch_upload(), drain: None }.of(stream));
-        }
-        loop {
-            let copy = is_idempotent.then(|| request.try_clone()).flatten();
-            let attempt = next.clone().run(request, extensions);
-            let result = outgoing.run(attempt).await.map_err(Error::middleware)?;
-            let retry = match &result {
-                Ok(response) => exchange::judge(&outgoing, response.status(), response.headers()),
-                Err(error) if is_ours(error) => Retry::Never(Outcome::Ignore),
-                Err(_) => Retry::Soon,
-            };
-            match (outgoing.again(retry, copy.is_some()).await, copy) {
-                (true, Some(copy)) => request = copy,
-                _ => return watched(result?, outgoing),
-            }
+        let priority = exchange::priority(extensions);
+        match (Client { next, extensions }).send(&backend, priority, request).await {
+            Ok((response, None)) => Ok(response),
+            Ok((response, Some(watch))) => watched(response, watch),
+            Err(CallError::Refused(refusal)) => Err(Error::middleware(refusal)),
+            Err(CallError::Failed(error)) => Err(error),
         }
     }
 }
 
-/// Whether `error` is a mistake on this side, such as a bad URL, and says nothing about the backend.
-fn is_ours(error: &Error) -> bool {
-    matches!(error, Error::Middleware(_)) || error.is_builder() || error.is_redirect()
+/// The rest of the middleware and the client, for the attempts at one request.
+struct Client<'a> {
+    next: Next<'a>,
+    extensions: &'a mut Extensions,
 }
 
-fn watched(response: Response, outgoing: Outgoing<'_>) -> Result<Response, Error> {
-    let Some(watch) = outgoing.into_watch(response.content_length() == Some(0)) else {
-        return Ok(response);
-    };
+impl<'a> Outgoing for Client<'a> {
+    type Request = Request;
+    type Response = Response;
+    type Error = Error;
+
+    fn method(request: &Request) -> &str {
+        request.method().as_str()
+    }
+
+    fn request_header<'r>(request: &'r Request, name: &str) -> Option<&'r [u8]> {
+        request.headers().get(name).map(HeaderValue::as_bytes)
+    }
+
+    fn copy(request: &mut Request) -> Option<Request> {
+        request.try_clone()
+    }
+
+    fn watch_upload(request: &mut Request, upload: impl FnOnce() -> Upload) {
+        if let Some(stream) = request.body_mut().as_mut().filter(|body| body.as_bytes().is_none()) {
+            *stream = Body::wrap(UploadWatch { upload: upload(), drain: None }.of(stream));
+        }
+    }
+
+    fn attempt(
+        &mut self,
+        request: Request,
+    ) -> impl Future<Output = Result<Response, Error>> + Send {
+        self.next.clone().run(request, self.extensions)
+    }
+
+    fn is_local(error: &Error) -> bool {
+        matches!(error, Error::Middleware(_)) || error.is_builder() || error.is_redirect()
+    }
+
+    fn status(response: &Response) -> u16 {
+        response.status().as_u16()
+    }
+
+    fn response_header<'r>(
+        response: &'r Response,
+        name: &str,
+    ) -> impl Iterator<Item = &'r str> + use<'r, 'a> {
+        exchange::lines(response.headers(), name)
+    }
+
+    fn is_empty(response: &Response) -> bool {
+        response.content_length() == Some(0)
+    }
+}
+
+/// `response`, with a body that reports to `watch`.
+fn watched(response: Response, watch: Box<BodyWatch>) -> Result<Response, Error> {
     // reqwest keeps a converted response's URL only in an extension that its builder sets.
     let with_url = http::Response::builder().url(response.url().clone()).body(());
     let mut response = http::Response::<Body>::from(response);
