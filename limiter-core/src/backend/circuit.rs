@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 use super::slots::Slots;
 use crate::algorithms::breaker::{
-    Breaker, BreakerConfig, BreakerState, Generation, Outcome, Permit, Report, WITNESSES,
+    Breaker, BreakerConfig, BreakerState, CallerBits, Generation, Outcome, Permit, Report,
+    WITNESSES,
 };
 use crate::algorithms::fair::CallerId;
 use crate::metrics::{self, Counter, Gauge, Labels};
@@ -162,7 +163,8 @@ impl Circuit {
         if closed.is_some() && after != before {
             self.slots.restart_warm_up();
         }
-        let (cut_off_bits, suspect_bits) = breaker.watched_callers();
+        let CallerBits { cut_off: cut_off_bits, suspects: suspect_bits } =
+            breaker.watched_callers();
         let old_bits = self.cut_off_bits.swap(cut_off_bits, Relaxed);
         self.suspect_bits.store(suspect_bits, Relaxed);
         let harmless_until = breaker.successes_are_harmless_until().unwrap_or_default();

@@ -44,6 +44,13 @@ pub(super) struct Stats {
     pub(super) gave_up: f64,
 }
 
+/// A confidence interval for a mean latency, in seconds.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Bounds {
+    pub(super) low: f64,
+    pub(super) high: f64,
+}
+
 impl Stats {
     /// Adds a sample. Past `memory` samples, older ones fade.
     pub(super) fn add(&mut self, sample: &Sample, memory: f64) {
@@ -68,10 +75,10 @@ impl Stats {
         }
     }
 
-    /// The least and the most that the true mean latency is likely to be, if calls have this `variation`.
-    pub(super) fn bounds(&self, variation: f64) -> (f64, f64) {
+    /// Where the true mean latency is likely to be, if calls have this `variation`.
+    pub(super) fn bounds(&self, variation: f64) -> Bounds {
         let error = CONFIDENCE * variation / self.count.sqrt();
-        (self.latency / (1.0 + error), self.latency / (1.0 - error).max(0.01))
+        Bounds { low: self.latency / (1.0 + error), high: self.latency / (1.0 - error).max(0.01) }
     }
 
     /// The standard deviation of the latencies, over their mean.
@@ -189,9 +196,9 @@ impl Bands {
         };
         let known = || self.bands[..=index].iter().rev().filter(is_known).map(|band| band.stats);
         // Fewer calls cannot get more done, so the backend has slowed since the calls of a band that did.
-        let most_done = 1.4 * top.in_flight / top.bounds(top.variation()).0;
+        let most_done = 1.4 * top.in_flight / top.bounds(top.variation()).low;
         let is_current = |band: &Stats| {
-            let (_, slowest) = band.bounds(band.variation().max(top.variation()));
+            let slowest = band.bounds(band.variation().max(top.variation())).high;
             band.count < 24.0 || band.in_flight / slowest <= most_done
         };
         let current: SmallVec<[_; BANDS]> = known().take_while(is_current).collect();
@@ -200,7 +207,7 @@ impl Bands {
         let (mut base, mut pooled) = (top, Stats::default());
         for band in current.iter().rev() {
             pooled = pooled.merged(*band);
-            if pooled.bounds(variation).1 < base.bounds(variation).1 {
+            if pooled.bounds(variation).high < base.bounds(variation).high {
                 base = pooled;
             }
         }
@@ -211,7 +218,8 @@ impl Bands {
             in_flight: sample.in_flight,
             top,
             base,
-            least_height: top.bounds(variation).0 / base.bounds(variation).1.max(f64::MIN_POSITIVE),
+            least_height: top.bounds(variation).low
+                / base.bounds(variation).high.max(f64::MIN_POSITIVE),
             has_slowed: current.len() < known().count()
                 || self.slowed.is_some_and(|at| sample.started.since(at) < lately),
             lost: top.gave_up - least_gave_up,

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use super::congestion::{Finding, Sample, Stats};
+use super::congestion::{Bounds, Finding, Sample, Stats};
 use crate::values::time::Moment;
 
 /// The smallest limit, as a multiple of what the backend can do at once. The queue that this leaves
@@ -148,15 +148,15 @@ impl Limiting {
         let Some(dip) = self.dip.as_mut().filter(began_in) else { return Ok(limit) };
         dip.calls.add(sample, f64::INFINITY);
         let Dip { calls, throughput, highest, .. } = *dip;
-        let (least, most) = calls.bounds(calls.variation().max(self.base.calls.variation()));
-        let needed = if calls.count < 2.0 { 0 } else { (LEAST_KEPT * throughput * least) as u32 };
+        let Bounds { low, high } = calls.bounds(calls.variation().max(self.base.calls.variation()));
+        let needed = if calls.count < 2.0 { 0 } else { (LEAST_KEPT * throughput * low) as u32 };
         let limit = limit.max(needed.min(highest));
         if let Some(suspect) = self.suspect.filter(|_| calls.count >= 4.0) {
-            if least >= 0.85 * suspect.latency && calls.gave_up < 0.5 {
+            if low >= 0.85 * suspect.latency && calls.gave_up < 0.5 {
                 return Err(Healthy { in_flight: suspect.in_flight as u32, calls });
             }
             // The quickest calls finish first, so one round of them proves nothing.
-            if calls.count >= f64::from(2 * limit) && most < CLEAR_RELIEF * suspect.latency {
+            if calls.count >= f64::from(2 * limit) && high < CLEAR_RELIEF * suspect.latency {
                 self.proven.get_or_insert(now);
             }
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::config::BreakerConfig;
 use super::evidence::{Streak, Tally, Window};
-use super::suspects::{Fault, Suspects};
+use super::suspects::{CallerBits, Fault, Suspects};
 use crate::algorithms::fair::CallerId;
 use crate::values::refusal::Refusal;
 use crate::values::time::Moment;
@@ -172,10 +172,9 @@ impl Breaker {
         self.suspects.cut_off_count()
     }
 
-    /// The [bits](CallerId::bit) of the callers whose permits must come from [`Self::admit`] even while
-    /// it is closed, and of those whose successes must go to [`Self::record`].
-    pub(crate) fn watched_callers(&self) -> (u64, u64) {
-        (self.suspects.cut_off_bits, self.suspects.suspect_bits)
+    /// The callers that must not bypass [`Self::admit`] or [`Self::record`].
+    pub(crate) fn watched_callers(&self) -> CallerBits {
+        self.suspects.bits
     }
 
     /// Starts to probe if its time open is up.

@@ -38,9 +38,16 @@ pub(super) struct Suspects {
     witnesses: [Option<Witness>; WITNESSES],
     /// Counts all failures, to order them with successes.
     failures: u64,
-    /// The [bits](CallerId::bit) of all `callers`, and of those that are cut off.
-    pub(super) suspect_bits: u64,
-    pub(super) cut_off_bits: u64,
+    pub(super) bits: CallerBits,
+}
+
+/// Sets of [bits](CallerId::bit), by which most callers can be ruled out without the breaker's lock.
+#[derive(Debug, Default, Clone, Copy)]
+pub(crate) struct CallerBits {
+    /// The callers that have failed lately, whose successes must be recorded one by one.
+    pub(crate) suspects: u64,
+    /// The callers that are cut off, which must ask for a permit even while the breaker is closed.
+    pub(crate) cut_off: u64,
 }
 
 /// A caller that was served.
@@ -92,7 +99,7 @@ impl Suspect {
 
 impl Suspects {
     fn entry(&mut self, caller: CallerId) -> &mut Suspect {
-        self.suspect_bits |= caller.bit();
+        self.bits.suspects |= caller.bit();
         let weight = |own: &Suspect| own.failures + own.cut_off.map_or(0.0, |_| 1e6);
         self.callers.entry(caller, weight)
     }
@@ -143,10 +150,10 @@ impl Suspects {
     }
 
     fn update_bits(&mut self) {
-        (self.suspect_bits, self.cut_off_bits) = (0, 0);
+        self.bits = CallerBits::default();
         for (caller, own) in self.callers.iter() {
-            self.suspect_bits |= caller.bit();
-            self.cut_off_bits |= own.cut_off.map_or(0, |_| caller.bit());
+            self.bits.suspects |= caller.bit();
+            self.bits.cut_off |= own.cut_off.map_or(0, |_| caller.bit());
         }
     }
 
@@ -203,7 +210,7 @@ impl Suspects {
                 (cut_off.is_proven, own.calls, own.failures) = (true, 0.0, 0.0);
                 fault = Fault::Callers;
             }
-            self.cut_off_bits |= caller.bit();
+            self.bits.cut_off |= caller.bit();
         }
         fault
     }

@@ -52,7 +52,7 @@ pub(crate) enum Ending {
 
 /// The order of the waiters of one priority.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Group {
+enum Group {
     LightCallers,
     Others,
     /// Those that wait only because they outrank low priority. They go newest first: when they cannot
@@ -64,7 +64,29 @@ pub(crate) enum Group {
     Undecided,
 }
 
-pub(crate) type SlotPlace = Place<(Reverse<Priority>, Group)>;
+/// The order of the waiters: the highest priority first, and within it by group.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SlotClass {
+    priority: Reverse<Priority>,
+    group: Group,
+}
+
+impl SlotClass {
+    /// The class that is served last of those with this `priority`.
+    fn last_of(priority: Priority) -> Self {
+        Self { priority: Reverse(priority), group: Group::Undecided }
+    }
+
+    fn priority(self) -> Priority {
+        self.priority.0
+    }
+
+    fn awaits_verdict(self) -> bool {
+        matches!(self.group, Group::UndecidedBelowShare | Group::Undecided)
+    }
+}
+
+pub(crate) type SlotPlace = Place<SlotClass>;
 
 /// What a request can have.
 #[derive(Debug, Clone, Copy)]
@@ -86,7 +108,7 @@ pub(crate) struct Wait {
 impl Wait {
     /// Whether the waiter that must make room has the same priority, and so goes for its share.
     pub(crate) fn displaces_an_equal(&self) -> bool {
-        self.displaces.is_some_and(|other| other.class.0 == self.place.class.0)
+        self.displaces.is_some_and(|other| other.class.priority == self.place.class.priority)
     }
 }
 
@@ -112,7 +134,7 @@ pub(crate) struct Pool<W> {
     cohorts: Cohorts,
     holders: Holders,
     /// Each with the time when it began to wait.
-    waiters: FairQueue<(Reverse<Priority>, Group), (W, Moment)>,
+    waiters: FairQueue<SlotClass, (W, Moment)>,
     /// The waiters of each priority.
     waiting: [usize; 3],
     /// Whether any of them may be waiting for a verdict.
@@ -218,7 +240,8 @@ impl<W> Pool<W> {
         let full = Full { is_over_share: standing.is_over_share };
         let (size, group) = self.queue_for(priority, &standing, now).ok_or(full)?;
         let cost = standing.cost.max(Duration::from_millis(1));
-        let place = self.waiters.place((Reverse(priority), group), caller, cost * standing.held);
+        let class = SlotClass { priority: Reverse(priority), group };
+        let place = self.waiters.place(class, caller, cost * standing.held);
         let place = if group >= Group::Brief { place.newest_first() } else { place };
         // The places of a configured or undecided queue are for all priorities together.
         let (taken, lowest) = if self.settings.queue.is_some() || self.is_undecided() {
@@ -228,7 +251,7 @@ impl<W> Pool<W> {
         };
         let mut displaces = None;
         if taken >= size.places {
-            let last = self.waiters.last_up_to((Reverse(lowest), Group::Undecided));
+            let last = self.waiters.last_up_to(SlotClass::last_of(lowest));
             displaces = Some(last.filter(|last| place.outranks(last)).ok_or(full)?);
         }
         Ok(Prospect::Wait(Wait { place, max_wait: size.max_wait, displaces, cost }))
@@ -290,7 +313,7 @@ impl<W> Pool<W> {
     ) -> Option<W> {
         self.holders.count_request(request.caller, now);
         self.waiting[request.priority as usize] += 1;
-        self.awaits_verdict |= wait.place.class.1 > Group::Brief;
+        self.awaits_verdict |= wait.place.class.awaits_verdict();
         if let Some(controller) = self.controller() {
             controller.on_arrival(now);
         }
@@ -301,7 +324,7 @@ impl<W> Pool<W> {
     /// Takes a waiter out of the queue; `None` if it is out already.
     pub(crate) fn leave(&mut self, place: SlotPlace) -> Option<W> {
         let (waiter, _) = self.waiters.remove(place)?;
-        self.waiting[place.class.0.0 as usize] -= 1;
+        self.waiting[place.class.priority() as usize] -= 1;
         Some(waiter)
     }
 
@@ -311,10 +334,10 @@ impl<W> Pool<W> {
         if !self.awaits_verdict || self.is_undecided() {
             return None;
         }
-        let last = |priority| self.waiters.last_up_to((Reverse(priority), Group::Undecided));
+        let last = |priority| self.waiters.last_up_to(SlotClass::last_of(priority));
         let mut lasts =
             [Priority::Low, Priority::Normal, Priority::High].into_iter().filter_map(last);
-        let place = lasts.find(|place| place.class.1 > Group::Brief);
+        let place = lasts.find(|place| place.class.awaits_verdict());
         self.awaits_verdict = place.is_some();
         self.leave(place?)
     }
@@ -335,7 +358,7 @@ impl<W> Pool<W> {
                 self.waiters.iter().take(tried).find(|(_, caller, _)| may_borrow(*caller))?
             }
         };
-        let ((waiter, asked), priority) = (self.waiters.serve(place)?, place.class.0.0);
+        let ((waiter, asked), priority) = (self.waiters.serve(place)?, place.class.priority());
         self.waiting[priority as usize] -= 1;
         Some((waiter, self.hold(SlotRequest { priority, caller }, asked, now)))
     }
