@@ -5,5 +5,5 @@ mod offered;
 mod queue;
 
 pub(crate) use self::callers::{CallerId, Callers};
-pub(crate) use self::offered::{OfferedLoads, RequestRate, Weight, is_light};
+pub(crate) use self::offered::{OfferedLoads, RequestRate, Weight, is_light, moving_mean};
 pub(crate) use self::queue::{FairQueue, Place};

@@ -15,6 +15,12 @@ const MAX_LOAD_PER_REQUEST: f32 = 0.25;
 const HEAVY_LOAD: f32 = 0.15;
 const HEAVY_RATE: f32 = 3.0;
 
+/// Adds `sample` to a moving `mean` that follows about the latest `memory` samples.
+#[inline(always)]
+pub(crate) fn moving_mean(mean: Option<Duration>, sample: Duration, memory: u32) -> Duration {
+    mean.map_or(sample, |mean| (mean * (memory - 1) + sample) / memory)
+}
+
 /// How a caller compares with the others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Weight {
@@ -99,7 +105,7 @@ impl OfferedLoads {
     /// Takes note of what one of the caller's requests has cost.
     pub(crate) fn measure(&mut self, caller: CallerId, cost: Duration) {
         if let Some(own) = self.callers.get_mut(caller) {
-            own.measured = Some(own.measured.map_or(cost, |mean| (mean * 7 + cost) / 8));
+            own.measured = Some(moving_mean(own.measured, cost, 8));
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::settings::Priority;
-use crate::algorithms::fair::{CallerId, Callers, RequestRate, is_light};
+use crate::algorithms::fair::{CallerId, Callers, RequestRate, is_light, moving_mean};
 use crate::values::time::Moment;
 
 /// A caller is heavy if it holds or asks for this part of the slots. So an abuser that
@@ -152,10 +152,9 @@ impl Holders {
         let (held_for, usual, others_are_served) =
             (now.since(started), self.usual, self.last_served > started);
         if is_served {
-            // One slow call must not move it far, or a caller could put off being found stalled.
-            let mean = |usual: Duration| (usual * 31 + held_for.min(4 * usual + STALL)) / 32;
-
-            self.usual = Some(usual.map_or(held_for, mean));
+            // One slow call must not move the usual time far, or a caller could put off being found stalled.
+            let sample = usual.map_or(held_for, |usual| held_for.min(4 * usual + STALL));
+            self.usual = Some(moving_mean(usual, sample, 32));
             self.last_served = now;
         }
         let holder = self.entry(caller, now);
@@ -174,11 +173,9 @@ impl Holders {
             && others_are_served
             && holder.weight(usual, now) >= heavy_from(limit).min(HANDFUL);
         holder.held = holder.held.saturating_sub(1);
-        let add =
-            |mean: Option<Duration>| Some(mean.map_or(held_for, |mean| (mean * 7 + held_for) / 8));
-        holder.mean_hold = add(holder.mean_hold);
+        holder.mean_hold = Some(moving_mean(holder.mean_hold, held_for, 8));
         if is_served {
-            holder.mean_served = add(holder.mean_served);
+            holder.mean_served = Some(moving_mean(holder.mean_served, held_for, 8));
         }
         !is_own_fault
     }

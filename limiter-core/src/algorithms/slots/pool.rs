@@ -7,7 +7,7 @@ use super::cohorts::{CohortId, Cohorts};
 use super::holders::{Holders, Rival, Standing};
 use super::settings::{Concurrency, PoolSettings, Priority, QueueSize};
 use crate::algorithms::adaptive::{Controller, MAX_BURST, Sample};
-use crate::algorithms::fair::{CallerId, FairQueue, Place};
+use crate::algorithms::fair::{CallerId, FairQueue, Place, moving_mean};
 use crate::values::time::Moment;
 
 /// How long after a low-priority request the normal ones still outrank somebody.
@@ -411,8 +411,7 @@ impl<W> Pool<W> {
         {
             return;
         }
-        self.typical_hold =
-            Some(self.typical_hold.map_or(latency, |typical| (typical * 31 + latency) / 32));
+        self.typical_hold = Some(moving_mean(self.typical_hold, latency, 32));
         if let Capacity::Auto(controller) = &mut self.capacity {
             let sample = Sample { in_flight, started, latency, gave_up: ending == Ending::GaveUp };
             controller.on_sample(&sample, self.cohorts.in_flight, now);
