@@ -132,7 +132,7 @@ impl<'b> Attempts<'b> {
         while reached < at && at < latest {
             clock.timer(at).await;
             reached = at;
-            OptionFuture::from(self.state.ask_fleet(true)).await;
+            OptionFuture::from(self.state.refresh_pause(true)).await;
             at = at.max(pause.current().resumes_at(point));
         }
         // A runtime that is behind may not have fired the timer for `latest` yet.

@@ -23,10 +23,10 @@ const PROBE_PATIENCE: Duration = Duration::from_millis(250);
 /// A call in progress. It reports to the breaker at the latest when it is dropped.
 pub(crate) struct Call<B: Borrow<BackendState>> {
     backend: B,
-    /// Taken when the call is judged.
+    /// The breaker's permit, until the call is judged. `None` from the start if the breaker is off.
     permit: Option<Permit>,
     pub(super) slot: Option<Slot>,
-    /// Those to the backend's limits. Once the call has started, they are kept only for their places in flight.
+    /// The charges to the backend's limits. Once the call has started, they are kept only for their places in flight.
     pub(crate) charges: Option<Box<Charges>>,
     pub(super) started: Moment,
     /// The deadlines follow the backend's settings as they were when the call started.
@@ -98,7 +98,7 @@ impl<B: Borrow<BackendState>> Call<B> {
             slot.ending = Ending::Served;
         }
         if let Some(permit) = self.permit.as_mut().filter(|permit| permit.probing) {
-            self.backend.borrow().circuit.step_aside(permit);
+            self.backend.borrow().circuit.release_probe(permit);
         }
     }
 
@@ -169,7 +169,7 @@ impl<B: Borrow<BackendState>> Call<B> {
                 && permit.probing
             {
                 match PROBE_PATIENCE.saturating_sub(upload.waited(now)) {
-                    Duration::ZERO => circuit.step_aside(permit),
+                    Duration::ZERO => circuit.release_probe(permit),
                     left => yields_at = Some(now + left),
                 }
             }
@@ -229,7 +229,7 @@ impl<B: Borrow<BackendState>> Call<B> {
         self.upload.as_ref().is_some_and(Upload::is_broken)
     }
 
-    /// Tells the slot how the call has ended. Returns what to tell the breaker, and the time.
+    /// Tells the slot how the call has ended. Returns what to publish the breaker, and the time.
     #[inline(always)]
     fn conclude(&mut self, outcome: Outcome) -> Option<(Outcome, Moment)> {
         if let Some(slot) = self.slot.as_mut().filter(|_| !self.is_disregarded) {

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 
 use super::slots::Slots;
 use crate::algorithms::breaker::{
-    Breaker, BreakerConfig, BreakerState, CallerBits, Generation, Outcome, Permit, Report,
-    WITNESSES,
+    Breaker, BreakerConfig, BreakerState, CallerBits, Generation, Outcome, Permit,
+    RECENT_SUCCESSES, Report,
 };
 use crate::algorithms::fair::CallerId;
 use crate::metrics::{self, Counter, Gauge, Labels};
@@ -19,7 +19,7 @@ use crate::values::time::Moment;
 
 const NOT_CLOSED: u64 = 0;
 /// A client that leaves sooner than this says nothing about the backend.
-const LEAST_OVERDUE: Duration = Duration::from_millis(750);
+const MIN_OVERDUE: Duration = Duration::from_millis(750);
 
 #[derive(Debug)]
 pub(super) struct Circuit {
@@ -28,9 +28,9 @@ pub(super) struct Circuit {
     opened: Counter,
     cut_off: Gauge,
     breaker: Mutex<Breaker>,
-    /// They warm up again whenever the breaker closes.
+    /// The backend's slots, which warm up again whenever the breaker closes.
     slots: Arc<Slots>,
-    /// The generation while closed.
+    /// The breaker's generation while it is closed, and otherwise [`NOT_CLOSED`].
     closed: AtomicU64,
     /// Until this moment a success is only added to `successes`.
     harmless_until: AtomicU64,
@@ -48,7 +48,7 @@ struct Successes {
     /// How long the latest took, in nanoseconds.
     latency: AtomicU64,
     /// Their latest callers; zero where there is none.
-    callers: [AtomicU64; WITNESSES],
+    callers: [AtomicU64; RECENT_SUCCESSES],
 }
 
 impl Circuit {
@@ -117,7 +117,7 @@ impl Circuit {
     /// Whether a call that has had no answer for this long is late, going by the latest success.
     pub(super) fn is_overdue(&self, waited: Duration) -> bool {
         let usual = Duration::from_nanos(self.successes.latency.load(Relaxed));
-        waited >= LEAST_OVERDUE.max(2 * usual)
+        waited >= MIN_OVERDUE.max(2 * usual)
     }
 
     #[inline(always)]
@@ -129,7 +129,7 @@ impl Circuit {
                 && now.0 < self.harmless_until.load(Acquire)
                 && self.suspect_bits.load(Relaxed) & permit.caller.bit() == 0
             {
-                callers[(permit.caller.0 % WITNESSES as u64) as usize]
+                callers[(permit.caller.0 % RECENT_SUCCESSES as u64) as usize]
                     .store(permit.caller.0, Relaxed);
                 count.fetch_add(1, Release);
                 return;
@@ -146,8 +146,8 @@ impl Circuit {
         self.locked(|breaker| breaker.force(open));
     }
 
-    pub(super) fn step_aside(&self, permit: &mut Permit) {
-        self.locked(|breaker| breaker.step_aside(permit));
+    pub(super) fn release_probe(&self, permit: &mut Permit) {
+        self.locked(|breaker| breaker.release_probe(permit));
     }
 
     #[inline(never)]

@@ -30,7 +30,7 @@ pub struct BackendConfig {
 }
 
 impl BackendConfig {
-    pub(super) const USUAL_MAX_PAUSE: Duration = Duration::from_secs(300);
+    pub(super) const DEFAULT_MAX_PAUSE: Duration = Duration::from_secs(300);
 
     /// The default breaker, no timeout and no limit on concurrency.
     pub fn new() -> Self {
@@ -107,7 +107,7 @@ impl BackendConfig {
         Self { max_pause: Some(max_pause), ..self }
     }
 
-    /// Whether it has a setting for calls that go out, and so is likely to be paused.
+    /// Whether the backend has a setting for calls that go out, and so is likely to be paused.
     #[inline]
     pub(crate) fn is_outgoing(&self) -> bool {
         !self.limits.is_empty() || self.retry.is_some() || self.max_pause.is_some()

@@ -54,7 +54,7 @@ impl Entry {
         call: &mut Call<B>,
     ) -> Result<Option<Wait<'_>>, Refusal> {
         let state = call.backend();
-        let (answer, limits) = (state.ask_fleet(self.awaits_fleet), state.limits());
+        let (answer, limits) = (state.refresh_pause(self.awaits_fleet), state.limits());
         if answer.is_some() || limits.is_some() {
             return Ok(Some(Box::pin(self.start_slowly(call, answer, limits))));
         }
@@ -76,10 +76,10 @@ impl Entry {
     async fn start_slowly<B: Borrow<BackendState>>(
         self,
         call: &mut Call<B>,
-        fleets_answer: Option<BoxFuture<'static, ()>>,
+        refreshed: Option<BoxFuture<'static, ()>>,
         limits: Option<Arc<dyn CallLimits>>,
     ) -> Result<(), Refusal> {
-        OptionFuture::from(fleets_answer).await;
+        OptionFuture::from(refreshed).await;
         let now = call.backend().clock.now();
         self.check_pause(call.backend(), now)?;
         call.backend().check(self.request, now)?;
@@ -115,7 +115,7 @@ impl Entry {
             None => None,
         };
         // A pause may have begun while the call was waiting.
-        OptionFuture::from(call.backend().ask_fleet(self.awaits_fleet)).await;
+        OptionFuture::from(call.backend().refresh_pause(self.awaits_fleet)).await;
         let now = call.backend().clock.now();
         call.backend().pause.check(|| RampPoint::START, now)?;
         call.start(self.request.caller, now)

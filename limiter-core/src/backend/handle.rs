@@ -191,7 +191,7 @@ impl Backend {
         &self.state.clock
     }
 
-    /// The name that it was given.
+    /// The name that the backend was given.
     pub fn name(&self) -> &str {
         &self.state.name
     }
@@ -221,7 +221,7 @@ impl Backend {
         self.state.force(None);
     }
 
-    /// The use of its slots.
+    /// The use of the backend's slots.
     pub fn load(&self) -> Load {
         self.state.slots.load()
     }

@@ -16,7 +16,7 @@ pub(super) enum SharedPause {}
 impl SharedPause {
     pub(super) fn new(redis: &Redis, _: &str, _: Arc<PauseState>) -> Arc<Self> { match *redis {} }
     pub(super) fn is_on(&self, _: &Redis) -> bool { match *self {} }
-    pub(super) fn tell(&self) { match *self {} }
+    pub(super) fn publish(&self) { match *self {} }
     pub(super) fn cut(&self, _: Duration) { match *self {} }
     pub(super) fn refresh(&self, _: bool) -> Option<BoxFuture<'static, ()>> { match *self {} }
 }

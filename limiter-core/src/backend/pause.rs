@@ -35,7 +35,7 @@ impl PauseState {
         Arc::new(Self { name, clock, begun, over_at: 0.into(), known })
     }
 
-    /// This also cuts a pause that is running, which is how an operator ends one.
+    /// Sets the longest pause. That also cuts one that is running, which is how an operator ends it.
     /// Returns whether `max` is shorter than before.
     pub(super) fn set_max(&self, max: Duration) -> bool {
         let before = std::mem::replace(&mut self.known.lock().max, max);

@@ -23,12 +23,12 @@ use crate::values::time::{Clock, Moment, millis};
 
 static SCRIPT: Script = Script::new(include_str!("pause.lua"));
 
-/// A call has Redis asked again once its last answer is this old.
+/// A call makes the replica ask again once Redis's last answer is this old.
 const ASK_AFTER: Duration = Duration::from_millis(100);
 /// No call goes by an older answer. It is how long a pause can take to reach a replica.
 const TRUST_FOR: Duration = Duration::from_millis(200);
 /// How long calls wait for one answer. After that they go by what this replica knows.
-const PATIENCE: Duration = Duration::from_millis(100);
+const MAX_WAIT: Duration = Duration::from_millis(100);
 
 /// A backend's end of the exchange. Dropping it waits briefly for a pause that is still on its way to Redis.
 pub(super) struct SharedPause {
@@ -52,7 +52,7 @@ struct Exchange {
     /// Set while the task that calls Redis runs.
     began: Option<Moment>,
     /// Whether this replica has a pause that Redis has yet to hear of.
-    is_untold: bool,
+    is_unpublished: bool,
     /// A shorter `max_pause` that the stored pause is yet to be cut to. Otherwise that would come back on a replica
     /// that starts, and hide shorter pauses from the fleet.
     cut_to: Option<Duration>,
@@ -77,11 +77,12 @@ impl SharedPause {
     }
 
     /// Sends this replica's pause to the fleet, now or when Redis is back.
-    pub(super) fn tell(&self) {
-        let was_untold = std::mem::replace(&mut self.link.exchange.lock().is_untold, true);
+    pub(super) fn publish(&self) {
+        let was_unpublished =
+            std::mem::replace(&mut self.link.exchange.lock().is_unpublished, true);
         self.link.ask();
-        if !was_untold {
-            self.exit.spawn(self.link.clone().until_told());
+        if !was_unpublished {
+            self.exit.spawn(self.link.clone().until_published());
         }
     }
 
@@ -91,8 +92,8 @@ impl SharedPause {
         self.link.ask();
     }
 
-    /// Has Redis asked if that is due. If its last answer is too old to go by, a call that `waits` is given the
-    /// wait for the next.
+    /// Asks Redis for the fleet's pause in the background, if that is due. If the last answer is too old to go by
+    /// and the call `waits`, returns the wait for the next.
     #[inline]
     pub(super) fn refresh(&self, waits: bool) -> Option<BoxFuture<'static, ()>> {
         let age = self.link.age();
@@ -110,16 +111,18 @@ impl fmt::Debug for SharedPause {
 }
 
 impl Link {
+    /// Waits for the answer that is on its way, until [`MAX_WAIT`] after it was asked for.
     async fn catch_up(self: Arc<Self>) {
         let (heard, began) = (self.on_heard.notified(), self.exchange.lock().began);
-        let left = began.map(|began| (began + PATIENCE).since(Clock::system().now()));
+        let left = began.map(|began| (began + MAX_WAIT).since(Clock::system().now()));
         if let Some(left) = left.filter(|left| !left.is_zero() && self.age() >= TRUST_FOR) {
             drop(timeout(left, heard).await);
         }
     }
 
-    /// The first answer may be to a call that left before the pause began, so this takes up to two.
-    async fn until_told(self: Arc<Self>) {
+    /// Waits for Redis's answer to a published pause. The first answer may be to a call that left before the pause
+    /// began, so this waits for up to two.
+    async fn until_published(self: Arc<Self>) {
         for _ in 0..2 {
             let (heard, began) = (self.on_heard.notified(), self.exchange.lock().began);
             OptionFuture::from(began.map(|_| heard)).await;
@@ -138,26 +141,26 @@ impl Link {
         let mut exchange = self.exchange.lock();
         if exchange.began.is_none() {
             exchange.began = Some(Clock::system().now());
-            self.redis.background().spawn(self.clone().exchange_until_told());
+            self.redis.background().spawn(self.clone().exchange_until_published());
         }
     }
 
-    /// This ends with the pause at the latest.
-    async fn exchange_until_told(self: Arc<Self>) {
+    /// Calls Redis until nothing is left to publish. After a failure it tries again, for as long as the pause lasts.
+    async fn exchange_until_published(self: Arc<Self>) {
         loop {
-            let (is_untold, cut_to) = {
+            let (is_unpublished, cut_to) = {
                 let mut exchange = self.exchange.lock();
-                (std::mem::take(&mut exchange.is_untold), exchange.cut_to.take())
+                (std::mem::take(&mut exchange.is_unpublished), exchange.cut_to.take())
             };
             let own = Some(self.pause.current())
-                .filter(|own| is_untold && own.until > self.pause.clock.now());
+                .filter(|own| is_unpublished && own.until > self.pause.clock.now());
             let has_failed =
                 self.exchange(own.unwrap_or_default(), cut_to.unwrap_or_default()).await.is_err();
             self.heard.store(Clock::system().now().0, Relaxed);
             let is_done = {
                 let mut exchange = self.exchange.lock();
-                exchange.is_untold |= has_failed && own.is_some();
-                let is_done = !exchange.is_untold && exchange.cut_to.is_none();
+                exchange.is_unpublished |= has_failed && own.is_some();
+                let is_done = !exchange.is_unpublished && exchange.cut_to.is_none();
                 exchange.began.take_if(|_| is_done).is_some()
             };
             self.on_heard.notify_waiters();
@@ -172,8 +175,8 @@ impl Link {
 
     async fn exchange(&self, own: Pause, cut_to: Duration) -> Result<(), StoreError> {
         let clock = &self.pause.clock;
-        let most = Pause::of(cut_to, clock.now());
-        let spans = [cut_to, most.ramp, own.until.since(clock.now()), own.ramp].map(millis);
+        let longest = Pause::of(cut_to, clock.now());
+        let spans = [cut_to, longest.ramp, own.until.since(clock.now()), own.ramp].map(millis);
         let (end, left, ramp): (i64, i64, u64) =
             self.redis.call(SCRIPT.call(&[&self.key]).arg(&spans)).await?;
         if std::mem::replace(&mut self.exchange.lock().last_end, end) != end && end != 0 {

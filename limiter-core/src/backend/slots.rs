@@ -67,7 +67,7 @@ impl Slots {
         })
     }
 
-    /// `None` lifts the limit, which lets every waiter through.
+    /// Puts `settings` in force. `None` lifts the limit, which lets every waiter through.
     pub(super) fn configure(self: &Arc<Self>, settings: Option<PoolSettings>) {
         if self.are_limited.swap(settings.is_some(), Relaxed) || settings.is_some() {
             let settings = settings.unwrap_or(PoolSettings::UNLIMITED);

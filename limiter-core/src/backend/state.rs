@@ -43,7 +43,7 @@ impl fmt::Debug for dyn CallLimits {
 pub(crate) struct BackendState {
     pub(crate) name: Arc<str>,
     pub(super) clock: Clock,
-    /// It is there even if the breaker is off, so that it can be forced open.
+    /// The circuit exists even if the breaker is off, so that it can be forced open.
     pub(super) circuit: Circuit,
     pub(super) slots: Arc<Slots>,
     pub(super) timeout: OptionalSpan,
@@ -127,7 +127,7 @@ impl BackendState {
             let known = self.shared_pause.with(|known| known.is_on(redis).then(|| known.clone()));
             known.unwrap_or_else(|| SharedPause::new(redis, &self.name, self.pause.clone()))
         }));
-        let max_pause = config.max_pause.unwrap_or(BackendConfig::USUAL_MAX_PAUSE);
+        let max_pause = config.max_pause.unwrap_or(BackendConfig::DEFAULT_MAX_PAUSE);
         if self.pause.set_max(max_pause) {
             self.shared_pause.part.load().iter().for_each(|shared| shared.cut(max_pause));
         }
@@ -146,13 +146,13 @@ impl BackendState {
     pub(super) fn pause_for(&self, length: Duration) {
         if !length.is_zero() {
             self.pause.add(Pause::of(length, self.clock.now()));
-            self.shared_pause.part.load().iter().for_each(|shared| shared.tell());
+            self.shared_pause.part.load().iter().for_each(|shared| shared.publish());
         }
     }
 
     /// See [`SharedPause::refresh`].
     #[inline]
-    pub(super) fn ask_fleet(&self, waits: bool) -> Option<BoxFuture<'static, ()>> {
+    pub(super) fn refresh_pause(&self, waits: bool) -> Option<BoxFuture<'static, ()>> {
         self.shared_pause.with(|shared| shared.refresh(waits))
     }
 

@@ -113,11 +113,11 @@ impl Zone {
         let mut recent =
             self.recent[unit as usize].iter().map(|own| Period::unpack(own.load(Relaxed)));
         let known = recent.find(|period| (period.start..period.end).contains(&time));
-        known.unwrap_or_else(|| self.work_out(unit, time))
+        known.unwrap_or_else(|| self.compute_period(unit, time))
     }
 
     #[cold]
-    fn work_out(&self, unit: CalendarUnit, time: u64) -> Period {
+    fn compute_period(&self, unit: CalendarUnit, time: u64) -> Period {
         let second = time / SECOND;
         let bounds = Timestamp::from_second(second.cast_signed()).and_then(|at| match unit {
             CalendarUnit::Minute | CalendarUnit::Hour => self.by_the_clock(unit, at),

@@ -122,6 +122,7 @@ impl Quota {
         Ok(Self::tally(Algorithm::Concurrency, in_flight, 0))
     }
 
+    /// A quota whose ticks are tokens, as for every algorithm but the buckets. `period` is in nanoseconds.
     const fn tally(algorithm: Algorithm, count: u64, period: u64) -> Self {
         let (room, unit) = (count as Ticks, CalendarUnit::Day);
         Self {

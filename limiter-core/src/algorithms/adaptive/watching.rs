@@ -93,9 +93,14 @@ impl Watching {
         self.together.count.saturating_mul(2).min(self.burst_limit())
     }
 
-    /// Returns the new limit.
-    pub(super) fn on_time(&mut self, limit: u32, in_flight: u32, waiting: u32, now: Moment) -> u32 {
-        let mut limit = limit;
+    /// Raises `limit` for a burst that has stopped or for calls that are long, and lowers it while unused.
+    pub(super) fn on_time(
+        &mut self,
+        mut limit: u32,
+        in_flight: u32,
+        waiting: u32,
+        now: Moment,
+    ) -> u32 {
         if in_flight == 0 {
             (self.silent_since, self.is_climbing) = (now, false);
         }

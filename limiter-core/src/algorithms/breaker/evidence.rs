@@ -11,12 +11,12 @@ const SLICES: usize = 10;
 const FEWEST_UNANSWERED: u64 = 5;
 
 #[derive(Debug, Default, Clone, Copy)]
-pub(super) struct Tally {
+pub(super) struct Counts {
     pub(super) calls: u64,
     pub(super) failures: u64,
 }
 
-impl Tally {
+impl Counts {
     fn plus(self, other: Self) -> Self {
         Self { calls: self.calls + other.calls, failures: self.failures + other.failures }
     }
@@ -31,7 +31,7 @@ impl Tally {
 #[derive(Debug, Default)]
 pub(super) struct Window {
     /// Newest first.
-    slices: [Tally; SLICES],
+    slices: [Counts; SLICES],
     pub(super) slice_end: Moment,
 }
 
@@ -45,7 +45,7 @@ impl Window {
         let passed = nanos(now.since(self.slice_end)) / nanos(slice) + 1;
         if passed < SLICES as u64 {
             self.slices.rotate_right(passed as usize);
-            self.slices[..passed as usize].fill(Tally::default());
+            self.slices[..passed as usize].fill(Counts::default());
             self.slice_end = self.slice_end + slice * passed as u32;
         } else {
             *self = Self { slice_end: now + slice, ..Self::default() };
@@ -58,12 +58,12 @@ impl Window {
         self.slices = Default::default();
     }
 
-    pub(super) fn count(&mut self, tally: Tally) {
-        self.slices[0] = self.slices[0].plus(tally);
+    pub(super) fn count(&mut self, counts: Counts) {
+        self.slices[0] = self.slices[0].plus(counts);
     }
 
-    pub(super) fn total(&self) -> Tally {
-        self.slices.into_iter().fold(Tally::default(), Tally::plus)
+    pub(super) fn total(&self) -> Counts {
+        self.slices.into_iter().fold(Counts::default(), Counts::plus)
     }
 
     pub(super) fn is_outage(&self, config: &BreakerConfig) -> bool {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::config::BreakerConfig;
-use super::evidence::{Streak, Tally, Window};
+use super::evidence::{Counts, Streak, Window};
 use super::suspects::{CallerBits, Fault, Suspects};
 use crate::algorithms::fair::CallerId;
 use crate::values::refusal::Refusal;
@@ -56,9 +56,9 @@ pub(crate) struct Permit {
     pub(crate) generation: Generation,
     pub(crate) caller: CallerId,
     pub(crate) started: Moment,
-    /// It holds one of the places for probes.
+    /// Whether the call holds one of the places for probes.
     pub(crate) probing: bool,
-    /// Its caller is cut off or blamed. The call can clear that caller, but cannot open the breaker.
+    /// Whether the caller is cut off or blamed. The call can then clear that caller, but cannot open the breaker.
     pub(crate) is_trial: bool,
 }
 
@@ -230,7 +230,7 @@ impl Breaker {
     }
 
     /// Frees a probe's place for another call. Its result still counts.
-    pub(crate) fn step_aside(&mut self, permit: &mut Permit) {
+    pub(crate) fn release_probe(&mut self, permit: &mut Permit) {
         if let Phase::HalfOpen { running, .. } = &mut self.phase
             && std::mem::take(&mut permit.probing)
             && permit.generation == self.generation
@@ -243,7 +243,7 @@ impl Breaker {
         if permit.generation != self.generation {
             return;
         }
-        self.step_aside(&mut permit);
+        self.release_probe(&mut permit);
         let opens = match self.phase {
             _ if report == Report::Judged(Outcome::Ignore) => {
                 if permit.is_trial {
@@ -279,7 +279,7 @@ impl Breaker {
         if permit.is_trial {
             self.suspects.pass_trial(permit.caller, now);
         }
-        self.suspects.witness(permit.caller, now);
+        self.suspects.note_success(permit.caller, now);
         *passed += 1;
         if *passed >= self.config.probes {
             self.enter(Phase::Closed);
@@ -312,7 +312,7 @@ impl Breaker {
             Report::Judged(Outcome::Failure) | Report::StreamBroke => {
                 // A stream was counted among the calls when it began.
                 let calls = u64::from(report != Report::StreamBroke);
-                self.window.count(Tally { calls, failures: 1 });
+                self.window.count(Counts { calls, failures: 1 });
                 self.suspects.count_failure(caller, calls, now);
                 self.streak.count(true, started, window, now);
                 self.streak.has_broken_stream |= report == Report::StreamBroke;
@@ -326,7 +326,7 @@ impl Breaker {
             }
             Report::StreamEnded => self.streak = Streak::default(),
             Report::StreamBegan | Report::Judged(_) => {
-                self.window.count(Tally { calls: 1, failures: 0 });
+                self.window.count(Counts { calls: 1, failures: 0 });
                 self.suspects.count_success(caller, now);
                 if report != Report::StreamBegan || !self.streak.has_broken_stream {
                     self.streak = Streak::default();
@@ -355,9 +355,9 @@ impl Breaker {
     /// Counts `calls` that have succeeded, and the latest of their `callers`.
     pub(crate) fn add_successes(&mut self, calls: u64, callers: impl Iterator<Item = CallerId>) {
         if calls > 0 {
-            self.window.count(Tally { calls, failures: 0 });
+            self.window.count(Counts { calls, failures: 0 });
             self.streak = Streak::default();
-            callers.for_each(|caller| self.suspects.witness(caller, self.window.slice_end));
+            callers.for_each(|caller| self.suspects.note_success(caller, self.window.slice_end));
         }
     }
 
@@ -365,7 +365,7 @@ impl Breaker {
         match phase {
             Phase::Closed => {
                 self.openings = 0;
-                self.suspects.acquit();
+                self.suspects.forget_failures();
             }
             Phase::Open { .. } => {
                 self.least_blame = u32::MAX;

@@ -10,4 +10,4 @@ mod tests;
 pub use self::config::BreakerConfig;
 pub(crate) use self::machine::{Breaker, Generation, Permit, Report};
 pub use self::machine::{BreakerState, Outcome};
-pub(crate) use self::suspects::{CallerBits, WITNESSES};
+pub(crate) use self::suspects::{CallerBits, RECENT_SUCCESSES};

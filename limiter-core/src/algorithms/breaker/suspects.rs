@@ -8,10 +8,10 @@ use crate::values::refusal::Refusal;
 use crate::values::time::Moment;
 
 /// The latest callers to succeed are remembered, up to this many.
-pub(crate) const WITNESSES: usize = 6;
-/// At most this many callers can be blamed at once,
+pub(crate) const RECENT_SUCCESSES: usize = 6;
+/// At most this many callers can be blamed at once.
 const FEW: usize = 8;
-/// and only if this part of the failures is theirs.
+/// A few callers are blamed only if this part of the failures is theirs.
 const THEIR_PART: f32 = 0.75;
 /// What is left of a caller's counts after each slice of the window.
 const FADE: f32 = 0.8;
@@ -35,7 +35,7 @@ pub(super) enum Fault {
 pub(super) struct Suspects {
     /// The callers that have failed lately.
     callers: Callers<Suspect>,
-    witnesses: [Option<Witness>; WITNESSES],
+    recent_successes: [Option<Success>; RECENT_SUCCESSES],
     /// Counts all failures, to order them with successes.
     failures: u64,
     pub(super) bits: CallerBits,
@@ -50,9 +50,9 @@ pub(crate) struct CallerBits {
     pub(crate) cut_off: u64,
 }
 
-/// A caller that was served.
+/// A call that was served.
 #[derive(Debug, Clone, Copy)]
-struct Witness {
+struct Success {
     caller: CallerId,
     at: Moment,
     failures_before: u64,
@@ -60,7 +60,7 @@ struct Witness {
 
 #[derive(Debug, Default)]
 struct Suspect {
-    /// Since its first failure.
+    /// The caller's calls and failures since its first failure. Both fade.
     calls: f32,
     failures: f32,
     in_a_row: u32,
@@ -68,8 +68,8 @@ struct Suspect {
     first_failure: u64,
     last_failed: Moment,
     /// Its latest success since it became a suspect.
-    served: Option<Witness>,
-    /// Callers with less of it get the probes.
+    served: Option<Success>,
+    /// How far the caller is suspected of having opened the breaker. Callers with less blame get the probes.
     blame: u32,
     /// Whether it has made a trial call since the breaker last opened.
     has_tried: bool,
@@ -106,21 +106,25 @@ impl Suspects {
 
     /// Takes note that `caller` was served, without counting the call. A suspect keeps its own note, so
     /// that it cannot push out those of the others.
-    pub(super) fn witness(&mut self, caller: CallerId, at: Moment) {
-        let witness = Some(Witness { caller, at, failures_before: self.failures });
+    pub(super) fn note_success(&mut self, caller: CallerId, at: Moment) {
+        let success = Some(Success { caller, at, failures_before: self.failures });
         if let Some(own) = self.callers.get_mut(caller) {
-            own.served = witness;
+            own.served = success;
             return;
         }
-        let age = |known: &&mut Option<Witness>| match known {
+        let age = |known: &&mut Option<Success>| match known {
             Some(known) if known.caller == caller => None,
             known => Some(known.map(|known| (known.at, known.failures_before))),
         };
-        self.witnesses.iter_mut().min_by_key(age).into_iter().for_each(|oldest| *oldest = witness);
+        self.recent_successes
+            .iter_mut()
+            .min_by_key(age)
+            .into_iter()
+            .for_each(|oldest| *oldest = success);
     }
 
     pub(super) fn count_success(&mut self, caller: CallerId, now: Moment) {
-        self.witness(caller, now);
+        self.note_success(caller, now);
         if let Some(own) = self.callers.get_mut(caller) {
             (own.calls, own.in_a_row) = (own.calls + 1.0, 0);
         }
@@ -158,20 +162,20 @@ impl Suspects {
     }
 
     /// The latest success of a caller that hardly fails, other than `worst`.
-    fn latest_witness(
+    fn latest_clean_success(
         &self,
         worst: CallerId,
         config: &BreakerConfig,
         now: Moment,
-    ) -> Option<Witness> {
-        let is_clean = |witness: &Witness| {
-            witness.caller != worst
-                && now.since(witness.at) < config.window
-                && self.callers.get(witness.caller).is_none_or(|own| own.is_clean(config))
+    ) -> Option<Success> {
+        let is_clean = |success: &Success| {
+            success.caller != worst
+                && now.since(success.at) < config.window
+                && self.callers.get(success.caller).is_none_or(|own| own.is_clean(config))
         };
         let of_suspects = self.callers.iter().filter_map(|(_, own)| own.served);
-        let all = self.witnesses.into_iter().flatten().chain(of_suspects);
-        all.filter(is_clean).max_by_key(|witness| witness.failures_before)
+        let all = self.recent_successes.into_iter().flatten().chain(of_suspects);
+        all.filter(is_clean).max_by_key(|success| success.failures_before)
     }
 
     /// Finds who is at fault, and cuts off or blames the callers that are.
@@ -188,12 +192,13 @@ impl Suspects {
         failed.truncate(FEW);
         let are_few = !are_many && sum(&failed) >= THEIR_PART * all;
 
-        let Some(witness) = self.latest_witness(worst, config, now).filter(|_| are_few) else {
+        let Some(success) = self.latest_clean_success(worst, config, now).filter(|_| are_few)
+        else {
             // Who was being served until the outage has as good a claim to a probe as anyone.
             for (caller, _) in failed {
                 let was_served =
-                    |own: &Witness| own.caller == caller && now.since(own.at) < config.window;
-                let was_served = self.witnesses.iter().flatten().any(was_served);
+                    |own: &Success| own.caller == caller && now.since(own.at) < config.window;
+                let was_served = self.recent_successes.iter().flatten().any(was_served);
                 self.blame(caller, u32::from(!was_served));
             }
             return Fault::Backend;
@@ -206,7 +211,7 @@ impl Suspects {
             }
             let until = now + config.open_for;
             let cut_off = own.cut_off.get_or_insert(CutOff { until, times: 1, is_proven: false });
-            if witness.failures_before >= own.first_failure {
+            if success.failures_before >= own.first_failure {
                 (cut_off.is_proven, own.calls, own.failures) = (true, 0.0, 0.0);
                 fault = Fault::Callers;
             }
@@ -270,13 +275,13 @@ impl Suspects {
         config: &BreakerConfig,
         now: Moment,
     ) -> Fault {
-        let witness = self.latest_witness(caller, config, now);
+        let success = self.latest_clean_success(caller, config, now);
         let own = self.entry(caller);
         let Some(cut_off) = &mut own.cut_off else { return Fault::Undecided };
         cut_off.times = cut_off.times.saturating_add(1);
         cut_off.until = now + wait(cut_off.times);
-        cut_off.is_proven |= witness.is_some_and(|seen| seen.failures_before >= own.first_failure);
-        match (cut_off.is_proven, witness) {
+        cut_off.is_proven |= success.is_some_and(|seen| seen.failures_before >= own.first_failure);
+        match (cut_off.is_proven, success) {
             (true, _) => Fault::Callers,
             (false, Some(_)) => Fault::Undecided,
             (false, None) => Fault::Backend,
@@ -289,7 +294,7 @@ impl Suspects {
     }
 
     /// Forgets the failures, but not who is cut off. It is for a breaker that has just closed.
-    pub(super) fn acquit(&mut self) {
+    pub(super) fn forget_failures(&mut self) {
         self.callers.retain(|own| {
             *own = Suspect { cut_off: own.cut_off, ..Suspect::default() };
             own.cut_off.is_some()

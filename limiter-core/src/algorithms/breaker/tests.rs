@@ -124,12 +124,12 @@ fn an_ignored_probe_frees_its_place_and_proves_nothing() {
 }
 
 #[test]
-fn a_probe_that_steps_aside_frees_one_place_and_still_counts() {
+fn a_probe_that_is_released_frees_one_place_and_still_counts() {
     let mut rig = Rig::ready_to_probe();
     let (mut slow, _) = (rig.admit(), rig.admit());
-    rig.breaker.step_aside(&mut slow);
+    rig.breaker.release_probe(&mut slow);
     rig.admit();
-    rig.breaker.step_aside(&mut slow);
+    rig.breaker.release_probe(&mut slow);
     assert_eq!(rig.wait(), Some(Refusal::SOON));
     assert_eq!(rig.record(slow, Failure), Open);
 }
@@ -143,7 +143,7 @@ fn a_permit_from_before_a_change_of_state_is_void() {
     rig.advance(OPEN_FOR);
     let _running = (rig.admit(), rig.admit());
     assert_eq!(rig.record(old, Failure), HalfOpen);
-    rig.breaker.step_aside(&mut old);
+    rig.breaker.release_probe(&mut old);
     assert_eq!(rig.wait(), Some(Refusal::SOON));
 }
 

@@ -22,7 +22,7 @@ pub(crate) struct Place<C> {
 }
 
 impl<C: Ord> Place<C> {
-    /// The same, for a class that is served newest first whoever the callers are.
+    /// This place, restated for a class that is served newest first whoever the callers are.
     pub(crate) fn newest_first(self) -> Self {
         Self { tag: 0, arrival: u64::MAX - self.arrival, ..self }
     }
@@ -33,7 +33,7 @@ impl<C: Ord> Place<C> {
     }
 }
 
-/// Its user bounds its length.
+/// Waiters `W` in classes `C`. The queue has no bound of its own, so its user must keep one.
 #[derive(Debug)]
 pub(crate) struct FairQueue<C, W> {
     waiters: BTreeMap<Place<C>, Waiter<W>>,

@@ -12,9 +12,9 @@ use crate::values::time::Moment;
 pub(super) const ON_TIME: Duration = Duration::from_millis(3);
 /// A burst of up to this much work is never shed.
 const PERSISTS: Duration = Duration::from_millis(350);
-/// A round is deep if it has this many requests, which chance seldom brings at 70% load,
+/// A round is deep if it has this many requests, which chance seldom brings at 70% load.
 const DEEP_REQUESTS: u32 = 22;
-/// and lasts at least this long.
+/// A shorter round than this is never deep.
 const SHORTEST_DEEP: Duration = Duration::from_millis(100);
 /// A round of this length is deep however few its requests are.
 const ALWAYS_DEEP: Duration = Duration::from_secs(1);

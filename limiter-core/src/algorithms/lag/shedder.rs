@@ -12,8 +12,9 @@ use crate::values::time::Moment;
 
 /// The allowance of the lowest rank that is being served. A request waits for about two rounds.
 const LEAST_ALLOWANCE: Duration = Duration::from_millis(6);
-/// What the ranks above it are allowed besides, and what high priority is allowed besides that.
+/// The further allowance of a rank above one that is being served.
 const FOR_RANK: Duration = Duration::from_millis(40);
+/// The further allowance of high priority.
 const FOR_HIGH: Duration = Duration::from_millis(100);
 /// The queue that built up before the shedding began is not of high priority's making. So for this long,
 /// high priority is allowed this much.
@@ -36,7 +37,7 @@ const HEADROOM: f32 = 1.1;
 /// bursts that the runtime can take.
 const PACED_FROM: f32 = 1.3;
 
-/// A refusal.
+/// The refusal of a request for lag.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Shed {
     pub(crate) is_over_share: bool,

@@ -124,7 +124,7 @@ enum Capacity {
     Auto(Controller),
 }
 
-/// `W` is what tells a waiter that it has a slot.
+/// The slots of one backend, and their queue. `W` is what tells a waiter that it has a slot.
 #[derive(Debug)]
 pub(crate) struct Pool<W> {
     settings: PoolSettings,
@@ -133,7 +133,7 @@ pub(crate) struct Pool<W> {
     cold_at: Moment,
     cohorts: Cohorts,
     holders: Holders,
-    /// Each with the time when it began to wait.
+    /// The waiters, each with the time when it began to wait.
     waiters: FairQueue<SlotClass, (W, Moment)>,
     /// The waiters of each priority.
     waiting: [usize; 3],
