@@ -229,7 +229,7 @@ impl<B: Borrow<BackendState>> Call<B> {
         self.upload.as_ref().is_some_and(Upload::is_broken)
     }
 
-    /// Tells the slot how the call has ended. Returns what to publish the breaker, and the time.
+    /// Tells the slot how the call has ended. Returns what to tell the breaker, and the time.
     #[inline(always)]
     fn conclude(&mut self, outcome: Outcome) -> Option<(Outcome, Moment)> {
         if let Some(slot) = self.slot.as_mut().filter(|_| !self.is_disregarded) {

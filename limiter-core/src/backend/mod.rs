@@ -16,7 +16,6 @@ mod state;
 mod upload;
 
 pub(crate) use self::advice::wait_asked_by;
-pub(crate) use self::attempts::Attempts;
 pub use self::attempts::Retry;
 pub(crate) use self::call::Call;
 pub use self::config::BackendConfig;
