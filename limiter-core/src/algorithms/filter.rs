@@ -1,4 +1,4 @@
-//! The tables of shared filters. This is a stored format, which `filter.lua` reads and updates: see
+//! The tables of shared filters. This is a stored format, which `filter.lua` updates: see
 //! `docs/filters.md` before changing it.
 
 use std::f64::consts::LN_2;
@@ -32,10 +32,56 @@ impl Id {
     fn halves(self) -> (u64, u64) {
         (number(&self.0[..HALF]), number(&self.0[HALF..]))
     }
+
+    /// The bits that stand for it in a Bloom filter of `bits`.
+    pub(crate) fn bits(self, bits: u64, hashes: u64) -> impl Iterator<Item = u64> {
+        let (a, b) = self.halves();
+        let (mut next, mut step) = (a % bits, b % bits);
+        (1..=hashes).map(move |round| {
+            let bit = next;
+            (next, step) = ((next + step) % bits, (step + round) % bits);
+            bit
+        })
+    }
+
+    /// What stands for it in a cuckoo filter of `buckets`.
+    pub(crate) fn fingerprint(self, buckets: u64) -> Fingerprint {
+        let (a, b) = self.halves();
+        // Zero marks a free slot.
+        let (print, first) = (b.max(1), a % buckets);
+        Fingerprint { print, buckets: [first, other_bucket(first, print, buckets)] }
+    }
+}
+
+/// An id's fingerprint, and the two buckets in which it may be.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Fingerprint {
+    print: u64,
+    buckets: [u64; 2],
+}
+
+impl Fingerprint {
+    pub(crate) fn to_bytes(self) -> [u8; HALF] {
+        slot_bytes(self.print)
+    }
+
+    /// The offsets of the first and the last byte of each bucket.
+    pub(crate) fn ranges(self) -> [[u64; 2]; 2] {
+        self.buckets.map(|bucket| [bucket * BUCKET as u64, (bucket + 1) * BUCKET as u64 - 1])
+    }
 }
 
 fn number(big_endian: &[u8]) -> u64 {
     big_endian.iter().fold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
+fn other_bucket(bucket: u64, print: u64, buckets: u64) -> u64 {
+    (print % buckets + buckets - bucket) % buckets
+}
+
+fn slot_bytes(print: u64) -> [u8; HALF] {
+    let [_, _, bytes @ ..] = print.to_be_bytes();
+    bytes
 }
 
 /// The kind and size of a table.
@@ -56,6 +102,15 @@ impl Shape {
     pub(crate) fn cuckoo(capacity: u64) -> Self {
         let buckets = capacity as f64 / CUCKOO_LOAD / SLOTS_PER_BUCKET as f64;
         Self::Cuckoo { buckets: buckets.ceil() as u64 + SPARE_BUCKETS }
+    }
+
+    /// The shape of a stored table of `bytes`, which is a Bloom filter if it has `hashes`. `None` if it is too small to be one.
+    pub(crate) fn stored(bytes: u32, hashes: Option<u8>) -> Option<Self> {
+        let shape = match hashes {
+            Some(hashes) => Self::Bloom { bits: u64::from(bytes) * 8, hashes: hashes.into() },
+            None => Self::Cuckoo { buckets: u64::from(bytes) / BUCKET as u64 },
+        };
+        (shape.bytes() > 0).then_some(shape)
     }
 
     pub(crate) fn bytes(self) -> u64 {
@@ -97,24 +152,19 @@ impl Image {
 
     /// Returns false if the table is full. It has then lost an id, and must be thrown away.
     pub(crate) fn insert(&mut self, id: Id) -> bool {
-        let (a, b) = id.halves();
         match self.shape {
             Shape::Bloom { bits, hashes } => {
-                let (mut bit, mut step) = (a % bits, b % bits);
-                for round in 1..=hashes {
+                for bit in id.bits(bits, hashes) {
                     self.bytes[(bit / 8) as usize] |= 0x80 >> (bit % 8);
-                    (bit, step) = ((bit + step) % bits, (step + round) % bits);
                 }
                 true
             }
-            // Zero marks a free slot.
-            Shape::Cuckoo { buckets } => self.insert_fingerprint(a % buckets, b.max(1), buckets),
+            Shape::Cuckoo { buckets } => self.insert_fingerprint(id.fingerprint(buckets), buckets),
         }
     }
 
-    fn insert_fingerprint(&mut self, mut bucket: u64, mut print: u64, buckets: u64) -> bool {
-        let other = |bucket, print| (print % buckets + buckets - bucket) % buckets;
-        let both = [bucket, other(bucket, print)];
+    fn insert_fingerprint(&mut self, fingerprint: Fingerprint, buckets: u64) -> bool {
+        let Fingerprint { mut print, buckets: both @ [mut bucket, _] } = fingerprint;
         if both.iter().any(|bucket| self.find(*bucket, print).is_some()) {
             return true;
         }
@@ -126,7 +176,7 @@ impl Image {
             }
             let victim = bucket as usize * BUCKET + self.rng.usize(..SLOTS_PER_BUCKET) * HALF;
             print = self.replace(victim, print);
-            bucket = other(bucket, print);
+            bucket = other_bucket(bucket, print, buckets);
             free = self.find(bucket, 0);
         }
         false
@@ -141,7 +191,7 @@ impl Image {
     fn replace(&mut self, offset: usize, print: u64) -> u64 {
         let slot = &mut self.bytes[offset..][..HALF];
         let old = number(slot);
-        slot.copy_from_slice(&print.to_be_bytes()[8 - HALF..]);
+        slot.copy_from_slice(&slot_bytes(print));
         old
     }
 }

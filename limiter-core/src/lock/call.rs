@@ -49,9 +49,9 @@ impl SharesScript for LockCall {
         );
     }
 
-    fn reply(item: Value) -> Option<Self::Reply> {
+    fn reply(items: &mut impl Iterator<Item = Value>) -> Option<Self::Reply> {
         let full = |_| StoreError::new(StoreErrorKind::OutOfMemory, "no lock can be taken");
-        from_redis_value::<i64>(item)
+        from_redis_value::<i64>(items.next()?)
             .ok()
             .map(|number| number.try_into().map(NonZeroU64::new).map_err(full))
     }

@@ -57,8 +57,8 @@ async fn send(redis: &Redis, read: Read) -> Result<Found, StoreError> {
     // Large values have filled the shared call, so this read gets one of its own.
     let keys = Vec::from_iter(read.own_keys());
     let alone = redis.call(SCRIPT.call(&keys).arg(&[keys.len() as u8]));
-    let (item,) = Box::pin(redis.by_deadline(began, alone)).await?;
-    Read::reply(item).flatten().ok_or_else(StoreError::misshapen)
+    let items: Vec<Value> = Box::pin(redis.by_deadline(began, alone)).await?;
+    Read::reply(&mut items.into_iter()).flatten().ok_or_else(StoreError::misshapen)
 }
 
 impl SharesScript for Read {
@@ -77,20 +77,24 @@ impl SharesScript for Read {
 
     fn write_args(&self, _: &mut Vec<u8>) {}
 
-    fn reply(item: Value) -> Option<Self::Reply> {
-        let mut bytes = match item {
+    fn reply(items: &mut impl Iterator<Item = Value>) -> Option<Self::Reply> {
+        let mut bytes = match items.next()? {
             Value::Int(MISSING) => return Some(Some(Found::Missing)),
             Value::Int(MARKED) => return Some(Some(Found::Marked)),
             Value::Int(TOO_MUCH) => return Some(None),
             Value::BulkString(bytes) => bytes,
             _ => return None,
         };
-        let &[now, kept, header] = bytes.as_chunks().0.first_chunk()?;
-        let [now, kept] = [now, kept].map(|double| f64::from_le_bytes(double) as u64);
+        let header = *bytes.first_chunk()?;
+        let (Value::Int(now), Value::Int(kept)) = (items.next()?, items.next()?) else {
+            return None;
+        };
+        // An entry without an expiry is damaged, and is not kept.
+        let [now, kept] = [now, kept].map(|millis| u64::try_from(millis).unwrap_or(0));
         let fresh = (u64::from_le_bytes(header) >> 8).saturating_sub(now).min(kept);
         let life =
             Lifetimes { fresh: Duration::from_millis(fresh), kept: Duration::from_millis(kept) };
-        bytes.drain(..3 * header.len());
+        bytes.drain(..header.len());
         Some(Some(Found::Entry { kind: header[0], life, value: bytes }))
     }
 }

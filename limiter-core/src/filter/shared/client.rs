@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::Stream;
 
+use super::check::Checker;
 use super::lost::{LostAdd, LostAdds};
 use super::rebuild::Rebuild;
 use super::script::FilterScript;
@@ -25,6 +26,7 @@ const MAX_TABLE_BYTES: u64 = 256 << 20;
 
 pub(in crate::filter) struct SharedFilter {
     script: FilterScript,
+    checker: Checker,
     /// The shape that rebuilds give the table. All else follows the shape that is stored with it.
     shape: Shape,
     lost: Arc<LostAdds>,
@@ -40,7 +42,8 @@ impl SharedFilter {
         let too_large = "needs a table of more than 256 MiB; split the ids among several filters";
         require(shape.bytes() <= MAX_TABLE_BYTES, "capacity", too_large)?;
         let script = FilterScript::new(redis, name);
-        Ok(Self { lost: Arc::new(LostAdds::new(script.clone())), script, shape })
+        let checker = Checker::new(script.clone(), shape);
+        Ok(Self { lost: Arc::new(LostAdds::new(script.clone())), script, checker, shape })
     }
 
     /// Unless `verify` is set, an id in the table is taken as a sign that the filter is ready,
@@ -49,7 +52,7 @@ impl SharedFilter {
         if self.lost.is_pending() {
             return Lookup::unsure(FilterState::Unreachable);
         }
-        let lookup = self.script.check(id_of(key), verify).await;
+        let lookup = self.checker.check(id_of(key), verify).await;
         lookup.unwrap_or(Lookup::unsure(FilterState::Unreachable))
     }
 

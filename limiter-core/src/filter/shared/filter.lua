@@ -5,6 +5,56 @@ local MAX_KICKS = 500
 local MAX_SCAN_MS = 3600000
 -- A rebuild adds this entry, which is no id, to the journal. If it goes missing, so did the journal.
 local WITNESS = 'rebuild'
+-- The fingerprint of a free slot.
+local FREE = '\0\0\0\0\0\0'
+
+-- Some servers would write a round number in exponent form.
+local function int(number) return string.format('%d', number) end
+
+-- Runs `command` on each of the id's bits, with the further arguments. Returns false at the first that replies
+-- with `stop`.
+local function all_bits(t, id, stop, command, ...)
+  local key, bits = t.key, t.bits
+  local at, step = unpack_struct('>I6I6', id)
+  at, step = at % bits, step % bits
+  for round = 1, t.hashes do
+    if call(command, key, int(at), ...) == stop then return false end
+    at, step = (at + step) % bits, (step + round) % bits
+  end
+  return true
+end
+
+-- The other bucket in which the fingerprint `mark` may be.
+local function other(t, bucket, mark)
+  return (unpack_struct('>I6', mark) - bucket) % t.buckets
+end
+
+-- An id's fingerprint and its two buckets.
+local function candidates(t, id)
+  local first, mark = unpack_struct('>I6c6', id)
+  if mark == FREE then mark = '\0\0\0\0\0\1' end
+  first = first % t.buckets
+  return mark, first, other(t, first, mark)
+end
+
+-- The offset of the slot that holds `mark`, and the bucket's bytes.
+local function find(t, bucket, mark)
+  local start = bucket * BUCKET
+  local slots = call('GETRANGE', t.key, int(start), int(start + BUCKET - 1))
+  local at = position(slots, mark)
+  return at and start + at - 1, slots
+end
+
+-- The offset of the id's fingerprint in a cuckoo table, or nil.
+local function locate(t, id)
+  local mark, first, second = candidates(t, id)
+  return find(t, first, mark) or (find(t, second, mark))
+end
+
+local function contains(t, id)
+  if t.bloom then return all_bits(t, id, 0, 'GETBIT') end
+  return locate(t, id) ~= nil
+end
 
 -- Returns the number of kicks that the insertion took, or false if the table is full and so has
 -- lost an id.

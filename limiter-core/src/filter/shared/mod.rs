@@ -1,5 +1,6 @@
 //! A filter in Redis. Without that feature `no_redis.rs` takes its place.
 
+mod check;
 mod client;
 mod constructors;
 mod lost;

@@ -3,15 +3,10 @@
 -- Globals are slow to reach.
 local call, unpack_struct, search = redis.call, struct.unpack, string.find
 
--- The bytes of a fingerprint and of a bucket, and the fingerprint of a free slot.
-local PRINT, BUCKET, FREE = 6, 24, '\0\0\0\0\0\0'
+-- The bytes of a fingerprint and of a bucket.
+local PRINT, BUCKET = 6, 24
 -- This is twice what the lowest error rate needs. It keeps a damaged label from stalling the server.
 local MAX_HASHES = 60
-
--- Some servers would write a round number in exponent form. They write any other faster than Lua does, so
--- a look-up formats only multiples of ROUND.
-local ROUND = 1000
-local function int(number) return string.format('%d', number) end
 
 local function now_ms()
   local time = call('TIME')
@@ -46,51 +41,12 @@ local function open(key, label)
   return { key = key, bloom = kind == 'bloom', bits = bytes * 8, buckets = bytes / BUCKET, hashes = hashes }
 end
 
--- Runs `command` on each of the id's bits, with the further arguments. Returns false at the first that replies
--- with `stop`.
-local function all_bits(t, id, stop, command, ...)
-  local key, bits = t.key, t.bits
-  local at, step = unpack_struct('>I6I6', id)
-  at, step = at % bits, step % bits
-  for round = 1, t.hashes do
-    if call(command, key, at % ROUND > 0 and at or int(at), ...) == stop then return false end
-    at, step = (at + step) % bits, (step + round) % bits
-  end
-  return true
-end
-
--- The other bucket in which the fingerprint `mark` may be.
-local function other(t, bucket, mark)
-  return (unpack_struct('>I6', mark) - bucket) % t.buckets
-end
-
--- An id's fingerprint and its two buckets.
-local function candidates(t, id)
-  local first, mark = unpack_struct('>I6c6', id)
-  if mark == FREE then mark = '\0\0\0\0\0\1' end
-  first = first % t.buckets
-  return mark, first, other(t, first, mark)
-end
-
--- The offset of the slot that holds `mark`, and the bucket's bytes.
-local function find(t, bucket, mark)
-  local start = bucket * BUCKET
-  local slots = call('GETRANGE', t.key, start % ROUND > 0 and start or int(start), start + BUCKET - 1)
+-- Where the fingerprint `mark` is in the bytes of one bucket, from 1; or nil.
+local function position(slots, mark)
   local at = search(slots, mark, 1, true)
   -- The bytes of two neighbouring slots may look like it too.
   while at and at % PRINT ~= 1 do at = search(slots, mark, at + 1, true) end
-  return at and start + at - 1, slots
-end
-
--- The offset of the id's fingerprint in a cuckoo table, or nil.
-local function locate(t, id)
-  local mark, first, second = candidates(t, id)
-  return find(t, first, mark) or (find(t, second, mark))
-end
-
-local function contains(t, id)
-  if t.bloom then return all_bits(t, id, 0, 'GETBIT') end
-  return locate(t, id) ~= nil
+  return at
 end
 
 local ABSENT, MAYBE, REBUILDING, UNBUILT = 0, 1, 2, 3

@@ -2,7 +2,7 @@
 //!
 //! `KEYS` has the keys of each request in turn. `ARGV[1]` has for each a byte with its number of keys, and
 //! then its arguments. That byte is 0 if it has the keys of the request before it, which are not repeated.
-//! The reply is a list with one item for each.
+//! The reply is a list with the items of each in turn.
 
 use std::ops::Range;
 
@@ -25,8 +25,8 @@ pub(crate) trait SharesScript: Send + Sized + 'static {
 
     fn write_args(&self, out: &mut Vec<u8>);
 
-    /// `None` if `item` is misshapen.
-    fn reply(item: Value) -> Option<Self::Reply>;
+    /// Takes this request's items. `None` if they are misshapen.
+    fn reply(items: &mut impl Iterator<Item = Value>) -> Option<Self::Reply>;
 }
 
 #[derive(Default)]
@@ -84,7 +84,9 @@ impl<R: SharesScript> Batchable for R {
     }
 
     fn replies(batch: &Requests, value: Value) -> Option<impl Iterator<Item = R::Reply>> {
-        let items = value.into_sequence().ok().filter(|items| items.len() == batch.count)?;
-        Some(items.into_iter().map(R::reply).collect::<Option<Vec<_>>>()?.into_iter())
+        let mut items = value.into_sequence().ok()?.into_iter();
+        let replies: Vec<_> =
+            (0..batch.count).map(|_| R::reply(&mut items)).collect::<Option<_>>()?;
+        items.next().is_none().then(|| replies.into_iter())
     }
 }

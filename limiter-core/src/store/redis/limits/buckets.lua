@@ -70,15 +70,16 @@ local function open(k, action)
     end
   end
   owners[k] = action
+  local is_same_quota = interval == action.interval and room == action.room
+  if is_same_quota and not (owner or pace or is_long or dirty[k]) then was_full[k] = now + whole - elapsed end
   -- Absent, full again, or not a value of ours.
   if not (whole and whole - elapsed + fraction > 0 and whole <= MAX_BACKLOG and fraction >= 0
       and fraction < 1 and interval > 0 and room > 0 and (not pace or pace > 0)) then
     return 0, 0
   end
   local part
-  if interval == action.interval and room == action.room then
+  if is_same_quota then
     whole, part = whole - elapsed, fraction > 0 and floor(fraction * action.ticks + 0.5) or 0
-    if not (owner or pace or is_long or dirty[k]) then was_full[k] = now + whole end
   else
     -- Nobody knows when the quota changed. Backdating takes it to be just after the last write.
     local before = action.backdate and 0 or elapsed
