@@ -31,6 +31,7 @@ pub(super) const TARGET: Target = Target {
             {"id":"d2","action":"breaker","backend":"db","state":"open","reason":"a","made_ms":1,"expires_ms":1704070800000}]"#,
         r#"0123456789abcdef[
             {"id":"e1","action":"reset","limit":"a","key":{"label":"a","handles":["@0123456789abcdef"]},"reason":"a","made_ms":1,"expires_ms":1704070800000}]"#,
+        "0123456789abcdeé[]",
         "!a",
     ],
     check,

@@ -9,6 +9,8 @@ local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
 local stored, ramp = string.match(redis.call('MGET', KEYS[1])[1] or '', '^(%d+) (%d+)$')
 stored, ramp = tonumber(stored) or 0, tonumber(ramp) or 0
+-- A number this large is damage, and would overflow in the reply.
+if math.max(stored, ramp) >= 2 ^ 50 then stored, ramp = 0, 0 end
 
 local ends, most, left = stored, tonumber(ARGV[1]), tonumber(ARGV[3])
 if most > 0 and now + most < ends then

@@ -3,7 +3,7 @@
 #[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "there is no store to send it to"))]
 pub(super) struct Exchange<'a> {
     /// The version of the stored changes that this replica has.
-    pub(super) known_version: &'a str,
+    pub(super) known_version: &'a [u8],
     /// The changes to store, after their version. They are stored only if `known_version` is current.
     pub(super) changes: Option<&'a str>,
     /// Whether an operator is looking at this replica's console.

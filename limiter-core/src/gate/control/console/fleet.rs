@@ -22,7 +22,7 @@ const REPORTS_TAKE: Duration = Duration::from_millis(650);
 /// The most calls of one sync. A write fails if another replica's came first, and is then merged and retried.
 const MAX_TRIES: usize = 8;
 const MAX_REPLICAS: usize = 256;
-/// The characters at the start of the stored changes that are their version.
+/// The bytes at the start of the stored changes that are their version.
 const VERSION_SIZE: usize = 16;
 
 /// Whether an answer is about the fleet, or only about this replica and why.
@@ -39,7 +39,7 @@ pub(super) struct Fleet(Mutex<SyncState>);
 /// What Redis had at the last exchange.
 #[derive(Default)]
 struct SyncState {
-    version: String,
+    version: Vec<u8>,
     change_set: ChangeSet,
     /// Since when someone has been looking.
     watched_since: Option<Instant>,
@@ -126,14 +126,14 @@ impl SyncState {
         self.reporters = reporters;
         match (stored, own) {
             (Some(stored), _) => {
-                let text = String::from_utf8_lossy(&stored);
-                let (version, json) = text.split_at_checked(VERSION_SIZE).unwrap_or((&text, ""));
-                (self.version, self.change_set) = (version.to_owned(), ChangeSet::from_json(json));
+                let (version, json) = stored.split_at(VERSION_SIZE.min(stored.len()));
+                self.version = version.to_owned();
+                self.change_set = ChangeSet::from_json(&String::from_utf8_lossy(json));
                 state.change_set.lock().merge(&self.change_set);
                 state.apply_changes().map_err(replica_only)?;
             }
             (None, Some(own)) => {
-                (self.version, self.change_set) = (written[..VERSION_SIZE].to_owned(), own)
+                (self.version, self.change_set) = (written[..VERSION_SIZE].into(), own)
             }
             (None, None) => {}
         }
