@@ -56,13 +56,25 @@ impl<B: 'static> RequestView for View<'_, B> {
 
 #[inline(always)]
 pub(crate) fn peer(extensions: &Extensions) -> Option<Peer> {
-    Axum::peer(extensions).or_else(|| other_peer(extensions))
+    // The branches meet at a reference. If they met at a `Peer`, that would be written to the stack in
+    // pieces and read back whole, which stalls the CPU.
+    let other;
+    let socket = match Axum::socket(extensions) {
+        Some(socket) => socket,
+        None => {
+            let Peer::Ip(address) = other_peer(extensions)? else { return Some(Peer::Unix) };
+            other = SocketAddr::new(address, 0);
+            &other
+        }
+    };
+    Some(Peer::Ip(socket.ip()))
 }
 
+#[inline(never)]
 fn other_peer(extensions: &Extensions) -> Option<Peer> {
     let socket = || extensions.get::<SocketAddr>().map(|socket| Peer::Ip(socket.ip()));
     let own = || extensions.get().copied().or_else(socket);
-    Tonic::peer(extensions).or_else(own)
+    Axum::peer(extensions).or_else(|| Tonic::peer(extensions)).or_else(own)
 }
 
 /// Reads one of the request's extensions from inside a hook.

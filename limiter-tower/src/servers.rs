@@ -1,6 +1,7 @@
 //! Where axum and tonic keep what the gate needs. Without its cargo feature, a server has nothing.
 
 use std::any::Any;
+use std::net::SocketAddr;
 
 use http::{Extensions, Uri};
 use limiter_core::Peer;
@@ -14,7 +15,13 @@ pub(crate) trait Server {
         None
     }
 
+    /// The TCP peer, where the server usually keeps it.
     #[inline]
+    fn socket(_: &Extensions) -> Option<&SocketAddr> {
+        None
+    }
+
+    /// Any peer that [`Self::socket`] does not find.
     fn peer(_: &Extensions) -> Option<Peer> {
         None
     }
@@ -44,20 +51,19 @@ impl Server for Axum {
     }
 
     #[inline(always)]
-    fn peer(extensions: &Extensions) -> Option<Peer> {
-        use std::net::SocketAddr;
+    fn socket(extensions: &Extensions) -> Option<&SocketAddr> {
+        extensions.get::<axum::extract::ConnectInfo<SocketAddr>>().map(|info| &info.0)
+    }
 
-        use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
-        #[cold]
-        fn unusual(extensions: &Extensions) -> Option<Peer> {
-            #[cfg(unix)]
-            if extensions.get::<ConnectInfo<tokio::net::unix::SocketAddr>>().is_some() {
-                return Some(Peer::Unix);
-            }
-            extensions.get::<MockConnectInfo<SocketAddr>>().map(|mock| Peer::Ip(mock.0.ip()))
+    fn peer(extensions: &Extensions) -> Option<Peer> {
+        use axum::extract::connect_info;
+        #[cfg(unix)]
+        if extensions.get::<connect_info::ConnectInfo<tokio::net::unix::SocketAddr>>().is_some() {
+            return Some(Peer::Unix);
         }
-        let usual = extensions.get::<ConnectInfo<SocketAddr>>().map(|info| Peer::Ip(info.ip()));
-        usual.or_else(|| unusual(extensions))
+        extensions
+            .get::<connect_info::MockConnectInfo<SocketAddr>>()
+            .map(|mock| Peer::Ip(mock.0.ip()))
     }
 
     fn watch(body: &mut dyn Any, progress: UploadWatch) -> Option<UploadWatch> {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::Request;
 use axum::{Router, routing::get};
+use futures_util::future::select_all;
 use limiter_testkit::eventually_async;
 use limiter_tower::{Config, Gate, GateLayer, Outcome};
 use tower::ServiceExt;
@@ -105,6 +106,19 @@ pub(crate) async fn run<R: Fn() -> String>(install: impl FnOnce() -> R) {
         page.contains(r#"limiter_decisions_total{limit="q",route="backend",outcome="allowed"}"#)
     );
     assert_shows(&page, &[r#"limiter_pauses_total{backend="vendor"} 1"#]);
+
+    // A request that loses its turn in a leaky bucket counts once, as refused.
+    let rules = "client.trusted_proxies = '127.0.0.1'\nroutes.'*'.limits = 'paced'
+        limits.paced = { algorithm = 'leaky_bucket', rate = '1/h', queue = 3, key = 'global' }";
+    let paced = Gate::builder().name("paced").config(Config::from_toml(rules).unwrap()).build();
+    let paced = [&paced.unwrap()];
+    assert_eq!(ask(&paced, "192.0.2.1").await, 200);
+    let clients = ["192.0.2.1", "192.0.2.1", "192.0.2.1", "192.0.2.2"];
+    let (displaced, ..) = select_all(clients.map(|client| Box::pin(ask(&paced, client)))).await;
+    assert_eq!(displaced, 429);
+    let decisions = r#"limiter_decisions_total{gate="paced",limit="paced",route="*",outcome="#;
+    let once = ["allowed", "refused"].map(|outcome| format!(r#"{decisions}"{outcome}"}} 1"#));
+    assert_shows(&render(), &[&once[0], &once[1]]);
 
     // Routes and limits that no request uses leave nothing behind.
     for round in 0..4 {

@@ -20,7 +20,7 @@ cases!(both_stores:
     a_new_credential_hides_only_the_copies_made_with_it,
     what_code_has_set_outlasts_the_file,
 );
-cases!(memory: a_late_settlement_leaves_the_bucket_under_the_new_quota, rules_in_code_are_replaced_by_a_reload);
+cases!(memory: a_route_in_code_yields_to_its_twin_in_a_watched_file, a_late_settlement_leaves_the_bucket_under_the_new_quota, rules_in_code_are_replaced_by_a_reload);
 cases!(redis: a_store_set_in_code_outlasts_the_file, another_store_timeout_keeps_the_shares_of_an_outage);
 
 async fn a_changed_quota_applies_at_once_and_keeps_what_was_spent(rig: &Rig) {
@@ -217,6 +217,17 @@ async fn what_code_has_set_outlasts_the_file(rig: &Rig) {
     eventually_async("it is reported", PATIENCE, async || gate.snapshot().reload_error.is_some())
         .await;
     assert!(gate.limit("only").is_some());
+}
+
+async fn a_route_in_code_yields_to_its_twin_in_a_watched_file(rig: &Rig) {
+    let gate = build(Gate::builder().config(Config::new().route("get /a/{id}", Route::new())));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let rules =
+        |count| format!("limits.a.rate = '{count}/day'\nroutes.'GET /a/{{name}}'.limits = 'a'");
+    std::fs::write(&file, rules(5)).unwrap();
+    gate.watch(file.path()).unwrap();
+    edit(&gate, &file, rules(10)).await;
+    assert_eq!(rig.serve_site(Site::behind(&gate)).get("/a/7").await.left_of(), (9, 10));
 }
 
 async fn rules_in_code_are_replaced_by_a_reload(rig: &Rig) {

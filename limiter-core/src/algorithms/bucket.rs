@@ -48,7 +48,7 @@ pub(crate) fn spent(quota: &Quota, backlog: Ticks) -> f32 {
     if has_waiter { 1.0 } else { float(backlog) / float(quota.room) }
 }
 
-/// What changes a charge of `demand`, made to a bucket that was `found` so, into one of `amount`.
+/// What changes a charge of `demand`, into one of `amount`. `found` is the bucket before the charge.
 pub(super) fn settle(
     quota: &Quota,
     demand: &Demand,

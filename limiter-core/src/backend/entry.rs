@@ -49,7 +49,7 @@ impl Entry {
 
     /// Starts `call` at once, or returns the wait that will start it.
     #[inline(always)]
-    pub(crate) fn start<B: Borrow<BackendState> + Send>(
+    fn start<B: Borrow<BackendState> + Send>(
         self,
         call: &mut Call<B>,
     ) -> Result<Option<Wait<'_>>, Refusal> {

@@ -17,10 +17,18 @@ use crate::values::error::field;
 ///     .when(Condition::new().method("GET").query("max_id", true))
 ///     .unless(Condition::new().plan(["pro", "staff"]));
 /// ```
-#[derive(Debug, Default, Clone)]
+#[derive(Default, Clone)]
 #[must_use]
 pub struct Condition {
     pub(crate) tests: Vec<(Attribute, Expected)>,
+}
+
+/// Leaves out the expected values, which may be credentials.
+impl fmt::Debug for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let attributes = Vec::from_iter(self.tests.iter().map(|(own, _)| own.to_string()));
+        f.debug_tuple("Condition").field(&attributes).finish_non_exhaustive()
+    }
 }
 
 /// What a test of a [`Condition`] asks for. It converts from a `bool`, text, or a list of texts.

@@ -117,8 +117,9 @@ fn limit(item: &Item<'_>) -> Result<Limit> {
     table.set("except", &mut limit.except, Item::texts)?;
     table.set("on_outage", &mut limit.on_outage, store::on_outage)?;
     table.set("plans", &mut limit.plans, |item| item.named(|item| plan(item, algorithm)))?;
-    table
-        .set("overrides", &mut limit.overrides, |item| item.named(|item| plan(item, algorithm)))?;
+    table.set("overrides", &mut limit.overrides.0, |item| {
+        item.named(|item| plan(item, algorithm))
+    })?;
     table.set("shadow", &mut limit.shadow, Item::flag)?;
     table.set("lease", &mut limit.lease, Item::flag)?;
     table.set("metered", &mut limit.metered, Item::flag)?;

@@ -29,13 +29,23 @@ pub struct Limit {
     pub(crate) on_outage: Option<OnOutage>,
     pub(crate) time_zone: Option<String>,
     pub(crate) ban: Option<BanConfig>,
-    /// By the value of the key.
-    pub(crate) overrides: Vec<(String, Plan)>,
+    pub(crate) overrides: Overrides,
     pub(crate) status: Option<u64>,
     /// Alternatives, of which one must hold.
     pub(crate) when: Option<Vec<Condition>>,
     /// Alternatives, of which none may hold.
     pub(crate) unless: Option<Vec<Condition>>,
+}
+
+/// The plans of single keys, by the value of the key.
+#[derive(Default, Clone)]
+pub(crate) struct Overrides(pub(crate) Vec<(String, Plan)>);
+
+/// Leaves out the keys, which may be credentials.
+impl std::fmt::Debug for Overrides {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.0.iter().map(|(_, plan)| plan)).finish()
+    }
 }
 
 /// A limit's `ban` setting.
@@ -127,6 +137,13 @@ pub(crate) struct Size {
 }
 
 impl Limit {
+    /// The settings that `Debug` leaves out, for a digest that must cover them.
+    #[cfg(feature = "console")]
+    pub(crate) fn secrets(&self) -> impl std::fmt::Debug {
+        let conditions = self.when.iter().chain(&self.unless).flatten();
+        (&self.overrides.0, Vec::from_iter(conditions.map(|condition| &condition.tests)))
+    }
+
     /// Lets a burst through at once and refuses the rest. `rate` is like `"100/s"` or `"5/10min"`.
     pub fn token_bucket(rate: impl Into<String>) -> Self {
         Self {
@@ -145,7 +162,7 @@ impl Limit {
             on_outage: None,
             time_zone: None,
             ban: None,
-            overrides: Vec::new(),
+            overrides: Overrides::default(),
             status: None,
             when: None,
             unless: None,
@@ -230,7 +247,7 @@ impl Limit {
 
     /// Another quota for the key with this value. The limit's key must have one part.
     pub fn override_for(mut self, key_value: impl Into<String>, plan: Plan) -> Self {
-        self.overrides.push((key_value.into(), plan));
+        self.overrides.0.push((key_value.into(), plan));
         self
     }
 

@@ -71,8 +71,9 @@ impl Settings {
         Self { limits, backends, routes: take(&mut self.routes), ..Self::default() }
     }
 
-    /// Drops the limits, backends and routes that `other` defines too.
-    pub(crate) fn yielding_to(mut self, other: &Self) -> Self {
+    /// Drops the limits, backends and routes that `other` defines too. `route_identity` gives the same
+    /// text for two patterns that match the same requests.
+    pub(crate) fn yielding_to(mut self, other: &Self, route_identity: fn(&str) -> String) -> Self {
         fn drop_twins<T>(
             own: &mut Vec<(String, T)>,
             other: &[(String, T)],
@@ -85,7 +86,7 @@ impl Settings {
         }
         drop_twins(&mut self.limits, &other.limits, str::to_ascii_lowercase);
         drop_twins(&mut self.backends, &other.backends, str::to_ascii_lowercase);
-        drop_twins(&mut self.routes, &other.routes, str::to_owned);
+        drop_twins(&mut self.routes, &other.routes, route_identity);
         self
     }
 }

@@ -91,7 +91,7 @@ impl Write for Limit {
             .changed("metered", metered, &usual.metered)
             .set("charge_on", charge_on)
             .named("plans", plans)
-            .named("overrides", overrides)
+            .named("overrides", &overrides.0)
             .finish()
     }
 }

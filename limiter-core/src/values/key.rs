@@ -34,7 +34,7 @@ pub trait KeyWriter {
 }
 
 impl<K: Key + ?Sized> Key for &K {
-    #[inline]
+    #[inline(always)]
     fn write(&self, out: &mut impl KeyWriter) {
         (**self).write(out);
     }
@@ -70,7 +70,7 @@ impl<const N: usize> Key for [u8; N] {
 macro_rules! tuple_key {
     ($($part:ident $index:tt),+) => {
         impl<$($part: Key),+> Key for ($($part,)+) {
-            #[inline]
+            #[inline(always)]
             fn write(&self, out: &mut impl KeyWriter) {
                 $(self.$index.write(out);)+
             }

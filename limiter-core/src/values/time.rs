@@ -145,7 +145,7 @@ impl Clock {
         matches!(self.0, Source::System(_))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn now(&self) -> Moment {
         match &self.0 {
             Source::System(SystemClock { cpu, counter, .. }) => {

@@ -85,3 +85,11 @@ fn a_hundred_thousand_networks_or_overrides_are_read() {
     let text = file(&format!("[limits.a.overrides]\n{overrides}last = 'nope'"));
     assert_eq!(Config::from_toml(&text).unwrap_err().line(), Some(100_005));
 }
+
+#[test]
+fn debug_output_has_no_key_of_an_override_and_no_value_of_a_condition() {
+    let text = file("overrides.hunter2 = 'blocked'\nunless.header.x-token = 'hunter2'");
+    let shown = format!("{:?}", Config::from_toml(&text).unwrap());
+    assert!(!shown.contains("hunter2"), "{shown}");
+    assert!(shown.contains("Blocked") && shown.contains("x-token"), "{shown}");
+}

@@ -38,8 +38,9 @@ backends:
 routes:
   GET /a/{id}: { limits: [api], backend: db, fallback: { body: 'no' } }";
 
+/// Both forms, because `Debug` leaves out some values, and the writer might miss a setting.
 fn settings(config: &Config) -> String {
-    format!("{config:?}")
+    format!("{config:?} {:?}", serde_json::to_string(config).ok())
 }
 
 fn from_json(text: &str) -> Result<Config, String> {

@@ -13,7 +13,7 @@ use crate::algorithms::fair::CallerId;
 use crate::algorithms::slots::SlotRequest;
 use crate::backend::{Call, Entry};
 use crate::gate::identity::{Caller, RequestView};
-use crate::gate::rules::{BroughtPlans, Cost, RouteOptions, RoutePolicy, Rules};
+use crate::gate::rules::{Cost, IdentityPlans, RouteOptions, RoutePolicy, Rules};
 use crate::limit::{Charge, Charges};
 use crate::overload::{self, Ticker};
 use crate::values::key::Key;
@@ -28,7 +28,7 @@ const SWITCHED_OFF_WAIT: Duration = Duration::from_secs(5);
 /// Collects what one request asks of its limits and its backend, and then asks for it.
 pub(crate) struct Admission<'r> {
     pub(super) rules: &'r Arc<Rules>,
-    brought: &'r BroughtPlans,
+    identity_plans: &'r IdentityPlans,
     options: RouteOptions,
     caller: CallerId,
     /// Set if the request is not to reach its handler, whatever its limits say.
@@ -50,10 +50,10 @@ pub(crate) struct Admission<'r> {
 impl<'r> Admission<'r> {
     /// An admission that asks for nothing yet.
     #[inline]
-    pub(crate) fn new(rules: &'r Arc<Rules>, brought: &'r BroughtPlans) -> Self {
+    pub(crate) fn new(rules: &'r Arc<Rules>, identity_plans: &'r IdentityPlans) -> Self {
         Self {
             rules,
-            brought,
+            identity_plans,
             options: RouteOptions::default(),
             caller: CallerId::UNNAMED,
             unavailable: None,
@@ -101,6 +101,9 @@ impl<'r> Admission<'r> {
             }
             self.claim(&caller, cost)?;
         }
+        self.is_preflight = self.options.backend.is_some()
+            && request.method() == "OPTIONS"
+            && request.header("access-control-request-method").is_some();
         self.degrades_in_outage = needs_redis && has_degraded_answer();
         // The body is not read for a degraded answer, so the request must not reach a handler that
         // has become available meanwhile.
@@ -119,7 +122,7 @@ impl<'r> Admission<'r> {
     ) -> Result<(), Refusal> {
         let rules = &**self.rules;
         let limit = &rules.limits[cost.limit as usize];
-        let resolved = rules.resolve(caller, cost, Some(self.brought), |claim, key| {
+        let resolved = rules.resolve(caller, cost, Some(self.identity_plans), |claim, key| {
             self.add(claim, key, limit.is_provisional())
         });
         match resolved {
@@ -135,8 +138,7 @@ impl<'r> Admission<'r> {
         }
     }
 
-    /// Finds the request's caller and priority, if anything needs them, and whether its handler could
-    /// take it now.
+    /// Whether the request's handler could take it now.
     #[inline]
     fn check_availability(
         &mut self,
@@ -145,35 +147,52 @@ impl<'r> Admission<'r> {
         arrival: &Arrival,
         spawn: fn(Ticker),
     ) -> Result<(), Refusal> {
-        let (rules, request) = (&**self.rules, caller.request);
-        let (context, backend, sheds) =
-            (&rules.context, rules.backend(&self.options), rules.sheds(&self.options));
-        let now = if sheds || backend.is_some() { context.clock.now() } else { Moment::default() };
+        let rules = &**self.rules;
+        let (backend, sheds) = (rules.backend(&self.options), rules.sheds(&self.options));
+        let needs_time = sheds || backend.is_some();
+        let now = if needs_time { rules.context.clock.now() } else { Moment::default() };
         let is_lagging = sheds
             && !overload::is_calm(now)
-            && !rules.router.exempts(&arrival.matches, request.path());
-        let is_ranked = is_lagging || backend.is_some();
-        if is_ranked
-            || policy.costs.iter().any(|cost| rules.limits[cost.limit as usize].has_queue())
-        {
-            self.caller = caller.id(backend.map(|backend| &*backend.share_by), &context.digester);
-        }
-        if let Some(hook) = context.hooks.priority.as_ref().filter(|_| is_ranked) {
-            self.options.priority = hook(request).or(self.options.priority);
-        }
-        let SlotRequest { priority, caller } = self.slot_request();
+            && !rules.router.exempts(&arrival.matches, caller.request.path());
+        self.rank(caller, policy, is_lagging || backend.is_some());
         if self.options.degraded == Some(true) {
             self.unavailable = Some(Refusal::new(Reason::SwitchedOff).retry_in(SWITCHED_OFF_WAIT));
-        } else if is_lagging && let Err(shed) = overload::admit(priority, caller, spawn, now) {
-            context.overload.shed.fetch_add(1, Relaxed);
-            let refusal = Refusal::new(Reason::Overloaded).retry_in(Refusal::SOON);
-            self.unavailable = Some(refusal.over_share(shed.is_over_share));
+        } else if is_lagging {
+            self.unavailable = self.shed(spawn, now);
         }
-        self.unavailable.clone().map_or(Ok(()), Err)?;
-        let Some(backend) = backend else { return Ok(()) };
-        self.is_preflight = request.method() == "OPTIONS"
-            && request.header("access-control-request-method").is_some();
-        backend.state.check(self.slot_request(), now)
+        match (&self.unavailable, backend) {
+            (Some(refusal), _) => Err(refusal.clone()),
+            (None, Some(backend)) => backend.state.check(self.slot_request(), now),
+            (None, None) => Ok(()),
+        }
+    }
+
+    /// Finds the caller and the priority of a request that `competes` for a backend or the CPU. One that may
+    /// only queue at a leaky bucket needs just its caller.
+    #[inline]
+    fn rank(
+        &mut self,
+        caller: &Caller<'_, impl RequestView>,
+        policy: &RoutePolicy,
+        competes: bool,
+    ) {
+        let rules = &**self.rules;
+        if competes || policy.costs.iter().any(|own| rules.limits[own.limit as usize].has_queue()) {
+            let share_by = rules.backend(&self.options).map(|backend| &*backend.share_by);
+            self.caller = caller.id(share_by, &rules.context.digester);
+        }
+        if let Some(hook) = rules.context.hooks.priority.as_ref().filter(|_| competes) {
+            self.options.priority = hook(caller.request).or(self.options.priority);
+        }
+    }
+
+    /// The refusal of this request, if a runtime that lags has no time for it.
+    fn shed(&self, spawn: fn(Ticker), now: Moment) -> Option<Refusal> {
+        let SlotRequest { priority, caller } = self.slot_request();
+        let shed = overload::admit(priority, caller, spawn, now).err()?;
+        self.rules.context.overload.shed.fetch_add(1, Relaxed);
+        let refusal = Refusal::new(Reason::Overloaded).retry_in(Refusal::SOON);
+        Some(refusal.over_share(shed.is_over_share))
     }
 
     #[inline]
@@ -238,9 +257,7 @@ impl<'r> Admission<'r> {
                 ..Entry::new(self.slot_request())
             };
             let call = call.insert(Call::new(backend.state.clone()));
-            if let Some(wait) = entry.start(call).map_err(deny)? {
-                wait.await.map_err(deny)?;
-            }
+            entry.enter(call).await.map_err(deny)?;
             // A CORS layer answers a preflight, and its success would hide the failures that follow.
             if self.is_preflight {
                 call.disregard();

@@ -4,7 +4,7 @@ use crate::gate::identity::{Caller, Client, Identity, RequestKey, RequestView};
 use crate::gate::respond::QuotaStatus;
 use crate::gate::routes::{Matches, RouteId};
 use crate::gate::rules::{
-    Allowed, BroughtPlans, Cost, LimitCounters, LimitRule, PlanRule, Rules, Salt,
+    Allowed, Cost, IdentityPlans, LimitCounters, LimitRule, PlanRule, Rules, Salt,
 };
 use crate::limit::{Charge, Digest, Reservation, Terms};
 use crate::values::decision::Decision;
@@ -172,7 +172,7 @@ impl Rules {
         &self,
         limit: &'r LimitRule,
         caller: &Caller<'_, impl RequestView>,
-        brought: Option<&'r BroughtPlans>,
+        identity_plans: Option<&'r IdentityPlans>,
     ) -> Result<Option<Allowed<&'r PlanRule>>, Reason> {
         let except = &self.clients.except;
         if (!except.is_empty() && caller.address().is_ok_and(|address| except.contains(address)))
@@ -182,8 +182,8 @@ impl Rules {
         {
             return Ok(None);
         }
-        let brought =
-            brought.and_then(|room| Some((caller.identity()?.quota(limit.name())?, room)));
+        let own_quota =
+            identity_plans.and_then(|room| Some((caller.identity()?.quota(limit.name())?, room)));
         let plan = limit.plans.has_plans().then(|| caller.identity()?.plan()).flatten();
         // Without overrides, the key of an unlimited caller cannot matter, and need not be readable.
         let may_count = |own: &Allowed<_>| {
@@ -191,26 +191,26 @@ impl Rules {
                 || limit.plans.has_overrides()
                 || limit.has_changed_quotas()
         };
-        Ok(Some(limit.allowed(plan, brought)).filter(may_count))
+        Ok(Some(limit.allowed(plan, own_quota)).filter(may_count))
     }
 
     /// Calls `visit` with what `cost` asks of its limit for this caller, once for each key. It is
     /// not called for a caller in an `except`, unless the limit's conditions hold, or if the caller's quota is
-    /// unlimited. An identity's own quota counts only if there is room to keep it, in `brought`.
+    /// unlimited. An identity's own quota counts only if there is room to keep it, in `identity_plans`.
     #[inline(always)]
     pub(crate) fn resolve<'r>(
         &'r self,
         caller: &Caller<'_, impl RequestView>,
         cost: &Cost,
-        brought: Option<&'r BroughtPlans>,
+        identity_plans: Option<&'r IdentityPlans>,
         mut visit: impl FnMut(Claim<'r>, RequestKey<'_>),
     ) -> Result<(), Refusal> {
         let limit = &self.limits[cost.limit as usize];
         let blame = |reason: Reason| Refusal::new(reason).by(limit.name());
-        let brought = brought.filter(|_| Identity::quotas_are_in_use());
+        let identity_plans = identity_plans.filter(|_| Identity::quotas_are_in_use());
         let mut allowed = Allowed::Quota(&limit.plans.base);
-        if limit.depends_on_caller || brought.is_some() {
-            let Some(own) = self.allowed(limit, caller, brought).map_err(blame)? else {
+        if limit.depends_on_caller || identity_plans.is_some() {
+            let Some(own) = self.allowed(limit, caller, identity_plans).map_err(blame)? else {
                 return Ok(());
             };
             allowed = own;
@@ -229,14 +229,20 @@ impl Rules {
         };
         let mut blocked = matches!(allowed, Allowed::Blocked).then_some(claim.seen);
         if blocked.is_none() {
-            let each = |key: RequestKey<'_>| match (limit.allowed_for(key, allowed), limit.see(key))
-            {
-                (Allowed::Quota(plan), seen) => visit(Claim { plan, seen, ..claim }, key),
-                (Allowed::Unlimited, _) => {}
-                (Allowed::Blocked, seen) => blocked = Some(seen),
-            };
-            caller.keys(&limit.key, each).map_err(blame)?;
+            let visited = caller.keys(
+                &limit.key,
+                #[inline(always)]
+                |key| match (limit.allowed_for(key, allowed), limit.see(key)) {
+                    (Allowed::Quota(plan), seen) => visit(Claim { plan, seen, ..claim }, key),
+                    (Allowed::Unlimited, _) => {}
+                    (Allowed::Blocked, seen) => blocked = Some(seen),
+                },
+            );
+            visited.map_err(blame)?;
         }
-        blocked.map_or(Ok(()), |seen| Err(Claim { seen, ..claim }.block()))
+        match blocked {
+            Some(seen) => Err(Claim { seen, ..claim }.block()),
+            None => Ok(()),
+        }
     }
 }

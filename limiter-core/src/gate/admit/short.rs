@@ -108,8 +108,13 @@ impl Rules {
         route: Option<RouteId>,
     ) -> AtOnce<'r> {
         let mut only = None;
-        let resolved =
-            self.resolve(caller, cost, None, |claim, key| only = Some((claim, claim.digest(key))));
+        let resolved = self.resolve(
+            caller,
+            cost,
+            None,
+            #[inline(always)]
+            |claim, key| only = Some((claim, claim.digest(key))),
+        );
         match (resolved, only) {
             (Ok(()), Some((claim, digest))) => {
                 self.reserve(&[claim], &mut [claim.reservation(digest)], route)
@@ -160,7 +165,7 @@ impl Rules {
                 tightest = Some(Tightest::of(tightest, claim, reservation.decision(taken)));
             }
         }
-        if let Some(refusal) = tightest.and_then(Tightest::refusal) {
+        if !taken && let Some(refusal) = tightest.and_then(Tightest::refusal) {
             return AtOnce::Denied(Denial { refusal, route, tightest, is_charged: false });
         }
         self.count_admitted(route);

@@ -12,7 +12,7 @@ use crate::algorithms::breaker::{BreakerState, Outcome};
 use crate::backend::Backend;
 use crate::config::Config;
 use crate::gate::identity::{Identity, Peer, RequestView};
-use crate::gate::rules::{BroughtPlans, Context, Hooks, Registry, Rules};
+use crate::gate::rules::{Context, Hooks, IdentityPlans, Registry, Rules};
 use crate::limit::Terms;
 use crate::metrics::Labels;
 use crate::values::refusal::Reason;
@@ -36,7 +36,7 @@ impl RequestView for Get {
 struct Rig {
     rules: Arc<Rules>,
     time: ManualClock,
-    brought: BroughtPlans,
+    identity_plans: IdentityPlans,
 }
 
 impl Rig {
@@ -46,7 +46,7 @@ impl Rig {
         let settings = Config::from_toml(file).unwrap().file;
         let rules =
             Rules::compile(&settings, None, &Arc::new(context), &mut Registry::default(), 0);
-        Self { rules: Arc::new(rules.unwrap()), time, brought: BroughtPlans::default() }
+        Self { rules: Arc::new(rules.unwrap()), time, identity_plans: IdentityPlans::default() }
     }
 
     async fn admit(
@@ -55,7 +55,7 @@ impl Rig {
         is_degradable: bool,
     ) -> Result<Grant<'_>, Denial<'_>> {
         let (mut arrival, mut admission) =
-            (Arrival::default(), Admission::new(&self.rules, &self.brought));
+            (Arrival::default(), Admission::new(&self.rules, &self.identity_plans));
         self.rules.router.find(|| ("GET", path), &mut arrival.matches);
 
         admission.resolve(

@@ -65,9 +65,13 @@ impl<'r> Claims<'r> {
             }
         };
         let taken = !self.charges.is_refused() && (!outage || despite_outage);
+        // A request that waits may still lose its turn, so it is counted afterwards.
+        let waits = taken && self.must_wait();
         for (claim, decision) in self.claims.iter().zip(self.charges.decisions()) {
             let Some(decision) = decision else { continue };
-            claim.count(decision.is_allowed(), taken && is_last);
+            if !waits {
+                claim.count(decision.is_allowed(), taken && is_last);
+            }
             tightest = Some(Tightest::of(tightest, claim, decision));
         }
         if let Some(refusal) = tightest.and_then(Tightest::refusal) {
@@ -77,8 +81,10 @@ impl<'r> Claims<'r> {
             return Err(Refusal::store_unavailable().into());
         }
 
-        if self.must_wait() {
+        if waits {
             tightest = Box::pin(self.wait(caller, tightest)).await?;
+            let claims = self.claims.iter().zip(self.charges.decisions());
+            claims.filter(|(_, own)| own.is_some()).for_each(|(own, _)| own.count(true, is_last));
         }
         Ok(Reserved { tightest, outage })
     }
@@ -128,9 +134,8 @@ impl<'r> Claims<'r> {
                     Some(waiting) => waiting.turn().await,
                     None => None,
                 };
-                // A claim that was not appealed has been counted as allowed already.
-                if appealed.is_some() || turn.is_none() {
-                    claim.count(turn.is_some(), true);
+                if turn.is_none() {
+                    claim.count(false, false);
                 }
                 turn.map(|turn| (claim, turn, appealed))
                     .ok_or_else(|| displaced(&claim, decision, caller))

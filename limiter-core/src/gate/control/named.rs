@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::reload::Rulebook;
 use crate::gate::admit::{Admission, Claim};
 use crate::gate::identity::{HandlerKey, Identity};
-use crate::gate::rules::{Allowed, BroughtPlans, LimitRule, PlanRule, Rules};
+use crate::gate::rules::{Allowed, IdentityPlans, LimitRule, PlanRule, Rules};
 use crate::values::decision::Decision;
 use crate::values::key::Key;
 use crate::values::permit::Permit;
@@ -73,13 +73,13 @@ impl NamedLimit {
     }
 
     async fn admit(&self, key: impl Key, cost: u64) -> Result<Permit, Reply> {
-        let (rules, brought) = (self.rulebook.rules.load_full(), BroughtPlans::default());
-        let (limit, mut admission) = (self.limit(&rules), Admission::new(&rules, &brought));
+        let (rules, identity_plans) = (self.rulebook.rules.load_full(), IdentityPlans::default());
+        let (limit, mut admission) = (self.limit(&rules), Admission::new(&rules, &identity_plans));
         let key = respell(&rules, limit, key, false);
         let seen = limit.see(&key);
         let claim = |plan| Claim { seen, ..Claim::new(limit, plan, cost) };
         let unlimited = || Permit::new(Decision::UNLIMITED, None::<()>);
-        let claim = match self.allowed(limit, &key, &brought) {
+        let claim = match self.allowed(limit, &key, &identity_plans) {
             Allowed::Quota(plan) => claim(plan),
             Allowed::Blocked => {
                 let refusal = claim(&limit.plans.base).block();
@@ -125,8 +125,8 @@ impl NamedLimit {
         limit: &LimitRule,
         key: impl Key,
     ) -> Result<Decision, StoreError> {
-        let brought = BroughtPlans::default();
-        let charge = match self.allowed(limit, &key, &brought) {
+        let identity_plans = IdentityPlans::default();
+        let charge = match self.allowed(limit, &key, &identity_plans) {
             Allowed::Quota(plan) => Claim::new(limit, plan, 1).charge(key, false),
             Allowed::Unlimited => return Ok(Decision::UNLIMITED),
             Allowed::Blocked => return Ok(Decision::BLOCKED),
@@ -159,11 +159,11 @@ impl NamedLimit {
         &self,
         limit: &'r LimitRule,
         key: impl Key,
-        brought: &'r BroughtPlans,
+        identity_plans: &'r IdentityPlans,
     ) -> Allowed<&'r PlanRule> {
         limit.allowed_for(
             key,
-            limit.allowed(self.plan.as_deref(), self.quota.map(|quota| (quota, brought))),
+            limit.allowed(self.plan.as_deref(), self.quota.map(|quota| (quota, identity_plans))),
         )
     }
 }

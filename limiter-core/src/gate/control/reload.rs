@@ -7,6 +7,7 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 
 use crate::config::{Config, Settings};
+use crate::gate::routes::Pattern;
 use crate::gate::rules::steering::Overlay;
 use crate::gate::rules::{Context, Registry, Rules};
 use crate::metrics;
@@ -117,7 +118,8 @@ impl Rulebook {
             }
             let from_code = config.code.clone().over(kept.clone());
             if !sources.code_adds_to_file {
-                kept = kept.yielding_to(&config.file);
+                let identity = |text: &str| text.parse().map_or(text.to_owned(), Pattern::identity);
+                kept = kept.yielding_to(&config.file, identity);
             }
             let in_code = config.code.clone().over(sources.from_builder.clone()).over(kept);
             let settings = in_code.over(config.file.clone());

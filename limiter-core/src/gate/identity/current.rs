@@ -4,7 +4,6 @@
 //! or not a handler asks.
 
 use std::cell::Cell;
-use std::net::IpAddr;
 
 use super::address::{Address, Clients};
 use super::hints::GateHints;
@@ -22,7 +21,7 @@ pub(crate) enum Client {
     #[default]
     Peer,
     /// The gate has looked behind the trusted proxies.
-    Resolved(IpAddr),
+    Resolved(Address),
 }
 
 impl Client {
@@ -34,7 +33,7 @@ impl Client {
         hints: &GateHints,
     ) -> Self {
         let address = clients.address(request.peer(), || clients.forwarded(request, hints));
-        address.map_or(Self::Peer, |address| Self::Resolved(address.into()))
+        address.map_or(Self::Peer, Self::Resolved)
     }
 
     /// Makes this the current client until the result is dropped. A gate that trusts no proxy keeps
@@ -56,7 +55,7 @@ impl Client {
     #[inline(always)]
     pub(crate) fn address(self, peer: impl FnOnce() -> Option<Peer>) -> Option<Address> {
         match self {
-            Self::Resolved(address) => Some(Address::new(address)),
+            Self::Resolved(address) => Some(address),
             Self::Peer => match peer()? {
                 Peer::Ip(peer) => Some(Address::new(peer)),
                 _ => None,

@@ -128,7 +128,10 @@ impl<'a, R: RequestView> Caller<'a, R> {
 
     #[inline(always)]
     pub(crate) fn known_address(&self) -> Option<Address> {
-        self.client.address(|| self.request.peer())
+        self.client.address(
+            #[inline(always)]
+            || self.request.peer(),
+        )
     }
 
     #[inline(always)]

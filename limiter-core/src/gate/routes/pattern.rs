@@ -88,6 +88,16 @@ impl FromStr for Pattern {
 }
 
 impl Pattern {
+    /// A text that two patterns share if they differ only in spelling, or in the names of their parameters.
+    pub(crate) fn identity(self) -> String {
+        let segments = self.segments.iter().map(|segment| match segment {
+            Segment::Literal { decoded, .. } => format!("{decoded:?}"),
+            Segment::Param(_) => String::new(),
+            Segment::Mixed { decoded, .. } => format!("{decoded:?}"),
+        });
+        format!("{:?}", (self.method, Vec::from_iter(segments), self.has_rest()))
+    }
+
     fn push(&mut self, written: &str) -> Result<(), ConfigError> {
         require(!self.has_rest(), "", "`{*name}` must be the last segment")?;
         require(self.segments.len() < MAX_SEGMENTS, "", "has more than 32 segments")?;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::context::{Context, CostFn, Hooks};
 use super::counters::LimitCounters;
 use super::key::key_sources;
-use super::plans::{Allowed, BroughtPlans, PlanRule, PlanRules};
+use super::plans::{Allowed, IdentityPlans, PlanRule, PlanRules};
 use super::quota::{ban_rule, check_pairings, quota};
 use super::registry::{Draft, LimitEntry};
 use super::statuses::StatusSet;
@@ -170,16 +170,17 @@ impl LimitRule {
         self.is_provisional() || self.has_places()
     }
 
-    /// What applies on `plan`, which is the base quota if the plan is unknown. A quota that an identity
-    /// has `brought` stands in for any but a blocked one.
+    /// What applies on `plan`, which is the base quota if the plan is unknown. An identity's `own_quota`, which comes
+    /// with a place to keep it, stands in for any but a blocked one.
     #[inline]
     pub(crate) fn allowed<'r>(
         &'r self,
         plan: Option<&str>,
-        brought: Option<(Quota, &'r BroughtPlans)>,
+        own_quota: Option<(Quota, &'r IdentityPlans)>,
     ) -> Allowed<&'r PlanRule> {
         let named = plan.and_then(|plan| self.plans.named(plan));
-        if let Some((quota, room)) = brought.filter(|_| !matches!(named, Some(Allowed::Blocked))) {
+        if let Some((quota, room)) = own_quota.filter(|_| !matches!(named, Some(Allowed::Blocked)))
+        {
             match quota.adapted_to(&self.plans.base.tier.quota) {
                 Ok(quota) => return Allowed::Quota(room.keep(quota)),
                 Err(error) => self.hints.unfit_quota(self.name(), &quota, &error),
@@ -191,7 +192,7 @@ impl LimitRule {
         named.unwrap_or(Allowed::Quota(&self.plans.base))
     }
 
-    /// What applies to `key`, for a caller who is otherwise `allowed` so. No override lifts a block.
+    /// What applies to `key`, where `allowed` applies to its caller's other keys. No override lifts a block.
     #[inline(always)]
     pub(crate) fn allowed_for<'r>(
         &'r self,

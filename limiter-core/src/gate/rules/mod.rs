@@ -21,7 +21,7 @@ pub use self::context::Answer;
 pub(super) use self::context::{Context, FallbackFn, Hooks};
 pub(super) use self::counters::LimitCounters;
 pub(super) use self::limit::LimitRule;
-pub(super) use self::plans::{Allowed, BroughtPlans, PlanRule, Salt};
+pub(super) use self::plans::{Allowed, IdentityPlans, PlanRule, Salt};
 pub(super) use self::registry::Registry;
 pub(super) use self::route::{Cost, RouteOptions, RoutePolicy, RouteRule};
 pub(super) use self::set::Rules;

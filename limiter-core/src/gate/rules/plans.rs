@@ -125,11 +125,11 @@ impl PlanRules {
         let (mut overrides, mut overriding, mut indexes) =
             (AHashMap::new(), Vec::new(), AHashMap::new());
         require(
-            limit.overrides.len() <= MAX_OVERRIDES,
+            limit.overrides.0.len() <= MAX_OVERRIDES,
             "overrides",
             "must have at most 1,000,000 entries",
         )?;
-        for (value, plan) in &limit.overrides {
+        for (value, plan) in &limit.overrides.0 {
             let added = check_override(value, &limit.key).and_then(|()| {
                 let own = allowed(plan)?.map(|quota| {
                     *indexes.entry(*quota).or_insert_with(|| {
@@ -216,9 +216,9 @@ impl fmt::Display for PlanRules {
 /// Owns the quotas of one request's [`Identity`](crate::Identity), each under its limit's algorithm, so that
 /// claims can borrow them as they do the rules' quotas. It is a linked list because that can grow while borrowed.
 #[derive(Default)]
-pub(crate) struct BroughtPlans(OnceLock<Box<(PlanRule, Self)>>);
+pub(crate) struct IdentityPlans(OnceLock<Box<(PlanRule, Self)>>);
 
-impl BroughtPlans {
+impl IdentityPlans {
     pub(super) fn keep(&self, quota: Quota) -> &PlanRule {
         let links = iter::successors(Some(self), |own| own.0.get().map(|next| &next.1));
         let new = || Box::new((PlanRule::new(Tier::unnumbered(quota)), Self::default()));

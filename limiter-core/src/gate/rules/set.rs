@@ -51,7 +51,9 @@ impl Rules {
     #[inline(always)]
     pub(crate) fn count_admitted(&self, route: Option<RouteId>) {
         self.steering.iter().for_each(Steering::count_admitted);
-        if let Some(id) = route.filter(|_| metrics::is_recorded()) {
+        if let Some(id) = route
+            && metrics::is_recorded()
+        {
             self.route(id).counters.admitted.increment(1);
         }
     }

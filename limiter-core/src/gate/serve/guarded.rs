@@ -17,7 +17,7 @@ use crate::backend::Call;
 use crate::gate::admit::{Admission, Arrival, Decisions, Denial, Grant, Usage};
 use crate::gate::identity::RequestHead;
 use crate::gate::respond::{Capture, grpc};
-use crate::gate::rules::{BroughtPlans, Rules};
+use crate::gate::rules::{IdentityPlans, Rules};
 use crate::values::refusal::{Reason, Refusal};
 
 /// A request that needs more than an immediate decision from limits in memory.
@@ -34,11 +34,11 @@ impl<A: Adapter> Guarded<A> {
     pub async fn run(mut self) -> A::Output {
         let (rules, arrival @ Arrival { matches, client }) = (&self.rules, &self.arrival);
         let degrader = Degrader::new(rules, matches, &A::view(&self.request));
-        let (route, brought) = (matches.routes().next(), BroughtPlans::default());
+        let (route, identity_plans) = (matches.routes().next(), IdentityPlans::default());
 
         // Admission: the limits, any wait, and the backend's slot and permit.
         let admitted = {
-            let mut admission = Admission::new(rules, &brought);
+            let mut admission = Admission::new(rules, &identity_plans);
             let resolved = {
                 let (view, mut merged) = (A::view(&self.request), None);
                 let policy = rules.policy(matches, &mut merged);

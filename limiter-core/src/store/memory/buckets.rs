@@ -55,7 +55,7 @@ impl StoredBucket {
     }
 
     /// Whether it can be used under `tier` without conversion.
-    #[inline]
+    #[inline(always)]
     fn is_under(&self, tier: &Tier) -> bool {
         match self {
             Self::Numbered { tier: own, pace, .. } => Some(*own) == tier.id && pace == own,

@@ -21,7 +21,7 @@ impl Digester {
         Self(SECRET.clone())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn digest(&self, key: impl Key) -> Digest {
         let mut writer = DigestWriter(self.0.build_hasher());
         key.write(&mut writer);
@@ -50,7 +50,7 @@ impl KeyWriter for DigestWriter {
         self.0.write_i128(integer);
     }
 
-    #[inline]
+    #[inline(always)]
     fn address(&mut self, address: IpAddr) {
         match address {
             IpAddr::V4(address) => self.0.write_u64(Self::IPV4 | u64::from(address.to_bits())),

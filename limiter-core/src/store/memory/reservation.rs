@@ -31,7 +31,7 @@ impl<'a> Reservation<'a> {
     }
 
     /// `taken` is the result of [`reserve_all`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decision(&self, taken: bool) -> Decision {
         counting::decide(&self.key.tier.quota, self.demand.as_ref(), &self.found, taken)
     }

@@ -36,7 +36,7 @@ pub(crate) struct Shard<S> {
 }
 
 impl<S: State> Shard<S> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&mut self, digest: Digest) -> Option<&mut S> {
         self.keys.find_mut(digest.0, |(own, _)| *own == digest).map(|(_, state)| state)
     }

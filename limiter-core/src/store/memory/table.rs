@@ -111,7 +111,7 @@ impl<S: State> Table<S> {
     }
 
     /// Locks the shard of `digest`, and brings its time up to `now`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock(&self, digest: Digest, now: Moment) -> SpinMutexGuard<'_, Shard<S>> {
         let mut shard = self.shard(digest).lock();
         shard.now = shard.now.max(now);

@@ -186,7 +186,9 @@ impl State {
         known.take_if(|(own, _)| *own != version);
         let digest = || {
             let Settings { client, shed, limits, backends, routes, .. } = &*self.settings();
-            (version, hex_digest(&format!("{client:?}{shed:?}{limits:?}{backends:?}{routes:?}"), 8))
+            let secrets = Vec::from_iter(limits.iter().map(|(_, limit)| limit.secrets()));
+            let all = (client, shed, limits, secrets, backends, routes);
+            (version, hex_digest(&format!("{all:?}"), 8))
         };
         known.get_or_insert_with(digest).1.clone()
     }

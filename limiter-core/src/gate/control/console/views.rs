@@ -95,7 +95,7 @@ pub(super) fn preview_caveat(state: &State, action: &Action) -> Option<&'static 
     let settings = state.settings();
     let (_, own) = find_limit(&settings, limit).ok()?;
     let caveat = "a key with a plan or an override keeps that, even if it is listed";
-    (!own.plans.is_empty() || !own.overrides.is_empty()).then_some(caveat)
+    (!own.plans.is_empty() || !own.overrides.0.is_empty()).then_some(caveat)
 }
 
 /// The top keys that a new quota would refuse while it lasts, if they kept the pace of the last minute. Each

@@ -20,7 +20,7 @@ use super::report::{LimitReport, Refusals, ReplayReport};
 use crate::config::Config;
 use crate::gate::admit::{Admission, Arrival, AtOnce};
 use crate::gate::identity::RequestHead;
-use crate::gate::rules::{BroughtPlans, LimitRule, Rules};
+use crate::gate::rules::{IdentityPlans, LimitRule, Rules};
 use crate::values::error::ConfigError;
 use crate::values::refusal::Refusal;
 use crate::values::time::{ManualClock, nanos};
@@ -217,9 +217,9 @@ impl Replay {
 
 /// The guarded path, with a handler that answers `status` at once.
 async fn decide(rules: Arc<Rules>, head: RequestHead, arrival: Arrival, status: u16) -> Verdict {
-    let (brought, mut merged) = (BroughtPlans::default(), None);
+    let (identity_plans, mut merged) = (IdentityPlans::default(), None);
     let (mut admission, policy) =
-        (Admission::new(&rules, &brought), rules.policy(&arrival.matches, &mut merged));
+        (Admission::new(&rules, &identity_plans), rules.policy(&arrival.matches, &mut merged));
     admission.resolve(&head, &arrival, |_| {}, policy, || false)?;
     // A shadow's refusal shows only in its limit's count, which rises in the poll that ends the admission.
     let shadows =

@@ -140,7 +140,7 @@ impl Collected {
 /// counted under a salted key, or what is spent from it would be a debt once the change ends.
 /// A change for one key may replace any plan's quota, and one for all keys only the base quota.
 fn rule(own: Quota, id: u64, limit: &Limit, is_for_a_key: bool) -> PlanRule {
-    let plans = limit.plans.iter().chain(&limit.overrides).filter(|_| is_for_a_key);
+    let plans = limit.plans.iter().chain(&limit.overrides.0).filter(|_| is_for_a_key);
     let others = plans.filter_map(|(_, plan)| plan.size());
     let mut usual = [&limit.size].into_iter().chain(others).flat_map(|size| quota(size, limit));
     let is_raise = own.is_bucket() && usual.any(|usual| own.burst() > usual.burst());

@@ -63,7 +63,7 @@ export function span(seconds) {
 
 let noticeTimer;
 
-/** Tells what was done, and where, and has the page brought up to date. */
+/** Tells what was done, and where, and has the page identity_plans up to date. */
 export function done(what, answer) {
   byId("notice").textContent = answer.note ? `${what}; ${answer.note}.` : `${what}, on the whole fleet.`;
   clearTimeout(noticeTimer);
