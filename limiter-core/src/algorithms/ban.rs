@@ -49,3 +49,50 @@ pub(crate) fn restated(found: &Reading) -> Option<Ban> {
     let memory = found.timing.reset.saturating_sub(length);
     Some(Ban { strikes: strikes(found), length, end: None, memory }).filter(|ban| ban.strikes > 0)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::algorithms::demand::{Demand, Timing};
+
+    fn found(tokens: u64) -> Reading {
+        Reading {
+            backlog: tokens.into(),
+            now: 7,
+            timing: Timing { next: 30, reset: 130, lifetime: 0 },
+        }
+    }
+
+    #[test]
+    fn each_ban_is_twice_as_long_up_to_the_cap() {
+        let rule = BanRule { first: Duration::from_nanos(10), max: Duration::from_nanos(100) };
+        for (earlier, strikes, length) in
+            [(0, 1, 10), (1, 2, 20), (3, 4, 80), (4, 5, 100), (63, 64, 100), (64, 64, 100)]
+        {
+            let expected = Ban { strikes, length, end: Some(7 + length), memory: 100 };
+            assert_eq!(rule.next(&found(earlier)), expected);
+        }
+    }
+
+    #[test]
+    fn a_key_is_banned_exactly_when_no_request_fits() {
+        let free = Demand::new(&Quota::BAN, 0).unwrap();
+        for (tokens, left) in
+            [(0, None), (WEIGHT - 1, None), (WEIGHT, Some(30)), (WEIGHT + 2, Some(30))]
+        {
+            assert_eq!(
+                (time_left(&found(tokens)), free.fits(tokens.into())),
+                (left, left.is_none())
+            );
+        }
+    }
+
+    #[test]
+    fn another_store_gets_what_is_left_of_the_ban_and_of_its_memory() {
+        let ban = |length, memory| Some(Ban { strikes: 2, length, end: None, memory });
+        assert_eq!(
+            [0, 2, WEIGHT + 2].map(|tokens| restated(&found(tokens))),
+            [None, ban(0, 130), ban(30, 100)]
+        );
+    }
+}

@@ -280,3 +280,6 @@ impl Lease {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

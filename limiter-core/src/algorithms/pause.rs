@@ -81,6 +81,13 @@ mod tests {
     }
 
     #[test]
+    fn calls_resume_all_along_the_ramp() {
+        fastrand::seed(1);
+        let second = |_| pause(16, 0).resumes_at(RampPoint::random()).since(at(0)).as_secs();
+        assert!(std::collections::BTreeSet::from_iter((0..100).map(second)).into_iter().eq(16..20));
+    }
+
+    #[test]
     fn a_cap_counts_from_now() {
         let max = Duration::from_secs(4);
         assert_eq!(span(pause(300, 0).capped(max, at(20))), [at(24), at(25)]);

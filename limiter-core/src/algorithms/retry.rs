@@ -142,6 +142,35 @@ mod tests {
         assert_eq!([1, 2, 3, 99].map(|made| config.max_backoff(made).as_secs()), [3, 6, 10, 10]);
     }
 
+    #[test]
+    fn each_setting_has_its_range() {
+        let (config, ms, nano) =
+            (RetryConfig::new(), Duration::from_millis(1), Duration::from_nanos(1));
+        for (field, configs) in [
+            ("attempts", [0, 1, 10, 11].map(|attempts| config.attempts(attempts))),
+            ("budget", [-0.01, 0.0, 1.0, 1.01].map(|budget| config.budget(budget))),
+            (
+                "backoff",
+                [ms - nano, ms, MAX_WAIT, MAX_WAIT + nano].map(|wait| config.backoff(wait)),
+            ),
+        ] {
+            let errors = configs.map(|config| config.validate().err());
+            let fields = errors.each_ref().map(|error| error.as_ref().map(ConfigError::field));
+            assert_eq!(fields, [Some(field), None, None, Some(field)]);
+        }
+    }
+
+    #[test]
+    fn each_quarter_second_is_forgotten_in_its_turn() {
+        let mut budget = RetryBudget::default();
+        assert_eq!(retries(&mut budget, at(250)), 5);
+        (0..30).for_each(|_| budget.count_call(at(500)));
+        assert_eq!(
+            [500, 2_249, 2_250, 4_249, 4_250].map(|now| retries(&mut budget, at(now))),
+            [3, 0, 5, 0, 5]
+        );
+    }
+
     proptest! {
         #![proptest_config(limiter_testkit::proptest_config(64))]
 

@@ -292,27 +292,4 @@ pub(super) fn settle(demand: &Demand, found: &Reading, amount: Ticks) -> Option<
 }
 
 #[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    #[test]
-    fn entries_stay_few_however_charges_are_settled() {
-        let quota = Quota::sliding_window(1_000_000, Duration::from_secs(60)).unwrap();
-        for (estimate, real) in [(1, 1), (8_000, 1), (8_000, 8_000), (1, 1 << 40)] {
-            let (mut tally, demand) = (Tally::default(), Demand::new(&quota, estimate).unwrap());
-            // Each is settled after the next has begun, when its entry is closed.
-            let mut open = None;
-            for now in 0..20_000 {
-                let schedule = Schedule::at(&quota, now);
-                tally.take(demand.amount, &schedule);
-                let found = open.replace(tally.reading(0, 0, &schedule));
-                let correction = found.and_then(|found| settle(&demand, &found, real));
-                correction.into_iter().for_each(|own| tally.correct(own, &schedule));
-                assert!(tally.entries.len() < MAX_ENTRIES);
-            }
-            assert_eq!(tally.used, (19_999 * real as u64 + estimate).min(MAX_USED));
-        }
-    }
-}
+mod tests;
