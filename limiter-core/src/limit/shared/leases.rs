@@ -345,3 +345,7 @@ impl Leases {
         });
     }
 }
+
+#[cfg(test)]
+#[path = "leases_tests.rs"]
+mod tests;
