@@ -156,6 +156,19 @@ mod tests {
     }
 
     #[test]
+    fn a_resets_size_tells_a_wait_from_a_time_in_seconds_or_milliseconds() {
+        for (value, seconds) in [
+            (999_999_999_u64, 999_999_999),
+            (1_000_000_000, 0),
+            (999_999_999_999, 999_999_999_999 - NOW),
+            (1_000_000_000_000, 0),
+        ] {
+            let head = format!("x-ratelimit-remaining: 0\nx-ratelimit-reset: {value}");
+            assert_eq!(asked(429, &head), Some(u128::from(seconds) * 1_000), "{value}");
+        }
+    }
+
+    #[test]
     fn retry_after_outranks_a_reset_and_a_good_answer_outranks_rounding() {
         let head = "x-ratelimit-remaining: 0\nx-ratelimit-reset: 1";
         assert_eq!([200, 429].map(|status| asked(status, head)), [None, Some(1_000)]);
