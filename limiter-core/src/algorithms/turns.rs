@@ -106,3 +106,6 @@ impl<T, W> Line<T, W> {
         self.turns.into_iter().rev().map(|(_, turn)| turn)
     }
 }
+
+#[cfg(test)]
+mod tests;

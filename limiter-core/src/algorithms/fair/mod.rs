@@ -3,6 +3,8 @@
 mod callers;
 mod offered;
 mod queue;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::callers::{CallerId, Callers};
 pub(crate) use self::offered::{OfferedLoads, RequestRate, Weight, is_light, moving_mean};

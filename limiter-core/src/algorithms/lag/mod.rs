@@ -5,6 +5,8 @@
 //! means overload, and `shedder` then decides on each request.
 
 mod onset;
+#[cfg(test)]
+mod onset_tests;
 mod shedder;
 #[cfg(test)]
 mod tests;
