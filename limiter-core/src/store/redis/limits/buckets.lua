@@ -71,7 +71,11 @@ local function open(k, action)
   end
   owners[k] = action
   local is_same_quota = interval == action.interval and room == action.room
-  if is_same_quota and not (owner or pace or is_long or dirty[k]) then was_full[k] = now + whole - elapsed end
+  if not is_same_quota then
+    was_full[k] = nil
+  elseif not (owner or pace or is_long or dirty[k]) then
+    was_full[k] = now + whole - elapsed
+  end
   -- Absent, full again, or not a value of ours.
   if not (whole and whole - elapsed + fraction > 0 and whole <= MAX_BACKLOG and fraction >= 0
       and fraction < 1 and interval > 0 and room > 0 and (not pace or pace > 0)) then
@@ -84,7 +88,7 @@ local function open(k, action)
     -- Nobody knows when the quota changed. Backdating takes it to be just after the last write.
     local before = action.backdate and 0 or elapsed
     whole, part, pace = carry_over(whole - before + fraction, interval, room, pace or interval, action)
-    whole, dirty[k], was_full[k] = whole - (elapsed - before), true, nil
+    whole, dirty[k] = whole - (elapsed - before), true
     if whole < 0 then whole, part = 0, 0 end
   end
   if pace or paces[k] then

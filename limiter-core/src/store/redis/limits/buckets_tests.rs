@@ -313,6 +313,21 @@ fn a_bucket_written_in_the_future_refills_from_now() {
 }
 
 #[test]
+fn a_full_bucket_that_meets_two_quotas_in_one_call_expires_by_the_last() {
+    let server = RedisServer::start();
+    let (mut store, fast) = (Store::emptied(&server), per_second(100));
+    let slow = Quota::token_bucket(1_000, Duration::from_secs(86_400)).unwrap();
+    store.apply(take(fast, 1));
+    store.now += 30_000;
+    let mut batch = Batch::default();
+    for action in [action(fast, Op::Peek(None)), take(slow, 1)] {
+        batch.push(&[Step { key: key(0), action }]);
+    }
+    store.run(&batch);
+    assert!(store.expiry(0).unwrap() > store.now + 86 * MICROS);
+}
+
+#[test]
 fn junk_and_values_of_another_type_count_as_a_full_bucket() {
     let (server, quota, key) = (RedisServer::start(), per_second(10), key(0));
     let strings = [&b""[..], b"7", &[0; 38], &[0xff; 38], &[b'x'; 46], &[1; 4_096]];
