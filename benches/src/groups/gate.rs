@@ -3,9 +3,10 @@
 use std::net::{Ipv4Addr, SocketAddr};
 
 use axum::Router;
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::{ConnectInfo, Request};
-use axum::http::{self, HeaderName, HeaderValue, Uri};
+use axum::http::header::CONTENT_TYPE;
+use axum::http::{self, HeaderName, HeaderValue, Method, Uri};
 use axum::routing::get;
 use governor::middleware::StateInformationMiddleware;
 use limiter_tower::{Gate, GateLayer};
@@ -48,6 +49,17 @@ pub(super) fn rows() -> Vec<Row> {
             };
             by_setting(&db("global"), &db("user"))
         }),
+        row("by a backend's slots, breaker and timeout", Target::None, || {
+            let db = "backends.db = { concurrency = 64, timeout = '2s' }";
+            by_setting("", &format!("{db}\nroutes.'/products'.backend = 'db'"))
+        }),
+        row("by keeping a stale copy", Target::None, || {
+            let db = "backends.db = {}\nroutes.'/products'.backend = 'db'\n";
+            let stale = "routes.'/products'.stale = { max_age = '5min', audience = 'public' }";
+            by_setting(db, &format!("{db}{stale}"))
+        }),
+        row("a key in 100 bytes of JSON", Target::None, || json_key(100)),
+        row("a key in 50 KB of JSON", Target::None, || json_key(50_000)),
     ]
 }
 
@@ -133,6 +145,35 @@ fn proxied<B>(service: impl HttpService<B>) -> impl HttpService<B> {
 fn header_key() -> Vec<Score> {
     let ours = on_every_route(&limit("a", LOAD, &format!("header:{CLIENT}")), "'a'");
     beside_governor(ours.layer(handler()), governor(LOAD, ClientHeader).layer(handler()))
+}
+
+/// The peer cannot read a body, so it is handed the field by serde_json, from bytes that are already at hand.
+fn json_key(size: usize) -> Vec<Score> {
+    #[derive(serde::Deserialize)]
+    struct Login<'a> {
+        email: &'a str,
+    }
+    let item = r#"{"id":12345,"name":"a product","tags":["new","sale"]},"#;
+    let items = item.repeat(size / item.len());
+    let body = Bytes::from(format!(r#"{{"items":[{items}{{}}],"email":"ann@example.com"}}"#));
+    let (load, parsed) = (Load::ADMIT_ONE_KEY, body.clone());
+    let post = move |mut request: Request| {
+        request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        (*request.method_mut(), *request.body_mut()) = (Method::POST, body.clone().into());
+        request
+    };
+    let parse = move |mut request: Request| {
+        let login: Login<'_> = serde_json::from_slice(&parsed).expect("valid JSON");
+        request.headers_mut().insert(CLIENT, login.email.parse().expect("a header value"));
+        request
+    };
+    let ours = on_every_route(&limit("a", load, "json:email"), "'a'").layer(handler());
+    let peer = governor(load, ClientHeader).layer(handler()).map_request(parse);
+    let contenders = vec![
+        quoted(OURS, load, ours.map_request(post.clone())),
+        quoted("serde_json and tower_governor", load, peer.map_request(post.clone())),
+    ];
+    timing::added(bare(handler().map_request(post)), contenders)
 }
 
 fn beside_governor<B: 'static>(

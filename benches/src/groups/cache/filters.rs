@@ -96,33 +96,43 @@ fn contender(
     Contender::awaiting(name, iter::once(async move || !contains(unknown.advance()).await))
 }
 
-pub(super) fn shared_bloom(server: &RedisServer, work: Work) -> Vec<drive::Contender> {
-    shared(server, work, || {
-        Filter::shared_bloom(&store(server), "ids", KEYS.into(), ERROR_RATE).expect("a valid size")
+pub(super) fn shared_bloom<const IDS: u32>(
+    server: &RedisServer,
+    work: Work,
+) -> Vec<drive::Contender> {
+    shared(server, work, IDS, || {
+        Filter::shared_bloom(&store(server), "ids", IDS.into(), ERROR_RATE).expect("a valid size")
     })
 }
 
-pub(super) fn shared_cuckoo(server: &RedisServer, work: Work) -> Vec<drive::Contender> {
-    shared(server, work, || {
-        Filter::shared_cuckoo(&store(server), "ids", KEYS.into(), ERROR_RATE).expect("a valid size")
+pub(super) fn shared_cuckoo<const IDS: u32>(
+    server: &RedisServer,
+    work: Work,
+) -> Vec<drive::Contender> {
+    shared(server, work, IDS, || {
+        Filter::shared_cuckoo(&store(server), "ids", IDS.into(), ERROR_RATE).expect("a valid size")
     })
 }
 
 fn shared(
     server: &RedisServer,
     work: Work,
+    count: u32,
     filter: impl FnOnce() -> Filter,
 ) -> Vec<drive::Contender> {
+    let ids = [&*members(), &*keys::texts(count - KEYS, 18)].concat();
     let ours = async {
         let filter = filter();
-        filter.rebuild(members().iter()).await.expect("Redis answers");
+        filter.rebuild(&ids).await.expect("Redis answers");
         let contains = async |key: &str| filter.might_contain(key).await;
         Shared { false_positives: false_positives(&work.keys(), contains).await, filter }
     };
     let plain = async {
         let mut connection = multiplexed(server).await;
-        let added: u32 = connection.sadd(Set::NAME, &*members()).await.expect("Redis answers");
-        assert_eq!(added, KEYS);
+        for some in ids.chunks(10_000) {
+            let added: usize = connection.sadd(Set::NAME, some).await.expect("Redis answers");
+            assert_eq!(added, some.len());
+        }
         Set(connection)
     };
     vec![drive::Contender::new(OURS, work, ours), drive::Contender::new("SISMEMBER", work, plain)]

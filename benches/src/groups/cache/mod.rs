@@ -36,22 +36,30 @@ pub(super) fn rows() -> Vec<Row> {
         row("memory cuckoo filter", Target::None, filters::cuckoo),
     ];
     let on_redis: [(_, Contenders, _); 4] = [
-        ("hit", shared::hits, 1.5),
-        ("Bloom filter", filters::shared_bloom, 1.0),
-        ("cuckoo filter", filters::shared_cuckoo, 1.0),
+        ("hit", shared::hits::<100>, 1.5),
+        ("Bloom filter", filters::shared_bloom::<KEYS>, 1.0),
+        ("cuckoo filter", filters::shared_cuckoo::<KEYS>, 1.0),
         ("lock and release", shared::locks, 1.0),
     ];
     for (name, contenders, ratio) in on_redis {
-        for (in_flight, target) in [(1, Target::None), (256, Target::Ratio(ratio))] {
-            let work =
-                Work { in_flight, keys: KEYS, is_zipf: false, load: Load::ADMIT, threads: 1 };
-            rows.push(row(&format!("Redis {name}, {in_flight} in flight"), target, move || {
-                let server = RedisServer::start();
-                drive::measure(&server, contenders(&server, work))
-            }));
-        }
+        rows.push(redis_row(name, 1, Target::None, contenders));
+        rows.push(redis_row(name, 256, Target::Ratio(ratio), contenders));
     }
+    let large: [(_, Contenders); 3] = [
+        ("hit of 10 KB", shared::hits::<10_000>),
+        ("Bloom filter of 1,000,000", filters::shared_bloom::<1_000_000>),
+        ("cuckoo filter of 1,000,000", filters::shared_cuckoo::<1_000_000>),
+    ];
+    rows.extend(large.map(|(name, contenders)| redis_row(name, 256, Target::None, contenders)));
     rows
+}
+
+fn redis_row(name: &str, in_flight: usize, target: Target, contenders: Contenders) -> Row {
+    let work = Work { in_flight, keys: KEYS, is_zipf: false, load: Load::ADMIT, threads: 1 };
+    row(&format!("Redis {name}, {in_flight} in flight"), target, move || {
+        let server = RedisServer::start();
+        drive::measure(&server, contenders(&server, work))
+    })
 }
 
 fn row(name: &str, target: Target, measure: impl Fn() -> Vec<Score> + 'static) -> Row {

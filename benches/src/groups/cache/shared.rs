@@ -28,24 +28,25 @@ struct Product {
 }
 
 impl Product {
-    fn new(id: &str) -> Self {
-        Self { id: id.to_owned(), description: "d".repeat(100), cents: 1999 }
+    fn new(id: &str, size: usize) -> Self {
+        Self { id: id.to_owned(), description: "d".repeat(size), cents: 1999 }
     }
 }
 
-pub(super) fn hits(server: &RedisServer, work: Work) -> Vec<Contender> {
+/// `SIZE` is the bytes of a product's description.
+pub(super) fn hits<const SIZE: usize>(server: &RedisServer, work: Work) -> Vec<Contender> {
     let ours = async {
         let builder = Cache::builder("products", FRESH_FOR).capacity(IN_MEMORY);
         let cache = builder.redis(&store(server)).build().expect("a valid cache");
         for key in work.keys().iter() {
-            cache.set(key.clone(), Product::new(key)).await.expect("Redis answers");
+            cache.set(key.clone(), Product::new(key, SIZE)).await.expect("Redis answers");
         }
         cache
     };
     let plain = async {
         let mut fill = redis::pipe();
         for key in work.keys().iter() {
-            let bytes = rmp_serde::to_vec_named(&Product::new(key)).expect("a plain struct");
+            let bytes = rmp_serde::to_vec_named(&Product::new(key, SIZE)).expect("a plain struct");
             fill.set_ex(key, bytes, FRESH_FOR.as_secs());
         }
         fill.exec(&mut server.connection()).expect("Redis answers");
