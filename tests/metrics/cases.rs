@@ -114,11 +114,14 @@ pub(crate) async fn run<R: Fn() -> String>(install: impl FnOnce() -> R) {
     let paced = [&paced.unwrap()];
     assert_eq!(ask(&paced, "192.0.2.1").await, 200);
     let clients = ["192.0.2.1", "192.0.2.1", "192.0.2.1", "192.0.2.2"];
-    let (displaced, ..) = select_all(clients.map(|client| Box::pin(ask(&paced, client)))).await;
+    let (displaced, _, waiting) =
+        select_all(clients.map(|client| Box::pin(ask(&paced, client)))).await;
     assert_eq!(displaced, 429);
     let decisions = r#"limiter_decisions_total{gate="paced",limit="paced",route="*",outcome="#;
     let once = ["allowed", "refused"].map(|outcome| format!(r#"{decisions}"{outcome}"}} 1"#));
     assert_shows(&render(), &[&once[0], &once[1]]);
+    drop(waiting);
+    assert_shows(&render(), &[&format!(r#"{decisions}"allowed"}} 4"#), &once[1]]);
 
     // Routes and limits that no request uses leave nothing behind.
     for round in 0..4 {

@@ -24,7 +24,7 @@ pub(crate) struct BanRule {
 }
 
 impl BanRule {
-    /// The ban for a key that has been refused, and whose bans were `found` so. It starts at the time of
+    /// The ban for a key that has been refused, and whose bans have the reading `found`. It starts at the time of
     /// that reading, so that the wait which the client is told is not too short.
     pub(crate) fn next(&self, found: &Reading) -> Ban {
         let earlier = strikes(found).min(MAX_STRIKES - 1);

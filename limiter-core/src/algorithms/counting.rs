@@ -5,7 +5,7 @@ use super::{bucket, tally};
 use crate::values::decision::Decision;
 use crate::values::quota::{Quota, Ticks};
 
-/// The answer to `demand` from a key that was `found` so. A `demand` of `None` is a cost that can never
+/// The answer to `demand` from a key whose reading is `found`. A `demand` of `None` is a cost that can never
 /// fit. What remains includes the demand only if it was `taken`.
 #[inline(always)]
 pub(crate) fn decide(
@@ -20,7 +20,7 @@ pub(crate) fn decide(
     }
 }
 
-/// What changes a charge of `demand`, made to a key that was `found` so, into one of `amount`. What is
+/// What changes a charge of `demand`, into one of `amount`. `found` is the key before the charge. What is
 /// less is given back, and what is more becomes a debt that later requests wait out.
 #[inline]
 pub(crate) fn settle(

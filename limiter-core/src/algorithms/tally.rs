@@ -243,8 +243,8 @@ impl Tally {
     }
 }
 
-/// The answer to `demand` from a tally that was `found` so.
-#[inline]
+/// The answer to `demand` from a tally whose reading is `found`.
+#[inline(always)]
 pub(super) fn decide(
     quota: &Quota,
     demand: Option<&Demand>,
@@ -278,7 +278,7 @@ pub(super) fn decide(
     }
 }
 
-/// What changes a charge of `demand`, made to a tally that was `found` so, into one of `amount`.
+/// What changes a charge of `demand`, into one of `amount`. `found` is the tally before the charge.
 pub(super) fn settle(demand: &Demand, found: &Reading, amount: Ticks) -> Option<Correction> {
     let difference = amount.abs_diff(demand.amount);
     match amount.cmp(&demand.amount) {

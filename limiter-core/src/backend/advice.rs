@@ -29,7 +29,7 @@ pub(crate) fn wait_asked_by<'a, I: Iterator<Item = &'a str>>(
     let now = || header("date").and_then(date).unwrap_or(now);
     // On other answers the header tells when to follow a redirect or to poll a job.
     let is_refusal = matches!(status, 403 | 429 | 500..);
-    let asked = header("retry-after").filter(|_| is_refusal).and_then(|own| retry_after(own, now));
+    let asked = is_refusal.then(|| retry_after(header("retry-after")?, now)).flatten();
     asked.or_else(|| {
         let pairs = QUOTA_HEADERS.iter().filter(|[left, _]| header(left).is_some_and(is_zero));
         let resets = pairs.filter_map(|[_, reset]| header(reset));

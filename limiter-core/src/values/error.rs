@@ -1,12 +1,14 @@
 //! The error for a mistake in a file or a builder.
 
+use std::borrow::Cow;
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// A mistake in the configuration: where it is and how to fix it.
 ///
-/// `Debug` prints the same text as `Display`, so `?` in `main` gives a readable message.
+/// `Debug` prints the same text as `Display`, so `?` in `main` gives a readable message. That text has only
+/// the first four characters of an override's key.
 #[derive(Clone, PartialEq, Eq)]
 pub struct ConfigError {
     file: Option<PathBuf>,
@@ -83,9 +85,28 @@ impl Display for ConfigError {
             write!(f, "line {line}: ")?;
         }
         if !self.field.is_empty() {
-            write!(f, "{}: ", self.field)?;
+            write!(f, "{}: ", without_secret(&self.field))?;
         }
         f.write_str(&self.message)
+    }
+}
+
+/// Cuts the key of an override in `field` to its start. It may be a credential, and errors are logged.
+fn without_secret(field: &str) -> Cow<'_, str> {
+    const SHOWN: usize = 4;
+    let Some((limit, rest)) =
+        field.strip_prefix("limits.").and_then(|own| own.split_once(".overrides."))
+    else {
+        return field.into();
+    };
+    let setting = rest.rfind('.').filter(|_| !rest.ends_with('"')).unwrap_or(rest.len());
+    let (key, setting) = rest.split_at(setting);
+    let key = key.trim_matches('"');
+    match key.char_indices().nth(SHOWN) {
+        Some((end, _)) => {
+            format!("limits.{limit}.overrides.\"{}...\"{setting}", &key[..end]).into()
+        }
+        None => field.into(),
     }
 }
 

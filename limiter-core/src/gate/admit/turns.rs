@@ -8,6 +8,7 @@ use crate::algorithms::fair::CallerId;
 use crate::algorithms::turns::TurnClass;
 use crate::limit::{Appeal, Charge, Charges};
 use crate::values::decision::Decision;
+use crate::values::on_cancel::OnCancel;
 use crate::values::refusal::{Reason, Refusal};
 
 /// A request's claims, and a charge for each in the same order.
@@ -130,10 +131,13 @@ impl<'r> Claims<'r> {
             let decision = charge.decision();
             let waiting = claim.limit.turns.join(charge, caller, appealed);
             async move {
+                // The limit has allowed a request that leaves, and its client must show among the top keys.
+                let leaves = OnCancel::new(|| claim.count(true, true));
                 let turn = match waiting {
                     Some(waiting) => waiting.turn().await,
                     None => None,
                 };
+                leaves.disarm();
                 if turn.is_none() {
                     claim.count(false, false);
                 }

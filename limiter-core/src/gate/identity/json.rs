@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::fmt;
 use std::str::Split;
 
-use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
+use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use crate::values::refusal::Reason;
 
@@ -120,10 +120,16 @@ impl<'de> Visitor<'de> for Search<'_, '_> {
 
     fn visit_map<M: MapAccess<'de>>(self, mut members: M) -> Result<(), M::Error> {
         self.require(!self.wanted.iter().any(Wanted::is_here), Reason::MalformedBody)?;
+        if self.wanted.is_empty() {
+            // Most of a large body is passed over here, without a copy of each name.
+            while members.next_key::<IgnoredAny>()?.is_some() {
+                members.next_value_seed(Search { wanted: Vec::new(), ..self })?;
+            }
+            return Ok(());
+        }
         let mut followed = Vec::new();
         while let Some(name) = members.next_key::<String>()? {
-            let is_plain = self.wanted.is_empty() || !name.starts_with(RESERVED_NAMES);
-            self.require(is_plain, Reason::MalformedBody)?;
+            self.require(!name.starts_with(RESERVED_NAMES), Reason::MalformedBody)?;
             let wanted: Vec<_> = self.wanted.iter().filter_map(|own| own.within(&name)).collect();
             if !wanted.is_empty() {
                 self.require(!followed.contains(&name), Reason::AmbiguousKey)?;

@@ -118,10 +118,12 @@ pub trait RequestView {
 
     /// Calls `visit` with each line of the header `name`, first to last. HTTP/2 has no `host`
     /// header, so the [`authority`](Self::authority) stands in for a missing one.
+    #[inline]
     fn header_lines<'a>(&'a self, name: &str, visit: &mut dyn FnMut(&'a [u8])) {
         let mut found = false;
         self.headers(&mut |own, line| {
-            if own.eq_ignore_ascii_case(name) {
+            // Names nearly always come in lower case, and the exact comparison is the faster.
+            if own == name || own.eq_ignore_ascii_case(name) {
                 found = true;
                 visit(line);
             }

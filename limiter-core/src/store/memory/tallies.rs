@@ -70,7 +70,7 @@ pub(super) struct TallyRef<'a> {
 
 impl TallyRef<'_> {
     /// Charges `demand` if it fits, and `takes`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reserve(
         self,
         shard: &mut Shard<StoredTally>,
