@@ -97,7 +97,7 @@ fn debug_output_has_no_key_of_an_override_and_no_value_of_a_condition() {
 #[test]
 fn an_error_shows_only_the_start_of_the_key_of_an_override() {
     for (line, shown) in [
-        ("overrides.sk_hunter2 = '5/mnth'", r#"overrides."sk_h...".rate: unknown"#),
+        ("key = 'user'\noverrides.sk_hunter2 = '5/mnth'", r#"overrides."sk_h...".rate: unknown"#),
         ("overrides.'sk.hunter2' = 'blokced'", r#"overrides."sk.h...": unknown"#),
         ("overrides.sk_hunter2 = '5/s'", r#"overrides."sk_h...": must be one address"#),
         ("overrides = { sk_hunter2 = '5/s', sk_hunter2 = '6/s' }", "line 4"),
