@@ -302,3 +302,6 @@ impl Suspects {
         self.update_bits();
     }
 }
+
+#[cfg(test)]
+mod tests;
