@@ -9,6 +9,8 @@ mod onset;
 mod onset_tests;
 mod shedder;
 #[cfg(test)]
+mod shedding_tests;
+#[cfg(test)]
 mod tests;
 
 use std::time::Duration;

@@ -185,3 +185,6 @@ impl Shedder {
         self.slack >= deep_round(cost) && now.since(self.last_shed) >= QUIET
     }
 }
+
+#[cfg(test)]
+mod tests;
