@@ -250,3 +250,6 @@ impl Holders {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;
