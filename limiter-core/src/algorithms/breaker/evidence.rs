@@ -101,3 +101,51 @@ impl Streak {
                 && self.last_ended.since(self.first_ended) >= config.window)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WINDOW: Duration = Duration::from_secs(10);
+
+    fn at(millis: u64) -> Moment {
+        Moment::default() + Duration::from_millis(100_000 + millis)
+    }
+
+    #[test]
+    fn the_window_slides_in_whole_slices_and_starts_afresh_after_ten() {
+        for (now, passed, end) in
+            [(999, 0, 1_000), (1_000, 1, 2_000), (9_500, 9, 10_000), (10_500, 10, 11_500)]
+        {
+            let mut window = Window { slice_end: at(1_000), ..Window::default() };
+            assert_eq!((window.slide(at(now), WINDOW), window.slice_end), (passed, at(end)));
+        }
+    }
+
+    #[test]
+    fn a_window_without_an_answer_is_an_outage_from_five_calls_or_a_quarter_of_the_minimum() {
+        for (min_calls, calls, last, expected) in [
+            (4, 5, 10_000, true),
+            (4, 4, 10_000, false),
+            (4, 5, 9_999, false),
+            (40, 10, 10_000, true),
+            (40, 9, 10_000, false),
+        ] {
+            let mut streak = Streak::default();
+            (1..calls).for_each(|_| streak.count(false, at(0), WINDOW, at(0)));
+            streak.count(false, at(0), WINDOW, at(last));
+            let config = BreakerConfig::new().window(WINDOW).min_calls(min_calls);
+            assert_eq!(streak.is_outage(&config), expected, "{calls} of {min_calls}, until {last}");
+        }
+    }
+
+    #[test]
+    fn a_window_without_a_call_restarts_the_unanswered_but_not_the_failures() {
+        for (started, unanswered) in [(9_999, 2), (10_000, 1)] {
+            let mut streak = Streak::default();
+            streak.count(true, at(0), WINDOW, at(0));
+            streak.count(true, at(started), WINDOW, at(20_000));
+            assert_eq!((streak.unanswered, streak.failures), (unanswered, 2));
+        }
+    }
+}

@@ -1,5 +1,7 @@
 //! The circuit breaker: when it opens, for whom, and how it closes again.
 
+#[cfg(test)]
+mod caller_tests;
 mod config;
 mod evidence;
 mod machine;

@@ -214,6 +214,7 @@ fn settings_are_accepted_up_to_their_bounds() {
         (edge.failure_ratio(f64::NAN), "failure_ratio"),
         (edge.min_calls(0), "min_calls"),
         (edge.probes(0), "probes"),
+        (edge.consecutive_failures(0), "consecutive_failures"),
         (edge.window(milli - NANO), "window"),
         (edge.open_for(year + NANO), "open_for"),
         (edge.slow_call(Duration::ZERO), "slow_call"),
