@@ -155,6 +155,67 @@ mod tests {
     }
 
     #[test]
+    fn a_decision_gives_the_wait_what_is_left_and_when_more_comes() {
+        use Verdict::{Allowed, Later, Never};
+        let token = per_minute(60, 5);
+        let leaky = Quota::leaky_bucket(1, Duration::from_secs(1), 4).unwrap();
+        // In milliseconds: the backlog, and then the wait, the next token and the reset.
+        for (quota, cost, backlog, taken, verdict, remaining, times) in [
+            (token, 2, 0, false, Allowed, 5, [0, 0, 0]),
+            (token, 2, 300, false, Allowed, 4, [0, 300, 300]),
+            (token, 2, 300, true, Allowed, 2, [0, 300, 2_300]),
+            (token, 2, 3_000, true, Allowed, 0, [0, 1_000, 5_000]),
+            (token, 2, 3_001, false, Later, 1, [1, 1, 3_001]),
+            (token, 2, 7_000, false, Later, 0, [4_000, 3_000, 7_000]),
+            (token, 6, 300, false, Never, 4, [0, 300, 300]),
+            (leaky, 1, 4_000, true, Allowed, 0, [4_000, 1_000, 5_000]),
+            (leaky, 1, 4_001, false, Later, 0, [1, 1, 4_001]),
+        ] {
+            let ticks = quota.ticks_in(Duration::from_millis(backlog));
+            let found = decide(&quota, Demand::new(&quota, cost).as_ref(), ticks, taken);
+            let [wait, next_token, reset] = times.map(|millis| millis * 1_000_000);
+            let expected = Decision { verdict, limit: 5, remaining, wait, next_token, reset };
+            assert_eq!(found, expected, "{cost} tokens at {backlog} ms");
+        }
+    }
+
+    #[test]
+    fn the_part_spent_follows_the_backlog_until_a_leaky_bucket_has_a_waiter() {
+        let token = per_minute(60, 4);
+        let leaky = Quota::leaky_bucket(1, Duration::from_secs(1), 3).unwrap();
+        let vast = Quota::token_bucket(7, Duration::from_secs(100 * 365 * 86_400)).unwrap();
+        assert!(vast.room > u64::MAX.into());
+        for (quota, backlog, percent) in [
+            (token, 0, 0.0),
+            (token, token.ticks_of(3), 75.0),
+            (leaky, leaky.ticks_of(1), 25.0),
+            (leaky, leaky.ticks_of(1) + 1, 100.0),
+            (vast, vast.room / 2, 50.0),
+        ] {
+            assert_eq!((100.0 * spent(&quota, backlog)).round(), percent, "{backlog} of {quota:?}");
+        }
+    }
+
+    #[test]
+    fn a_lower_charge_is_refunded_unless_it_is_nothing_or_its_request_was_queued() {
+        let token = per_minute(60, 5);
+        let leaky = Quota::leaky_bucket(1, Duration::from_secs(1), 4).unwrap();
+        let demand = Demand { amount: 10, free: 20, tolerance: 50 };
+        for (quota, backlog, amount, expected) in [
+            (token, 20, 10, None),
+            (token, 20, 13, Some(Correction::Debit { amount: 3 })),
+            (token, 20, Ticks::MAX, Some(Correction::Debit { amount: token.max_backlog() })),
+            (token, 20, 4, Some(Correction::Refund { amount: 6 })),
+            (token, 20, 0, Some(Correction::Undo { amount: 10, end: 130 })),
+            (token, 21, 4, Some(Correction::Leave { amount: 6, end: 131 })),
+            (leaky, 0, 0, Some(Correction::Leave { amount: 10, end: 110 })),
+        ] {
+            let found = settle(&quota, &demand, &Reading::of_bucket(backlog, 100), amount);
+            assert_eq!(found, expected, "{amount} at a backlog of {backlog}");
+        }
+    }
+
+    #[test]
     fn a_larger_quota_keeps_what_was_spent() {
         let (free, pro) = (per_minute(7, 7), per_minute(1_000, 200));
         let carried = carry_over(Carried { backlog: free.ticks_of(5), pace: &free }, &free, &pro);
