@@ -70,9 +70,9 @@ fn the_allowance_is_longer_with_slack_and_for_high_priority_most_of_all_at_first
 
 #[test]
 fn a_rank_above_one_that_is_being_served_is_allowed_40_ms_and_four_long_requests_more() {
-    for served in 0..6 {
+    for (served, other) in RANKS.into_iter().enumerate() {
         for (own, rank) in RANKS.into_iter().enumerate() {
-            let (shedder, alone) = (|| after(RANKS[served], 0, 1_000), [6, 6, 106][own / 2]);
+            let (shedder, alone) = (|| after(other, 0, 1_000), [6, 6, 106][own / 2]);
             assert_allowance(shedder, rank, 1_299, if own > served { alone + 80 } else { alone });
             assert_allowance(shedder, rank, 1_300, alone);
         }
@@ -81,11 +81,10 @@ fn a_rank_above_one_that_is_being_served_is_allowed_40_ms_and_four_long_requests
 
 #[test]
 fn lower_ranks_yield_for_100_ms_to_one_that_was_shed() {
-    for shed in 0..6 {
+    for (shed, other) in RANKS.into_iter().enumerate() {
         for (own, rank) in RANKS.into_iter().enumerate() {
-            let found =
-                [99, 100].map(|now| passes(&mut after(RANKS[shed], TOO_LATE, 0), rank, 0, now));
-            assert_eq!(found, [own >= shed, true], "{rank:?} after {:?}", RANKS[shed]);
+            let found = [99, 100].map(|now| passes(&mut after(other, TOO_LATE, 0), rank, 0, now));
+            assert_eq!(found, [own >= shed, true], "{rank:?} after {other:?}");
         }
     }
 }
