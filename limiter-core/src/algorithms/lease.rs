@@ -5,6 +5,12 @@
 //! sooner than it ends in Redis. A token that is given back has first been taken out of `left`. And a
 //! lease has one call under way at most, and makes no more once one has failed, so calls cannot pass
 //! each other.
+//!
+//! Why that keeps the fleet to `burst + rate × t` over every interval: Redis adds a token to the backlog when it
+//! is leased, and does not drain the backlog below the leased tokens. So a token starts to refill only after it
+//! was spent, and the backlog in Redis is never less than that of a bucket which was charged at each request's
+//! own instant. Redis passes nothing beyond the burst, so neither would that bucket. A replica uses a lease for
+//! three quarters of its lifetime, counted from before it asked, which allows for a clock that is a quarter slow.
 
 use std::time::Duration;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::future::{Either, OptionFuture, select};
 
 use super::call::Call;
-use super::entry::Entry;
+use super::request::CallRequest;
 use super::state::BackendState;
 use crate::algorithms::breaker::Outcome;
 use crate::algorithms::pause::RampPoint;
@@ -69,7 +69,7 @@ impl<'b> Attempts<'b> {
 
     /// Starts the first attempt, unless the backend refuses it.
     pub(crate) async fn start(&mut self) -> Result<(), Refusal> {
-        Entry::new(self.request).enter(&mut self.call).await?;
+        CallRequest::new(self.request).enter(&mut self.call).await?;
         self.state.retries.count_call(self.call.started);
         Ok(())
     }
@@ -137,8 +137,8 @@ impl<'b> Attempts<'b> {
         }
         // A runtime that is behind may not have fired the timer for `latest` yet.
         let mut call = (clock.now() < latest).then(|| Call::new(self.state.clone()))?;
-        let entry = Entry { point: Some(point), ..Entry::new(self.request) };
-        entry.enter(&mut call).await.ok()?;
+        let request = CallRequest { point: Some(point), ..CallRequest::new(self.request) };
+        request.enter(&mut call).await.ok()?;
         Some(call)
     }
 }

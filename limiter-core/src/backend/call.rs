@@ -51,7 +51,7 @@ enum Stage {
 }
 
 impl<B: Borrow<BackendState>> Call<B> {
-    /// A call that holds nothing yet. An [`Entry`](super::Entry) starts it.
+    /// A call that holds nothing yet. A [`CallRequest`](super::CallRequest) starts it.
     #[inline(always)]
     pub(crate) fn new(backend: B) -> Self {
         Self {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::attempts::{Attempts, Retry};
 use super::call::Call;
 use super::config::BackendConfig;
-use super::entry::Entry;
+use super::request::CallRequest;
 use super::slots::Load;
 use super::state::BackendState;
 use crate::algorithms::breaker::{BreakerState, Outcome};
@@ -122,7 +122,7 @@ impl Backend {
     ) -> Result<T, CallError<E>> {
         let request = SlotRequest { priority, caller: self.caller };
         let mut call = Call::new(&*self.state);
-        Entry::new(request).enter(&mut call).await.map_err(CallError::Refused)?;
+        CallRequest::new(request).enter(&mut call).await.map_err(CallError::Refused)?;
         let result = call.guard(std::pin::pin!(future)).await.map_err(CallError::Refused)?;
         call.finish(judge(&result));
         result.map_err(CallError::Failed)
@@ -176,6 +176,8 @@ impl Backend {
 
     /// Refuses calls for `length`, or for the backend's `max_pause` if that is shorter, on every replica that
     /// shares the gate's store. They then resume gradually. It never shortens a pause that is running.
+    ///
+    /// A call that is refused meanwhile is told to wait until all calls pass again.
     pub fn pause(&self, length: Duration) {
         self.state.pause_for(length);
     }

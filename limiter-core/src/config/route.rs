@@ -39,6 +39,12 @@ pub struct Route {
 }
 
 impl Route {
+    /// The largest cost that it lists for `limit`; `None` if it does not name that limit.
+    pub(crate) fn cost_for(&self, limit: &str) -> Option<u64> {
+        let named = self.limits.iter().filter(|(own, _)| own.trim().eq_ignore_ascii_case(limit));
+        named.map(|(_, cost)| *cost).max()
+    }
+
     /// A rule that adds nothing yet.
     pub fn new() -> Self {
         Self::default()

@@ -11,7 +11,7 @@ use super::turns::{Asker, Claims, Reserved};
 use super::usage::{Decisions, Usage};
 use crate::algorithms::fair::CallerId;
 use crate::algorithms::slots::SlotRequest;
-use crate::backend::{Call, Entry};
+use crate::backend::{Call, CallRequest};
 use crate::gate::identity::{Caller, RequestView};
 use crate::gate::rules::{Cost, IdentityPlans, RouteOptions, RoutePolicy, Rules};
 use crate::limit::{Charge, Charges};
@@ -251,13 +251,13 @@ impl<'r> Admission<'r> {
         self.unavailable.take().map_or(Ok(()), Err).map_err(deny)?;
         let mut call = None;
         if let Some(backend) = self.rules.backend(&self.options) {
-            let entry = Entry {
+            let request = CallRequest {
                 // A request for a backend that nobody is likely to pause does not wait for Redis.
                 awaits_fleet: backend.config.is_outgoing(),
-                ..Entry::new(self.slot_request())
+                ..CallRequest::new(self.slot_request())
             };
             let call = call.insert(Call::new(backend.state.clone()));
-            entry.enter(call).await.map_err(deny)?;
+            request.enter(call).await.map_err(deny)?;
             // A CORS layer answers a preflight, and its success would hide the failures that follow.
             if self.is_preflight {
                 call.disregard();

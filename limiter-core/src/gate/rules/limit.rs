@@ -70,9 +70,7 @@ impl LimitRule {
         let quota = quota(&limit.size, limit)?;
         check_pairings(limit)?;
         require_max_keys(limit.max_keys)?;
-        let lists_it = |route: &Route| {
-            route.limits.iter().any(|(own, _)| own.trim().eq_ignore_ascii_case(name))
-        };
+        let lists_it = |route: &Route| route.cost_for(name).is_some();
         let key = key_sources("key", &limit.key, routes, lists_it, context)?;
         let except = Networks::parse("except", &limit.except)?;
         let ban = limit.ban.map(ban_rule).transpose()?;

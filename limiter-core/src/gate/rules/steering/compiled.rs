@@ -190,9 +190,7 @@ pub(crate) fn allowance(
         _ => Size { rate: Some(rate.to_owned()), burst, ..Size::default() },
     };
     let own = quota(&size, limit)?;
-    let costs = settings.routes.iter().flat_map(|(_, route)| &route.limits);
-    let cost =
-        costs.filter(|(own, _)| own.trim().eq_ignore_ascii_case(name)).map(|(_, cost)| *cost).max();
+    let cost = settings.routes.iter().filter_map(|(_, route)| route.cost_for(name)).max();
     let (cost, burst) = (cost.unwrap_or(1), own.burst());
     let never = format_args!(
         "a route's cost of {cost} never fits a burst of {burst}; give a larger rate or burst"

@@ -17,7 +17,7 @@ use crate::values::time::Moment;
 
 /// What one call asks of its backend.
 #[derive(Clone, Copy)]
-pub(crate) struct Entry {
+pub(crate) struct CallRequest {
     pub(crate) request: SlotRequest,
     /// Whether the call waits to hear of a pause on another replica, if this one has not asked lately.
     pub(crate) awaits_fleet: bool,
@@ -25,7 +25,7 @@ pub(crate) struct Entry {
     pub(crate) point: Option<RampPoint>,
 }
 
-impl Entry {
+impl CallRequest {
     #[inline]
     pub(crate) fn new(request: SlotRequest) -> Self {
         Self { request, awaits_fleet: true, point: None }
