@@ -36,6 +36,9 @@ pub(crate) fn value(text: Cow<'_, str>) -> Cow<'_, str> {
 /// The trip through upper case joins what lower case alone leaves apart, such as `ß` and `ss`, so
 /// texts are one key whichever way a handler ignores their case.
 pub(super) fn field(text: &str) -> String {
+    if text.is_ascii() {
+        return value(text.trim().to_ascii_lowercase().into()).into_owned();
+    }
     let upper = text.trim().chars().flat_map(char::to_lowercase).flat_map(char::to_uppercase);
     value(upper.flat_map(char::to_lowercase).collect()).into_owned()
 }
