@@ -24,7 +24,7 @@ pin_project! {
     enum Kind<B> {
         Inner { #[pin] body: B, watch: Option<Box<BodyWatch>> },
         // The body ends only once the request's has been drained.
-Own { bytes: Bytes, draining: Option<Draining> },
+        Own { bytes: Bytes, draining: Option<Draining> },
     }
 }
 
